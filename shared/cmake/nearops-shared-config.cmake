@@ -1,0 +1,41 @@
+# nearops_add_package(<family>) builds csrc/ into nearops/<family>/_native.so, and installs the
+# Python run-time beside it as the private subpackage _runtime.
+
+get_filename_component(NEAROPS_SHARED "${CMAKE_CURRENT_LIST_DIR}" DIRECTORY)
+include("${CMAKE_CURRENT_LIST_DIR}/cuda.cmake")
+
+function(nearops_add_package family)
+  file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/cpu/*.cpp)
+  add_library(native MODULE ${sources})
+  set_target_properties(native PROPERTIES
+    PREFIX "_"
+    CXX_STANDARD 20 CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON
+    CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static)
+  target_include_directories(native PRIVATE csrc "${NEAROPS_SHARED}/include")
+  target_compile_definitions(native PRIVATE
+    NEAROPS_FAMILY="${family}" NEAROPS_VERSION="${SKBUILD_PROJECT_VERSION_FULL}")
+  target_compile_options(native PRIVATE
+    "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi;-Wno-missing-field-initializers>"
+    "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-fno-trapping-math;-ffp-contract=fast>"
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--extended-lambda;-Xfatbin=-compress-all>")
+
+  if(NEAROPS_WITH_CUDA)
+    file(GLOB kernels CONFIGURE_DEPENDS csrc/cuda/*.cu)
+    target_sources(native PRIVATE ${kernels})
+    list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
+    target_compile_definitions(native PRIVATE
+      NEAROPS_CUDA_VERSION="${CMAKE_CUDA_COMPILER_VERSION}" NEAROPS_ARCHITECTURES="${architectures}")
+  endif()
+
+  # The library must name libtorch.so as a dependency, for the loader to resolve torch's C functions
+  # against the copy that `import torch` has loaded. An empty stand-in, never shipped, gives the name.
+  file(CONFIGURE OUTPUT empty.cpp CONTENT "")
+  add_library(torch SHARED "${CMAKE_CURRENT_BINARY_DIR}/empty.cpp")
+  target_link_libraries(native PRIVATE -Wl,--push-state,--no-as-needed torch -Wl,--pop-state)
+  target_link_options(native PRIVATE LINKER:--exclude-libs,ALL)
+  set_target_properties(native PROPERTIES SKIP_BUILD_RPATH ON)
+
+  install(TARGETS native LIBRARY DESTINATION nearops/${family})
+  install(DIRECTORY "${NEAROPS_SHARED}/python/" DESTINATION nearops/${family}/_runtime
+          FILES_MATCHING PATTERN "*.py" PATTERN "__pycache__" EXCLUDE)
+endfunction()

@@ -1,0 +1,124 @@
+// What every other header needs: function attributes, errors and integer helpers.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+
+#ifdef __CUDACC__
+#define NEAROPS_HD __host__ __device__ __forceinline__
+#define NEAROPS_D __device__ __forceinline__
+#else
+#define NEAROPS_HD inline
+#endif
+
+namespace nearops {
+
+using std::int64_t;
+
+namespace detail {
+template <class T>
+std::string text(const T& part) {
+  if constexpr (std::is_arithmetic_v<T>) {
+    return std::to_string(part);
+  } else {
+    return part;
+  }
+}
+}  // namespace detail
+
+// Throws the parts, joined into a message, unless `condition` holds. Python sees a ValueError.
+template <class... Parts>
+void require(bool condition, const Parts&... parts) {
+  if (!condition) [[unlikely]] {
+    throw std::invalid_argument((std::string("nearops: ") + ... + detail::text(parts)));
+  }
+}
+
+template <class A, class B>
+NEAROPS_HD constexpr auto ceil_div(A a, B b) {
+  return (a + b - 1) / b;
+}
+
+template <class A, class B>
+NEAROPS_HD constexpr auto round_up(A a, B b) {
+  return ceil_div(a, b) * b;
+}
+
+// By value, unlike std::min and std::max, so that device code can pass constants.
+template <class T>
+NEAROPS_HD constexpr T lesser(T a, std::type_identity_t<T> b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+NEAROPS_HD constexpr T greater(T a, std::type_identity_t<T> b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+NEAROPS_HD constexpr T clamp(T value, std::type_identity_t<T> low, std::type_identity_t<T> high) {
+  return lesser(greater(value, low), high);
+}
+
+// The integers in [begin, end). It is empty when end <= begin.
+struct Span {
+  int begin, end;
+
+  NEAROPS_HD int size() const { return end - begin; }
+  NEAROPS_HD bool contains(int i) const { return begin <= i && i < end; }
+  NEAROPS_HD Span within(Span other) const { return {greater(begin, other.begin), lesser(end, other.end)}; }
+  NEAROPS_HD bool operator==(Span other) const { return begin == other.begin && end == other.end; }
+};
+
+// Division of numbers in [0, 2^31) by a run-time constant, as one multiplication and a shift.
+struct Divisor {
+  int value = 1;
+  unsigned multiplier = 1, shift = 0;
+
+  Divisor() = default;
+  Divisor(int64_t divisor) : value(int(greater(divisor, 1))) {
+    while ((int64_t(1) << shift) < value) ++shift;
+    multiplier = unsigned((((uint64_t(1) << shift) - value) << 32) / value + 1);
+  }
+
+  NEAROPS_HD friend int operator/(int n, const Divisor& d) {
+    return int((unsigned((uint64_t(unsigned(n)) * d.multiplier) >> 32) + unsigned(n)) >> d.shift);
+  }
+  NEAROPS_HD friend int operator%(int n, const Divisor& d) { return n - n / d * d.value; }
+};
+
+// Takes the fastest-moving coordinate off a flat index.
+template <class Index>
+NEAROPS_HD int peel(Index& index, std::type_identity_t<Index> extent) {
+  const Index coordinate = index % extent;
+  index /= extent;
+  return int(coordinate);
+}
+
+NEAROPS_HD int peel(int& index, const Divisor& extent) {
+  const int rest = index / extent, coordinate = index - rest * extent.value;
+  index = rest;
+  return coordinate;
+}
+
+// Calls f with the first listed number that is at least `value`, or the last, as a compile-time constant.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <int First, int... Rest, class F>
+NEAROPS_HD void with_ceiling(int64_t value, F&& f) {
+  if constexpr (sizeof...(Rest) > 0) {
+    if (value > First) return with_ceiling<Rest...>(value, f);
+  }
+  f(std::integral_constant<int, First>{});
+}
+
+template <class F>
+void with_flag(bool flag, F&& f) {
+  flag ? f(std::true_type{}) : f(std::false_type{});
+}
+
+}  // namespace nearops

@@ -1,0 +1,98 @@
+// Checked kernel launches on the current stream, and what is known of the GPU.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <map>
+
+#include "nearops/core/device.h"
+
+namespace nearops::cuda {
+
+inline void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  std::string message = std::string("nearops: ") + action + ": " + cudaGetErrorString(status);
+  if (status == cudaErrorNoKernelImageForDevice) {
+    message += ". This build is for " NEAROPS_ARCHITECTURES ": add this GPU to TORCH_CUDA_ARCH_LIST and rebuild.";
+  }
+  throw std::runtime_error(message);
+}
+
+struct Gpu {
+  int architecture;  // that the running code was compiled for, as in 90; the card's own may be later
+  int multiprocessors;
+  int shared_bytes;  // the most that one block can have
+};
+
+template <int>
+__global__ void probe() {}
+
+inline const Gpu& gpu(const Cuda& device) {
+  static std::mutex mutex;
+  static std::map<int, Gpu> known;
+  const std::lock_guard lock(mutex);
+  if (const auto found = known.find(device.index); found != known.end()) return found->second;
+  const auto attribute = [&](cudaDeviceAttr which) {
+    int value;
+    check(cudaDeviceGetAttribute(&value, which, device.index), "querying the GPU");
+    return value;
+  };
+  cudaFuncAttributes compiled;
+  check(cudaFuncGetAttributes(&compiled, probe<0>), "loading the kernels");
+  return known[device.index] = {compiled.ptxVersion, attribute(cudaDevAttrMultiProcessorCount),
+                                attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+}
+
+inline bool may_run_tuned(const Cuda& device) { return !paths.general_only && gpu(device).architecture >= 80; }
+
+constexpr int64_t kMostBlocks = 0x7fffffff;
+
+// Grids are one-dimensional: the other two dimensions stop at 65,535.
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int64_t shared_bytes = 0;
+};
+
+template <class Kernel>
+void allow_shared_memory(Cuda& device, Kernel kernel, int64_t bytes) {
+  if (bytes <= 32 << 10) return;
+  // Always the same limit, so that two host threads cannot lower it under each other.
+  cudaFuncAttributes compiled;
+  check(cudaFuncGetAttributes(&compiled, kernel), "loading a kernel");
+  const int most = gpu(device).shared_bytes - int(compiled.sharedSizeBytes);
+  if (compiled.maxDynamicSharedSizeBytes >= most) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
+        "raising a kernel's shared memory");
+}
+
+// `name` is "<job>/<path>", as trace_kernels() reports it.
+template <class... Parameters, class... Arguments>
+void launch(Cuda& device, const char* name, void (*kernel)(Parameters...), Grid grid,
+            const Arguments&... arguments) {
+  if (grid.blocks == 0) return;
+  require(grid.blocks <= kMostBlocks, name, " is limited to ", kMostBlocks, " blocks, and needs ", grid.blocks);
+  allow_shared_memory(device, kernel, grid.shared_bytes);
+  paths.record(name);
+  kernel<<<unsigned(grid.blocks), grid.threads, grid.shared_bytes, cudaStream_t(device.stream)>>>(arguments...);
+  check(cudaGetLastError(), name);
+}
+
+inline void fill_bytes(Cuda& device, void* memory, int value, int64_t bytes) {
+  if (memory && bytes) check(cudaMemsetAsync(memory, value, bytes, cudaStream_t(device.stream)), "memset");
+}
+
+// For kernels that give each item a thread, or a warp: the grid, and which item is the caller's.
+inline Grid thread_per_item(int64_t items) { return {ceil_div(items, 256), 256}; }
+inline Grid warp_per_item(int64_t items) { return {ceil_div(items, 8), 256}; }
+NEAROPS_D int64_t thread_item() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
+NEAROPS_D int64_t warp_item() { return thread_item() / 32; }
+
+template <class T>
+NEAROPS_D T* shared_memory(int byte_offset = 0) {
+  extern __shared__ __align__(128) unsigned char dynamic_shared[];
+  return reinterpret_cast<T*>(dynamic_shared + byte_offset);
+}
+
+}  // namespace nearops::cuda

@@ -1,0 +1,103 @@
+// The PTX instructions that the tuned kernels use. Most need sm_80: before it they compile to a trap,
+// which may_run_tuned() keeps from running.
+#pragma once
+
+#include "nearops/core/numerics.h"
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+#define NEAROPS_SM80(...) __VA_ARGS__
+#else
+#define NEAROPS_SM80(...) __trap()
+#endif
+
+namespace nearops::cuda {
+
+NEAROPS_D uint32_t shared_address(const void* pointer) { return uint32_t(__cvta_generic_to_shared(pointer)); }
+
+// Starts a copy of 4, 8 or 16 bytes from global to shared memory. Unless `real`, it writes zeros.
+template <int Bytes>
+NEAROPS_D void copy_async(uint32_t to, const void* from, bool real = true) {
+  if constexpr (Bytes == 16) {
+    NEAROPS_SM80(
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(real ? 16 : 0)));
+  } else {
+    NEAROPS_SM80(asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(Bytes),
+                              "r"(real ? Bytes : 0)));
+  }
+}
+
+// Waits for this thread's copies. Other threads see them after the next barrier.
+NEAROPS_D void wait_for_copies() { NEAROPS_SM80(asm volatile("cp.async.wait_all;" ::: "memory")); }
+
+// Loads four 8x8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
+template <bool kTransposed = false>
+NEAROPS_D void load_matrices(uint32_t (&m)[4], uint32_t address) {
+  if constexpr (kTransposed) {
+    NEAROPS_SM80(asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                              : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address)));
+  } else {
+    NEAROPS_SM80(asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                              : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address)));
+  }
+}
+
+#define NEAROPS_MMA(shape, type)                                                           \
+  NEAROPS_SM80(asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 "         \
+                   "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                 \
+                   : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                        \
+                   : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1)))
+
+// c (16x8) += a (16xK) b (Kx8) on the tensor cores, where K is 32 bytes of T and float means TF32.
+// With g = lane / 4 and t = lane % 4, a lane holds
+//   c: columns 2t and 2t + 1 of row g, then of row g + 8;
+//   a: word t of rows g and g + 8, then word t + 4 of both;
+//   b: words t and t + 4 of column g.
+template <class T>
+NEAROPS_D void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  if constexpr (std::is_same_v<T, Half>) {
+    NEAROPS_MMA("m16n8k16", "f16");
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    NEAROPS_MMA("m16n8k16", "bf16");
+  } else {
+    NEAROPS_MMA("m16n8k8", "tf32");
+  }
+}
+
+#undef NEAROPS_MMA
+
+// Two 16-bit elements in one word, the first in its low half.
+template <class T>
+NEAROPS_D uint32_t pack_pair(float first, float second) {
+  if constexpr (std::is_same_v<T, Half>) {
+    const __half2 pair = __floats2half2_rn(first, second);
+    return reinterpret_cast<const uint32_t&>(pair);
+  } else {
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(first, second);
+    return reinterpret_cast<const uint32_t&>(pair);
+  }
+}
+
+template <class T>
+NEAROPS_D float2 unpack_pair(uint32_t word) {
+  if constexpr (std::is_same_v<T, Half>) {
+    return __half22float2(reinterpret_cast<const __half2&>(word));
+  } else {
+    return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
+  }
+}
+
+// One special-function instruction each, good to 2 ulp.
+NEAROPS_D float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+NEAROPS_D float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+NEAROPS_D float fast_exp(float x) { return fast_exp2(x * kLog2E); }
+NEAROPS_D double fast_exp(double x) { return exp(x); }
+
+}  // namespace nearops::cuda

@@ -1,0 +1,93 @@
+// Brings 16-bit maps of any layout into the form that tensor-core kernels read, and back: channels last,
+// in aligned 16-byte chunks of 8, padded with zeros.
+#pragma once
+
+#include "nearops/cuda/launch.cuh"
+
+namespace nearops::cuda {
+namespace detail {
+
+union Chunk {
+  uint4 vector;
+  uint16_t element[8];
+};
+
+// A thread moves a chunk of each of `Pixels` neighbouring pixels. With 8, `map` is planar and the thread
+// transposes a square in registers. Chunks move fastest along the lanes, then pixels, so that a warp
+// covers whole sectors on both sides.
+template <bool kPack, int Pixels>
+__global__ void repack_kernel(Map map, Map packed, Divisor chunks, Divisor width, int per_plane) {
+  int64_t plane = blockIdx.x;
+  int item = peel(plane, per_plane) * blockDim.x + threadIdx.x;
+  const int head = peel(plane, map.size[kHead]), c = peel(item, chunks) * 8;
+  int y = item * Pixels;
+  const int x = peel(y, width), channels = int(map.size[kChannel]) - c;
+  if (y >= map.size[kY]) return;
+  uint16_t* plain = map.at<uint16_t>(plane, y, x, head, c);
+  uint16_t* rows = packed.at<uint16_t>(plane, y, x, head, c);
+  const auto row = [&](int i) -> uint4& { return *reinterpret_cast<uint4*>(rows + i * packed.stride[kX]); };
+  struct alignas(2 * Pixels) Run {
+    uint16_t element[Pixels];
+  };
+  const auto run = [&](int i) -> Run& { return *reinterpret_cast<Run*>(plain + i * map.stride[kChannel]); };
+
+  Run runs[8];
+  Chunk pixels[Pixels];
+  if constexpr (kPack) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) runs[i] = i < channels ? run(i) : Run{};
+#pragma unroll
+    for (int i = 0; i < 8 * Pixels; ++i) pixels[i / 8].element[i % 8] = runs[i % 8].element[i / 8];
+#pragma unroll
+    for (int i = 0; i < Pixels; ++i) row(i) = pixels[i].vector;
+  } else {
+#pragma unroll
+    for (int i = 0; i < Pixels; ++i) pixels[i].vector = row(i);
+#pragma unroll
+    for (int i = 0; i < 8 * Pixels; ++i) runs[i % 8].element[i / 8] = pixels[i / 8].element[i % 8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (i < channels) run(i) = runs[i];
+    }
+  }
+}
+
+template <bool kPack>
+void repack(Cuda& device, const Map& map, const Map& packed) {
+  const auto &n = map.size, &s = map.stride;
+  const int64_t pixels = n[kY] * n[kX], chunks = packed.size[kChannel] / 8;
+  const View<4> planes{map.data, map.dtype, {n[kBatch], n[kHead], n[kChannel], pixels},
+                       {s[kBatch], s[kHead], s[kChannel], s[kX]}};
+  with_flag(s[kY] == n[kX] && planes.has_aligned_rows(16), [&](auto planar) {
+    constexpr int kPixels = planar ? 8 : 1;
+    const int per_plane = int(ceil_div(pixels / kPixels * chunks, 128));
+    launch(device, kPack ? "pack" : "unpack", repack_kernel<kPack, kPixels>,
+           {n[kBatch] * n[kHead] * per_plane, 128}, map, packed, Divisor(chunks), Divisor(n[kX]), per_plane);
+  });
+}
+
+}  // namespace detail
+
+inline bool can_repack(const Map& map) {
+  return map.size[kY] * map.size[kX] * ceil_div(map.size[kChannel], 8) < 1 << 30;
+}
+
+// Where a kernel should write `map`: the map itself if it is in packed form. Call unpack() afterwards.
+inline Map staging(Cuda& device, const Map& map) {
+  if (!map || map.has_aligned_rows(16)) return map;
+  Map shape = map;
+  shape.size[kChannel] = round_up(map.size[kChannel], 8);
+  return device.scratch_like(shape, map.dtype);
+}
+
+inline Map pack(Cuda& device, const Map& map) {
+  const Map result = staging(device, map);
+  if (result.data != map.data) detail::repack<true>(device, map, result);
+  return result;
+}
+
+inline void unpack(Cuda& device, const Map& staged, const Map& map) {
+  if (staged.data != map.data) detail::repack<false>(device, map, staged);
+}
+
+}  // namespace nearops::cuda

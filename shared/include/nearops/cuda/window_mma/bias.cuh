@@ -1,0 +1,113 @@
+// The bias of the tensor-core kernels, and its gradient. Both need a ratio of 1, so that a lane's score
+// for (owner, row) has the vertical offset of its diagonal, row - owner + 1.
+#pragma once
+
+#include "nearops/cuda/window_mma/walk.cuh"
+
+namespace nearops::cuda::window_mma {
+
+constexpr int kDiagonals = kSide + 1;
+
+NEAROPS_D float* bias_table(const WindowAttention& p, const Plan& plan) {
+  return shared_memory<float>(plan.bias_offset) + bias_margin(p.window);
+}
+
+// Copies a head's bias to shared memory, in base 2. Keys see offsets mirrored, so they get it mirrored.
+template <Owner kOwner>
+NEAROPS_D void load_bias(const WindowAttention& p, const Plan& plan, int head) {
+  const int size = p.window.bias_size();
+  const float* from = static_cast<const float*>(p.bias) + int64_t(head) * size;
+  for (int i = threadIdx.x; i < size; i += blockDim.x) {
+    bias_table(p, plan)[kOwner == Owner::Query ? i : size - 1 - i] = from[i] * kLog2E;
+  }
+}
+
+// Turns a patch's dot products into logits in base 2. Masked ones may become anything.
+template <class T, int Depth, Owner kOwner>
+NEAROPS_D void apply_bias(Scores& scores, const Walk<T, Depth, kOwner>& walk, int patch, float scale) {
+  const WindowAttention& p = walk.problem;
+  const auto centre = [](const Axis& axis) {
+    return kOwner == Owner::Query ? axis.bias_centre() : axis.bias_size() - 1 - axis.bias_centre();
+  };
+  const int pitch = p.window.x.bias_size(), column = walk.column(patch);
+  const float* entry = bias_table(p, walk.plan) + (walk.top - walk.y.owner - 1 + centre(p.window.y)) * pitch +
+                       column - walk.x.owner + centre(p.window.x);
+  float bias[kDiagonals];
+#pragma unroll
+  for (int i = 0; i < kDiagonals; ++i) bias[i] = entry[i * pitch];
+  Scores::for_each([&](int o, int row) { scores(o, row) = fmaf(scores(o, row), scale, bias[row - o + 1]); });
+
+  const Span image_y{0, walk.y.line.others()}, image_x{0, walk.x.line.others()};
+  const bool overhangs = walk.y.warp_halo.within(image_y) != walk.y.warp_halo ||
+                         walk.x.warp_halo.within(image_x) != walk.x.warp_halo;
+  if (kOwner == Owner::Query && overhangs) {
+    Scores::for_each([&](int o, int row) {
+      const bool inside = image_x.contains(column) && image_y.contains(walk.top + row);
+      if (!inside) scores(o, row) = fmaf(float(p.pad_logit), kLog2E, bias[row - o + 1]);
+    });
+  }
+}
+
+// Sums the logits' gradients by offset. Each warp has a table per column of owners, which spares atomics:
+// only lanes 16 apart can then meet in an entry, and they take turns.
+template <class T, int Depth>
+struct BiasSums {
+  const Walk<T, Depth, Owner::Query>& walk;
+
+  NEAROPS_D const Window& window() const { return walk.problem.window; }
+  NEAROPS_D int pitch() const { return kSide * warp_bias_size(window().x); }
+  NEAROPS_D int warp_floats() const { return pitch() * warp_bias_size(window().y); }
+  NEAROPS_D float* table(int warp) const {
+    return shared_memory<float>(walk.plan.bias_sums_offset) + warp * warp_floats();
+  }
+
+  // The lowest offset from its centre that any query of a warp sees.
+  NEAROPS_D static int lowest(const Place<Owner::Query>& place, int warp_first) {
+    const int last = lesser(warp_first + kSide, place.line.owners()) - 1;
+    return place.line.axis.start(last, place.line.count) - last;
+  }
+
+  NEAROPS_D void clear() const {
+    for (int i = lane_id(); i < warp_floats(); i += 32) table(warp_id())[i] = 0;
+  }
+
+  // `gradients` is 0 where it is masked.
+  NEAROPS_D void add(Scores& gradients, Mask mask, int patch) const {
+    float* entry = table(warp_id()) + (walk.top - walk.y.owner - 1 - lowest(walk.y, walk.y.warp_first)) * pitch() +
+                   (walk.column(patch) - walk.x.owner - lowest(walk.x, walk.x.warp_first)) * kSide + owner_column();
+    const unsigned live = (mask.bits & 15) << 1 | mask.bits >> 4;
+    const auto add_diagonals = [&](auto... diagonal) {
+      float sums[kDiagonals];
+      ((sums[diagonal] = live >> diagonal & 1 ? entry[diagonal * pitch()] : 0), ...);
+      ((sums[diagonal] += (diagonal > 0 ? gradients(0, (diagonal + 3) % 4) : 0) +
+                          (diagonal < 4 ? gradients(1, diagonal % 4) : 0)), ...);
+      ((live >> diagonal & 1 ? void(entry[diagonal * pitch()] = sums[diagonal]) : void()), ...);
+      __syncwarp();
+    };
+    add_diagonals(0, 1, 4);
+    add_diagonals(2, 3);
+  }
+
+  // Writes the block's sum for every entry of the bias. Call it after a barrier.
+  NEAROPS_D void store(float* out) const {
+    const Plan& plan = walk.plan;
+    const int last_x = (1 << plan.log_warps_x) - 1;
+    const int first_y = walk.y.warp_first - kSide * (warp_id() >> plan.log_warps_x);
+    const int first_x = walk.x.warp_first - kSide * (warp_id() & last_x);
+    for (int i = threadIdx.x; i < window().bias_size(); i += blockDim.x) {
+      const int offset_y = i / window().x.bias_size() - window().y.bias_centre();
+      const int offset_x = i % window().x.bias_size() - window().x.bias_centre();
+      float sum = 0;
+      for (int warp = 0; warp < plan.warps(); ++warp) {
+        const int row = offset_y - lowest(walk.y, first_y + kSide * (warp >> plan.log_warps_x));
+        const int column = kSide * (offset_x - lowest(walk.x, first_x + kSide * (warp & last_x)));
+        if (row < 0 || row >= warp_bias_size(window().y) || column < 0 || column >= pitch()) continue;
+        const float* entry = table(warp) + row * pitch() + column;
+        sum += (entry[0] + entry[1]) + (entry[2] + entry[3]);
+      }
+      out[i] = sum;
+    }
+  }
+};
+
+}  // namespace nearops::cuda::window_mma

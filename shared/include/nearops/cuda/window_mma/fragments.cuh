@@ -1,0 +1,136 @@
+// The register tiles of a warp, and the two products between them and a patch in shared memory.
+//
+// Of the warp's 4x4 owners, a lane has two, one above the other. Of a 4x4 patch of others it has one
+// column. So its eight scores share one horizontal offset, and cover five vertical ones.
+#pragma once
+
+#include "nearops/cuda/ptx.cuh"
+#include "nearops/cuda/warp.cuh"
+
+namespace nearops::cuda::window_mma {
+
+NEAROPS_D int owner_row() { return lane_id() / 16 * 2; }  // the upper of the lane's two
+NEAROPS_D int owner_column() { return lane_id() / 4 % 4; }
+NEAROPS_D int patch_column() { return lane_id() % 4; }
+
+// The owners against one patch.
+struct Scores {
+  float tile[2][4];
+
+  NEAROPS_D float& operator()(int owner, int row) { return tile[row / 2][2 * owner + row % 2]; }
+
+  template <class F>
+  NEAROPS_D static void for_each(F f) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) f(i / 4, i % 4);
+  }
+};
+
+// Where a lane's two owners keep their channels in global memory; null past the image's edge.
+template <class T>
+struct OwnerRows {
+  T* row[2];
+  int channels;
+
+  // The four lanes that share two owners take turns at their 16-byte chunks, `kChunks` to an owner.
+  template <int kChunks>
+  NEAROPS_D uint4* chunk(int turn) const {
+    const int item = 4 * turn + patch_column(), channel = item % kChunks * 8;
+    T* from = (kChunks >= 4 ? 4 * turn : item) < kChunks ? row[0] : row[1];
+    return from && channel < channels ? reinterpret_cast<uint4*>(from + channel) : nullptr;
+  }
+};
+
+// The owners' channels, as the left operand of the matrix instruction.
+template <class T, int Depth>
+struct Operand {
+  static constexpr int kChunks = Depth / 8;
+  uint32_t tile[Depth / 16][4];
+
+  NEAROPS_D uint32_t& word(int owner, int chunk) { return tile[chunk / 2][chunk % 2 * 2 + owner]; }
+
+  // Loading is split in two, so that other work can go between a load and its first use.
+  NEAROPS_D void request(const OwnerRows<T>& rows) {
+#pragma unroll
+    for (int turn = 0; turn < kChunks / 2; ++turn) {
+      const uint4* from = rows.template chunk<kChunks>(turn);
+      const uint4 v = from ? __ldg(from) : uint4{};
+      tile[turn][0] = v.x, tile[turn][1] = v.y, tile[turn][2] = v.z, tile[turn][3] = v.w;
+    }
+  }
+
+  NEAROPS_D void arrange() {
+    Operand loaded = *this;
+#pragma unroll
+    for (int turn = 0; turn < kChunks / 2; ++turn) {
+      transpose_quad(loaded.tile[turn]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) word((4 * turn + i) / kChunks, (4 * turn + i) % kChunks) = loaded.tile[turn][i];
+    }
+  }
+
+  // The dot product of each of the lane's owners with its own row in `other`.
+  NEAROPS_D float dot(Operand& other, int owner) {
+    float sum = 0;
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const float2 a = unpack_pair<T>(word(owner, chunk)), b = unpack_pair<T>(other.word(owner, chunk));
+      sum = fmaf(a.x, b.x, fmaf(a.y, b.y, sum));
+    }
+    return warp_sum<4>(sum);
+  }
+
+  // The dot products of the owners with a patch.
+  NEAROPS_D Scores times(uint32_t patch) const {
+    Scores scores{};
+#pragma unroll
+    for (int k = 0; k < Depth / 16; ++k) {
+      uint32_t b[4];
+      load_matrices(b, patch + 32 * k);
+      mma<T>(scores.tile[0], tile[k], b[0], b[1]);
+      mma<T>(scores.tile[1], tile[k], b[2], b[3]);
+    }
+    return scores;
+  }
+};
+
+// The owners' weighted sums of others.
+template <class T, int Depth>
+struct Sums {
+  static constexpr int kChunks = Depth / 8;
+  float tile[kChunks][4] = {};
+
+  NEAROPS_D void add(const Scores& weights, uint32_t patch) {
+    const auto& w = weights.tile;
+    const uint32_t a[4] = {pack_pair<T>(w[0][0], w[0][1]), pack_pair<T>(w[0][2], w[0][3]),
+                           pack_pair<T>(w[1][0], w[1][1]), pack_pair<T>(w[1][2], w[1][3])};
+#pragma unroll
+    for (int k = 0; k < Depth / 16; ++k) {
+      uint32_t b[4];
+      load_matrices<true>(b, patch + 32 * k);
+      mma<T>(tile[2 * k], a, b[0], b[1]);
+      mma<T>(tile[2 * k + 1], a, b[2], b[3]);
+    }
+  }
+
+  NEAROPS_D void scale(float upper, float lower) {
+#pragma unroll
+    for (int i = 0; i < 4 * kChunks; ++i) tile[i / 4][i % 4] *= i % 4 < 2 ? upper : lower;
+  }
+
+  NEAROPS_D void store(const OwnerRows<T>& rows) const {
+#pragma unroll
+    for (int turn = 0; turn < kChunks / 2; ++turn) {
+      uint32_t words[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int owner = (4 * turn + i) / kChunks, chunk = (4 * turn + i) % kChunks;
+        words[i] = pack_pair<T>(tile[chunk][2 * owner], tile[chunk][2 * owner + 1]);
+      }
+      transpose_quad(words);
+      if (uint4* to = rows.template chunk<kChunks>(turn)) *to = {words[0], words[1], words[2], words[3]};
+    }
+  }
+};
+
+}  // namespace nearops::cuda::window_mma

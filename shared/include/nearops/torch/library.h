@@ -1,0 +1,105 @@
+// Registers C++ functions as the kernels of torch operators, and defines the C functions that the Python
+// run-time calls. Each package includes it once, in ops.cpp, and defines register_operators().
+#pragma once
+
+#include <memory>
+#include <tuple>
+
+#include "nearops/torch/devices.h"
+
+namespace nearops::torch {
+namespace detail {
+
+// Takes ownership of one argument on torch's stack.
+template <class T>
+T unbox(uint64_t slot) {
+  if constexpr (std::is_same_v<T, OptionalTensor>) {
+    const std::unique_ptr<uint64_t> box(reinterpret_cast<uint64_t*>(slot));
+    return T(box ? reinterpret_cast<AtenTensorOpaque*>(*box) : nullptr);
+  } else if constexpr (std::is_same_v<T, Tensor>) {
+    return T(reinterpret_cast<AtenTensorOpaque*>(slot));
+  } else if constexpr (std::is_same_v<T, bool>) {
+    return (slot & 0xff) != 0;
+  } else {
+    return std::bit_cast<T>(slot);  // int64_t or double
+  }
+}
+
+inline void box(Tensor result, uint64_t* stack) { *stack = reinterpret_cast<uint64_t>(result.release()); }
+
+template <size_t Count>
+void box(std::array<Tensor, Count> results, uint64_t* stack) {
+  for (Tensor& result : results) box(std::move(result), stack++);
+}
+
+template <class T>
+void require_same_device(const Tensor& first, const T& argument) {
+  if constexpr (std::is_base_of_v<Tensor, T>) {
+    require(!argument || (argument.on_cpu() == first.on_cpu() &&
+                          (first.on_cpu() || argument.device_index() == first.device_index())),
+            "all tensors must be on the same device");
+  }
+}
+
+template <class Result, class... Parameters>
+void call(Result (*function)(Parameters...), uint64_t* stack, uint64_t count) {
+  require(count == sizeof...(Parameters), "an operator's schema does not match its kernel");
+  const auto arguments = [&]<size_t... I>(std::index_sequence<I...>) {
+    return std::tuple<std::decay_t<Parameters>...>{unbox<std::decay_t<Parameters>>(stack[I])...};
+  }(std::index_sequence_for<Parameters...>{});
+  std::apply([](const Tensor& first, const auto&... rest) { (require_same_device(first, rest), ...); },
+             arguments);
+  box(std::apply(function, arguments), stack);
+}
+
+}  // namespace detail
+
+class Library {
+ public:
+  explicit Library(const char* dispatch_key) {
+    check(aoti_torch_library_init_impl("nearops_" NEAROPS_FAMILY, dispatch_key, __FILE__, __LINE__, &handle_));
+  }
+
+  // The function's parameters mirror the schema in _ops.py, and the first is a Tensor.
+  template <auto Function>
+  void add(const char* name) {
+    const auto boxed = [](uint64_t* stack, uint64_t count, uint64_t) { detail::call(Function, stack, count); };
+    check(torch_library_impl(handle_, name, boxed, kAbiVersion));
+  }
+
+ private:
+  TorchLibraryOpaque* handle_;  // never freed: the operators live as long as the process
+};
+
+void register_operators(Library& library);
+
+}  // namespace nearops::torch
+
+#define NEAROPS_EXPORT extern "C" __attribute__((visibility("default")))
+
+NEAROPS_EXPORT void nearops_register() {
+  for (const char* key : {"CPU", "CUDA"}) {
+    nearops::torch::Library library(key);
+    nearops::torch::register_operators(library);
+  }
+}
+
+NEAROPS_EXPORT const char* nearops_build_info() {
+  return "version=" NEAROPS_VERSION "\ncompiler=" __VERSION__
+#ifdef NEAROPS_CUDA_VERSION
+         "\ncuda=" NEAROPS_CUDA_VERSION "\narchitectures=" NEAROPS_ARCHITECTURES
+#endif
+      ;
+}
+
+// Each switch returns its previous setting.
+NEAROPS_EXPORT int nearops_set_general_only(int on) { return nearops::paths.general_only.exchange(on); }
+NEAROPS_EXPORT int nearops_set_tracing(int on) { return nearops::paths.tracing.exchange(on); }
+
+// The kernels that ran since the last call, a line each.
+NEAROPS_EXPORT const char* nearops_take_trace() {
+  thread_local std::string taken;
+  const std::lock_guard lock(nearops::paths.mutex);
+  taken = std::exchange(nearops::paths.trace, {});
+  return taken.c_str();
+}

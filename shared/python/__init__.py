@@ -1,0 +1,1 @@
+"""The run-time that every nearops package carries a private copy of."""

@@ -1,0 +1,98 @@
+"""Argument checks. Each error names the argument, what was expected and what came."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, SupportsIndex, TypeAlias, cast
+
+import torch
+from torch import Tensor
+
+Int: TypeAlias = SupportsIndex
+IntOrPair: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+
+FLOATING = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def integer(name: str, value: Int, least: int = 1) -> int:
+    """Take a Python, numpy or 0-d tensor integer."""
+    if type(value) is not int:
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be an integer, got {value!r}")
+        try:
+            value = operator.index(value)
+        except TypeError:
+            raise TypeError(f"{name} must be an integer, got {value!r}") from None
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    return value
+
+
+def pair(name: str, value: IntOrPair) -> tuple[int, int]:
+    """Take one positive integer, or two."""
+    if isinstance(value, int) or (not isinstance(value, (tuple, list)) and getattr(value, "ndim", 0) == 0):
+        size = integer(name, cast(Int, value))
+        return size, size
+    items = cast(Sequence[Int], value)
+    if len(items) != 2:
+        raise ValueError(f"{name} must be an integer or a pair, got {value!r}")
+    return integer(name, items[0]), integer(name, items[1])
+
+
+def number(name: str, value: Any) -> float:
+    """Take a constant: a Python or numpy number, or a 0-d tensor that needs no gradient."""
+    if isinstance(value, (int, float)):
+        return float(value)
+    if not hasattr(value, "__float__") or getattr(value, "ndim", 0) != 0:
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if getattr(value, "requires_grad", False):
+        raise TypeError(f"{name} must be a constant, got a tensor that requires grad")
+    return float(value)
+
+
+def tensor(name: str, value: Tensor, axes: tuple[str, ...] | None = None) -> None:
+    """Check that a value is a tensor with a dimension for each of `axes`."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if axes is not None and value.dim() != len(axes):
+        raise ValueError(f"{name} must have shape ({', '.join(axes)}), got {tuple(value.shape)}")
+
+
+def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
+    """Check that two tensors are on one device."""
+    if value.device != other.device:
+        raise ValueError(f"{name} must be on {other_name}'s device, {other.device}, got {value.device}")
+
+
+def floating(
+    name: str,
+    value: Tensor,
+    axes: tuple[str, ...] | None = None,
+    like: tuple[str, Tensor] | None = None,
+    *,
+    autocast: bool = True,
+) -> Tensor:
+    """Take a floating-point tensor, cast as autocast asks, with the dtype and device of `like`."""
+    tensor(name, value, axes)
+    if value.dtype not in FLOATING:
+        raise TypeError(f"{name} must be float32, float64, float16 or bfloat16, got {value.dtype}")
+    if autocast and torch._C._is_any_autocast_enabled() and value.dtype != torch.float64:
+        kind = value.device.type
+        if kind != "meta" and torch.is_autocast_enabled(kind):
+            value = value.to(torch.get_autocast_dtype(kind))
+    if like is not None:
+        other_name, other = like
+        if value.dtype != other.dtype:
+            raise TypeError(f"{name} must have {other_name}'s dtype, {other.dtype}, got {value.dtype}")
+        same_device(name, value, other_name, other)
+    return value
+
+
+def shape(name: str, value: Tensor, expected: Sequence[int], why: str) -> None:
+    """Check a tensor's shape; `why` says where the expected one comes from."""
+    if value.shape != tuple(expected):
+        raise ValueError(f"{name} must have shape {tuple(expected)} ({why}), got {tuple(value.shape)}")
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """Give the dtype that sums of `dtype` are kept in."""
+    return torch.float64 if dtype == torch.float64 else torch.float32

@@ -1,0 +1,67 @@
+"""Derivatives that follow from an operator's linearity, or from its composite form."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def any_tangent(tensors: Sequence[Tensor | None]) -> bool:
+    """Tell whether forward mode has reached any of these."""
+    return any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+
+
+def linear_dual(
+    function: Callable[..., Tensor], tangent_of: Callable[..., Tensor], linear: Sequence[int], args: Sequence[Any]
+) -> Tensor:
+    """Apply the product rule to a function that is linear in each of the arguments `linear`."""
+    duals = {i: forward_ad.unpack_dual(x) for i, x in enumerate(args) if isinstance(x, Tensor)}
+    primals = [duals[i].primal if i in duals else x for i, x in enumerate(args)]
+    terms = [
+        tangent_of(*primals[:i], duals[i].tangent, *primals[i + 1 :])
+        for i in linear
+        if i in duals and duals[i].tangent is not None
+    ]
+    with forward_ad._set_fwd_grad_enabled(False):  # the backward pass must find the tangents on what it saved
+        result = function(*args)
+    return forward_ad.make_dual(result, sum(terms[1:], terms[0])) if terms else result  # type: ignore[no-any-return]
+
+
+def pull_back(
+    function: Callable[..., Any], args: Sequence[Any], needs: Sequence[bool], grads: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """Differentiate `function(*args)`, differentiably. The result has an entry for each of `needs`."""
+    chosen = [i for i, need in enumerate(needs) if need]
+    used = [i for i, grad in enumerate(grads) if grad is not None]
+
+    def restricted(*values: Tensor) -> list[Tensor]:
+        given = dict(zip(chosen, values, strict=True))
+        results = function(*[given.get(i, x) for i, x in enumerate(args)])
+        return [results[i] for i in used] if isinstance(results, tuple) else [results]
+
+    if not chosen:
+        return [None] * len(needs)
+    with torch.autocast(args[chosen[0]].device.type, enabled=False):
+        pull = torch.func.vjp(restricted, *[args[i] for i in chosen])[1]
+        found = dict(zip(chosen, pull([grads[i] for i in used]), strict=True))
+    return [found.get(i) for i in range(len(needs))]
+
+
+def backward_composite(
+    forward: Callable[..., Any], *, grads: int, inputs: int, outputs: int, needs: int
+) -> Callable[..., tuple[Tensor, ...]]:
+    """Make the composite form of a fused backward operator from that of its forward.
+
+    The operator's arguments must be, in order: `grads` incoming gradients, the forward's `inputs` tensors,
+    `outputs` of its results, its options, and `needs` flags that say which leading gradients are wanted.
+    """
+
+    def composite(*args: Any) -> tuple[Tensor, ...]:
+        tensors = args[grads : grads + inputs]
+        options = args[grads + inputs + outputs : -needs]
+        results = pull_back(forward, (*tensors, *options), args[-needs:], args[:grads])
+        return tuple(tensors[0].new_empty(0) if result is None else result for result in results)
+
+    return composite
