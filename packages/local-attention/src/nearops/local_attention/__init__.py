@@ -1,0 +1,18 @@
+"""Sliding-window attention on images."""
+
+from ._runtime.library import build_info, general_kernels, trace_kernels
+from .functional import f_similar, f_weighting, local_attention, merge_attention
+from .modules import LocalAttention, TorchLocalAttention
+
+__version__ = build_info().version
+__all__ = [
+    "LocalAttention",
+    "TorchLocalAttention",
+    "build_info",
+    "f_similar",
+    "f_weighting",
+    "general_kernels",
+    "local_attention",
+    "merge_attention",
+    "trace_kernels",
+]

@@ -1,0 +1,31 @@
+"""The checks that several of this package's functions share."""
+
+from collections.abc import Sequence
+
+from ._ops import BORDERS
+from ._runtime import checks
+
+NCHW = ("B", "C", "H", "W")
+TAPS = ("B", "H", "W", "taps")
+
+
+def window(kH: checks.Int, kW: checks.Int, causal: bool, name: str = "casual_mask") -> tuple[int, int, bool]:
+    """Take a window's size, and whether it is causal."""
+    kh, kw = checks.integer("kH", kH), checks.integer("kW", kW)
+    if causal and not (kh % 2 and kw % 2):
+        raise ValueError(f"{name} needs a window of odd sizes, got {kh}x{kw}")
+    return kh, kw, bool(causal)
+
+
+def coarser(name: str, keys: Sequence[int], query_name: str, queries: Sequence[int]) -> None:
+    """Check that the keys' (batch, height, width) divide the queries'."""
+    for axis, key, query in zip(("batch", "height", "width"), keys, queries, strict=True):
+        if key != query and (key == 0 or query % key != 0 or (query == 0 and axis != "batch")):
+            raise ValueError(f"{name}'s {axis} must divide {query_name}'s, {query}, got {key}")
+
+
+def border(name: str) -> str:
+    """Take the name of a border."""
+    if name not in BORDERS:
+        raise ValueError(f"border must be one of {BORDERS}, got {name!r}")
+    return name

@@ -1,0 +1,106 @@
+"""Checks and times the benchmark rows: python -m tests.benchmarks --help."""
+
+import argparse
+import importlib
+import json
+import platform
+import sys
+from pathlib import Path
+
+import torch
+
+from .check import check
+from .timing import measure
+
+
+def all_rows():
+    paths = sorted(Path(__file__).parents[1].glob("*/benchmarks.py"))
+    return [row for path in paths for row in importlib.import_module(f"tests.{path.parent.name}.benchmarks").ROWS]
+
+
+def progress(text):
+    print(f"  {text}", file=sys.stderr, flush=True)
+
+
+def run_row(row, device, peer_names):
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    workload, backward = row.make(device), len(row.target) > 1
+    progress(f"{row.name}: checking and timing")
+    result = {"name": row.name, "description": row.description, "error": check(workload, backward), "peers": {}}
+    if device == "cuda":
+        result |= {"target": row.target, "floor": row.floor, "recorded": row.recorded}
+        torch.cuda.empty_cache()
+    result["ours"] = measure(workload.ours, workload.inputs, workload.parameters, device, backward)
+
+    peers = ({"plain": lambda: workload.plain} if workload.time_plain else {}) | workload.peers
+    for name, make in peers.items():
+        if peer_names is not None and name not in peer_names:
+            continue
+        progress(f"{row.name}: {name}")
+        try:
+            made = make()
+            function, inputs = made if isinstance(made, tuple) else (made, workload.inputs)
+            parameters = getattr(function, "parameters", lambda: workload.parameters or [])()
+            capture = getattr(function, "capturable", True)
+            result["peers"][name] = measure(function, inputs, list(parameters), device, backward, capture)
+        except (ImportError, RuntimeError) as error:
+            progress(f"{row.name}: {name} left out: {str(error).splitlines()[0][:100]}")
+    return result
+
+
+def describe(result):
+    def times(values, digits=3):
+        return " / ".join(f"{value:.{digits}g}" for value in values)
+
+    def ratios(top, bottom):
+        return times([a / b for a, b in zip(top, bottom, strict=False)], 2 if max(top) < 9 * min(bottom) else 3) + "x"
+
+    ours = result["ours"]
+    lines = [f"{result['name']:5} {times(ours['ms'])} ms"]
+    if "target" in result:
+        lines[0] += f", {ratios(ours['ms'], result['target'])} the target of {times(result['target'])}"
+        if result["floor"]:
+            lines[0] += f", {ratios(ours['ms'], [result['floor']])} the floor of {result['floor']}"
+        lines[0] += f"; eager {times(ours['eager_ms'])}; peak {ours['megabytes'][-1]:.0f} MB"
+    for name, peer in result["peers"].items():
+        memory = f"; peak {peer['megabytes'][-1]:.0f} MB" if "megabytes" in peer else ""
+        lines.append(f"        {name}: {times(peer['ms'])} ms, {ratios(peer['ms'], ours['ms'])} ours{memory}")
+    return "\n".join(lines)
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Check and time the benchmark rows, as forward / forward + backward.")
+    parser.add_argument("rows", nargs="*", help="names or their beginnings, such as A3 or R; default: all")
+    parser.add_argument("--cpu", action="store_true", help="run the CPU form of each row")
+    parser.add_argument("--peers", nargs="*", help="time only these peers, or none; default: all that import")
+    parser.add_argument("--json", type=Path, help="write the results here")
+    options = parser.parse_args()
+    if not options.cpu and not torch.cuda.is_available():
+        parser.error("there is no GPU: pass --cpu")
+    device = "cpu" if options.cpu else "cuda"
+    rows = [row for row in all_rows() if row.on_cpu or not options.cpu]
+    for prefix in options.rows:
+        if not any(row.name.startswith(prefix) for row in rows):
+            parser.error(f"no row begins with {prefix}; there are {' '.join(row.name for row in rows)}")
+
+    hardware = f"{platform.machine()}, {torch.get_num_threads()} threads" if options.cpu else torch.cuda.get_device_name()
+    report = {"hardware": hardware, "torch": torch.__version__, "rows": []}
+    print(f"{hardware}, torch {torch.__version__}")
+    failed = False
+    for row in rows:
+        if not row.name.startswith(tuple(options.rows or [""])):
+            continue
+        try:
+            report["rows"].append(run_row(row, device, options.peers))
+            print(describe(report["rows"][-1]), flush=True)
+        except AssertionError as error:
+            print(f"{row.name:5} WRONG: {error}", flush=True)
+            failed = True
+        if options.json:
+            options.json.write_text(json.dumps(report, indent=1) + "\n")
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

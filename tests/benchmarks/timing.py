@@ -1,0 +1,83 @@
+"""Times a function, and its backward pass."""
+
+import functools
+import statistics
+import time
+
+import torch
+
+from tests.contract.case import as_tuple
+
+
+@functools.cache
+def _larger_than_l2():
+    return torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
+
+
+def _median(sample, seconds):
+    sample()
+    times, end = [], time.perf_counter() + seconds
+    while len(times) < 3 or (time.perf_counter() < end and len(times) < 50):
+        times.append(sample())
+    return statistics.median(times)
+
+
+def wall_ms(step):
+    def sample():
+        start = time.perf_counter()
+        step()
+        return (time.perf_counter() - start) * 1e3
+
+    return _median(sample, 0.5)
+
+
+def event_ms(step):
+    def sample():
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        _larger_than_l2().zero_()
+        start.record()
+        step()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end)
+
+    return _median(sample, 0.1)
+
+
+def graph_ms(step):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return event_ms(graph.replay)
+
+
+def peak_megabytes(step):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return (torch.cuda.max_memory_allocated() - before) / 1e6
+
+
+def measure(function, inputs, parameters, device, backward, capture=True):
+    """Gives lists over (forward, forward + backward): `ms`, and on a GPU `eager_ms` and `megabytes`."""
+
+    def forward():
+        with torch.no_grad():
+            return as_tuple(function(*inputs))
+
+    steps = [forward]
+    if backward:
+        grads = [torch.randn_like(out) for out in forward()]
+
+        def both():
+            leaves = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
+            wanted = [x for x in leaves if x.requires_grad] + (parameters or [])
+            return torch.autograd.grad(as_tuple(function(*leaves)), wanted, grads, allow_unused=True)
+
+        steps.append(both)
+    if device == "cpu":
+        return {"ms": [wall_ms(step) for step in steps]}
+    result = {"eager_ms": [event_ms(step) for step in steps], "megabytes": [peak_megabytes(step) for step in steps]}
+    # Beyond 20 ms a graph gains nothing, and would need the memory a second time.
+    capture &= result["eager_ms"][0] < 20
+    return {"ms": [graph_ms(step) for step in steps] if capture else result["eager_ms"], **result}

@@ -1,0 +1,158 @@
+import functools
+
+import torch
+from torch.nn import functional as F
+
+import nearops.local_attention as ours
+from nearops.local_attention import reference
+from tests.benchmarks.row import Row, Workload, compiled, randn
+
+
+def windows(x, size):
+    """(B, C, H, W) to a view (B, C, H, W, size, size)."""
+    return F.pad(x, [size // 2] * 4).unfold(2, size, 1).unfold(3, size, 1)
+
+
+def unfold_similar(query, key, size):
+    scores = (query[..., None, None] * windows(key, size)).sum(1)
+    return scores.masked_fill(windows(torch.ones_like(key[:1, :1]), size)[0] == 0, -10000).flatten(3)
+
+
+def unfold_weighting(value, weights, size):
+    return (windows(value, size) * weights.unflatten(3, (size, size))[:, None]).sum((4, 5))
+
+
+def unfold_attention(query, key, value, size, scale):
+    q, k, v = (x.permute(0, 3, 4, 1, 2).flatten(0, 1) for x in (query, key, value))
+    out = unfold_weighting(v, (unfold_similar(q * scale, k, size)).softmax(-1), size)
+    return out.unflatten(0, (len(query), -1)).permute(0, 3, 4, 1, 2)
+
+
+def with_unfold(function, **options):
+    function = functools.partial(function, **options)
+    return {"unfold": lambda: function, "compiled": compiled(function)}
+
+
+def bilinear(name, size):
+    def make(device):
+        image = (8, 64, 128, 128)
+        similar = name == "f_similar"
+        inputs = randn(device, torch.float32, image, image if similar else (8, 128, 128, size * size))
+        functions = (functools.partial(getattr(module, name), kH=size, kW=size) for module in (ours, reference))
+        peers = with_unfold(unfold_similar if similar else unfold_weighting, size=size)
+        return Workload(inputs, *functions, peers, batched=(0, 1))
+
+    return make
+
+
+def cogview_unfused(module, q, k, v, coarse_k, coarse_v):
+    scores = [module.f_similar(q, k, 9, 5), module.f_similar(q, coarse_k, 5, 5)]
+    near, far = torch.cat(scores, -1).softmax(-1).split([45, 25], -1)
+    return module.f_weighting(v, near, 9, 5) + module.f_weighting(coarse_v, far, 5, 5)
+
+
+def cogview_fused(module, q, k, v, coarse_k, coarse_v):
+    near = module.local_attention(q, k, v, (9, 5), scale=1.0, return_lse=True)
+    far = module.local_attention(q, coarse_k, coarse_v, 5, scale=1.0, return_lse=True)
+    return module.merge_attention([near[0], far[0]], [near[1], far[1]])
+
+
+def cogview(block, shape):
+    def make(device):
+        inputs = randn(device, torch.float16, *[shape(60)] * 3, *[shape(20)] * 2, cpu_batch=2)
+        inputs[0] /= 8
+        functions = (functools.partial(block, module) for module in (ours, reference))
+        return Workload(inputs, *functions, batched=range(5))
+
+    return make
+
+
+def flex(inputs, size, block):
+    """FlexAttention, with the tokens put in 8x8 tiles beforehand."""
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    _, height, width, _, _ = inputs[0].shape
+
+    def position(token):
+        return token // 64 // (width // 8) * 8 + token % 64 // 8, token // 64 % (width // 8) * 8 + token % 8
+
+    def near(batch, head, query, key):
+        (qy, qx), (ky, kx) = position(query), position(key)
+        return ((qy - ky).abs() <= size // 2) & ((qx - kx).abs() <= size // 2)
+
+    mask = torch.compile(create_block_mask)(near, None, None, height * width, height * width, BLOCK_SIZE=block)
+    tiles = dict.fromkeys(["BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"], 64)
+    attend = functools.partial(flex_attention, block_mask=mask, kernel_options=tiles if block == 64 else None)
+    y, x = position(torch.arange(height * width, device="cuda"))
+    return compiled(attend)(), [tensor[:, y, x].transpose(1, 2).contiguous() for tensor in inputs]
+
+
+def natten(size):
+    from natten import na2d
+
+    return functools.partial(na2d, kernel_size=size)
+
+
+def fused(shape, size, block=None, bias=False, **options):
+    def make(device):
+        inputs = randn(device, torch.bfloat16, *[shape] * 3)
+        inputs += [torch.randn(shape[3], size, size, device=device)] * bias
+
+        def of(module):
+            return lambda q, k, v, bias=None: module.local_attention(q, k, v, size, bias=bias, **options)
+
+        if block is None:
+            return Workload(inputs, of(ours), of(reference), batched=(0, 1, 2), time_plain=False)
+        peers = with_unfold(unfold_attention, size=size, scale=shape[4] ** -0.5)
+        if device == "cuda":
+            peers |= {"FlexAttention": lambda: flex(inputs, size, block), "NATTEN": lambda: natten(size)}
+        return Workload(inputs, of(ours), of(reference), peers, batched=(0, 1, 2))
+
+    return make
+
+
+def layer(device):
+    inputs = [x.permute(0, 2, 3, 1).unsqueeze(3) for x in randn(device, torch.float32, *[(8, 64, 128, 128)] * 3)]
+    inputs[0] /= 8
+    functions = (functools.partial(module.local_attention, kernel_size=11, scale=1.0) for module in (ours, reference))
+    return Workload(inputs, *functions, with_unfold(unfold_attention, size=11, scale=1.0), batched=(0, 1, 2))
+
+
+def with_options(row, shape, size):
+    """The row, then the row with each option, which may cost 30% more."""
+    yield row
+    target = tuple(round(1.3 * time, 3) for time in row.target)
+    for name, option in [("bias", True), ("border", "shift"), ("causal", True), ("dilation", 2)]:
+        make = fused(shape, size, **{name: option})
+        yield Row(f"{row.name}-{name}", f"{row.name} with {name}={option!r}", make, target, on_cpu=False)
+
+
+def original(*times):
+    return {"original": times}
+
+
+A3, A4, A5 = (64, 56, 56, 4, 32), (4, 128, 128, 16, 64), (1, 256, 256, 24, 64)
+IMAGE = "float32 (8, 64, 128, 128)"
+
+# fmt: off
+ROWS = [
+    Row("A1a", f"f_similar, {IMAGE}, 5x5", bilinear("f_similar", 5), (0.06, 0.2), 0.027, original(0.357, 1.53)),
+    Row("A1b", "the same, 11x11", bilinear("f_similar", 11), (0.12, 0.4), 0.043, original(0.881, 6.61)),
+    Row("A1c", "the same, 21x21", bilinear("f_similar", 21), (0.35, 1.1), 0.11, original(2.47, 23.0)),
+    Row("A1d", f"f_weighting, {IMAGE}, 5x5", bilinear("f_weighting", 5), (0.06, 0.2), 0.027,
+        original(0.422, 1.53)),
+    Row("A1e", "the same, 11x11", bilinear("f_weighting", 11), (0.12, 0.4), 0.043, original(2.32, 6.6)),
+    Row("A1f", "the same, 21x21", bilinear("f_weighting", 21), (0.35, 1.1), 0.11, original(8.32, 23.0)),
+    Row("A2a", "CogView2's block, float16 (192, 64, 60, 60), by f_similar and f_weighting",
+        cogview(cogview_unfused, lambda side: (192, 64, side, side)), (1.5, 4.5), 0.12, original(22.1, 84.7)),
+    Row("A2b", "the same by local_attention and merge_attention",
+        cogview(cogview_fused, lambda side: (192, side, side, 1, 64)), (0.7, 2.6), 0.12, original(22.1, 84.7)),
+    *with_options(Row("A3", f"local_attention, bfloat16 {A3}, 7x7", fused(A3, 7, 64), (0.13, 0.6), 0.069,
+                      {**original(6.25, 28.5), "NATTEN": (0.672, 4.31), "FlexAttention": (1.26, 3.62)}), A3, 7),
+    *with_options(Row("A4", f"local_attention, bfloat16 {A4}, 13x13", fused(A4, 13, 128), (0.4, 1.7), 0.18,
+                      {**original(27.8, 138), "NATTEN": (1.22, 4.86), "FlexAttention": (2.45, 7.8)}), A4, 13),
+    Row("A5", f"local_attention, bfloat16 {A5}, 33x33", fused(A5, 33, 128), (3.0, 12), 0.55,
+        {"NATTEN": (3.73, 14.7)}, on_cpu=False),
+    Row("A6", f"local_attention, NCHW {IMAGE}, 11x11", layer, (0.24, 0.9), 0.06, original(3.24, 13.4)),
+]
+# fmt: on
