@@ -1,0 +1,81 @@
+// Chooses and launches the CUDA kernels.
+#include "cuda/general.cuh"
+#include "cuda/sheared.cuh"
+
+namespace nearops::psa {
+namespace {
+
+using namespace cuda;
+
+constexpr int kWarps = 4, kDeltaWarps = 16;
+
+// Per column, the sum of weight times gradient. A block has 32 columns.
+template <class T>
+__global__ void deltas_kernel(Psa p, const T* weights, Acc<T>* deltas) {
+  using A = Acc<T>;
+  __shared__ A sums[kDeltaWarps][32];
+  int64_t n = blockIdx.x;
+  const int column = peel(n, ceil_div(p.pixels(), 32)) * 32 + lane_id(), rows = column < p.pixels() ? p.pixels() : 0;
+  A sum = 0;
+#pragma unroll 8
+  for (int row = warp_id(); row < rows; row += kDeltaWarps) {
+    const int64_t at = p.in_matrix(n, row, column);
+    sum += A(weights[at]) * A(static_cast<const T*>(p.matrix)[at]);
+  }
+  sums[warp_id()][lane_id()] = sum;
+  __syncthreads();
+  if (warp_id() != 0 || rows == 0) return;
+  for (int warp = 1; warp < kDeltaWarps; ++warp) sum += sums[warp][lane_id()];
+  deltas[n * p.pixels() + column] = sum;
+}
+
+int64_t strips(const Psa& p) { return p.batch * ceil_div(p.pixels(), 32); }
+
+template <class T>
+bool can_shear(const Cuda& device, const Psa& p) {
+  return may_run_tuned(device) && kWarps * (sheared::strip_bytes<T>(p) + 512) <= gpu(device).shared_bytes;
+}
+
+template <class T>
+Grid sheared_grid(const Psa& p, int64_t warps) {
+  return {ceil_div(warps, kWarps), 32 * kWarps, kWarps * sheared::strip_bytes<T>(p)};
+}
+
+}  // namespace
+
+void to_matrix(Cuda& device, const Psa& p, bool softmax) {
+  with_floating(p.dtype, [&]<class T>() {
+    if (!can_shear<T>(device, p)) {
+      launch(device, softmax ? "softmax/general" : "to_matrix/general",
+             softmax ? general::to_matrix_kernel<T, true> : general::to_matrix_kernel<T, false>,
+             thread_per_item(p.batch * p.pixels()), p);
+    } else if (!softmax) {
+      launch(device, "to_matrix/sheared", sheared::to_matrix_kernel<T>, sheared_grid<T>(p, strips(p) * p.height), p);
+    } else {
+      const int per_warp = sheared::strip_bytes<T>(p) + 32 * sizeof(RunningSoftmax<Acc<T>>);
+      int most = lesser(gpu(device).shared_bytes / per_warp, 16);
+      if (const char* e = getenv("NS")) most = atoi(e);  // TUNING
+      const int warps = ceil_div(p.height, ceil_div(p.height, most));
+      launch(device, "softmax/sheared", sheared::softmax_kernel<T>, {strips(p), 32 * warps, warps * per_warp}, p);
+    }
+  });
+}
+
+void to_masks(Cuda& device, const Psa& p, Weights weights) {
+  with_floating(p.dtype, [&]<class T>() {
+    Acc<T>* deltas = weights ? device.scratch<Acc<T>>(p.batch * p.pixels()) : nullptr;
+    const Gradient<T> gradient{static_cast<const T*>(p.matrix), static_cast<const T*>(weights), deltas};
+    if (weights) launch(device, "deltas", deltas_kernel<T>, {strips(p), 32 * kDeltaWarps}, p, gradient.weights, deltas);
+    with_flag(weights, [&](auto softmax) {
+      if (can_shear<T>(device, p)) {
+        launch(device, "to_masks/sheared", sheared::to_masks_kernel<T, softmax>,
+               sheared_grid<T>(p, strips(p) * p.mask_height), p, gradient, Divisor(p.width));
+      } else {
+        launch(device, "to_masks/general", general::to_masks_kernel<T, softmax>,
+               thread_per_item(p.in_masks(p.batch, 0, 0, 0)), p, gradient);
+      }
+    });
+  });
+}
+
+}  // namespace nearops::psa

@@ -1,0 +1,58 @@
+// Turns tensors into the problem of problems.h, and allocates the results.
+#include "nearops/torch/library.h"
+#include "problems.h"
+
+namespace nearops::psa {
+namespace {
+
+using torch::Tensor;
+
+Psa make_problem(const Tensor& map, bool distribute, int64_t mask_height, int64_t mask_width) {
+  const View<4> view = map.view<4>();
+  constexpr int64_t kMost = 1 << 15;
+  for (const int64_t side : {view.size[2], view.size[3], mask_height, mask_width}) {
+    require(side >= 0 && side < kMost, "the sides of the map and of the mask must be below ", kMost, ", got ", side);
+  }
+  return {nullptr,           nullptr,          map.floating("input"), view.size[0], int(view.size[2]),
+          int(view.size[3]), int(mask_height), int(mask_width),       distribute};
+}
+
+torch::Shape shape_with(const Psa& p, int64_t channels) { return {p.batch, channels, p.height, p.width}; }
+
+template <bool kSoftmax>
+Tensor to_matrix_op(const Tensor& input, bool distribute, int64_t mask_height, int64_t mask_width) {
+  Psa p = make_problem(input, distribute, mask_height, mask_width);
+  input.expect("input", shape_with(p, mask_height * mask_width), p.dtype);
+  const Tensor masks = input.contiguous(), matrix = input.new_empty(shape_with(p, p.pixels()));
+  p.masks = masks.data();
+  p.matrix = matrix.data();
+  if (p.matrix) torch::on_device_of(input, [&](auto& device) { to_matrix(device, p, kSoftmax); });
+  return matrix;
+}
+
+Tensor softmax_backward_op(const Tensor& grad, const Tensor& out, bool distribute, int64_t mask_height,
+                           int64_t mask_width) {
+  Psa p = make_problem(grad, distribute, mask_height, mask_width);
+  grad.expect("grad", shape_with(p, p.pixels()), p.dtype);
+  out.expect("out", grad.shape(), p.dtype);
+  const Tensor matrix = grad.contiguous(), weights = out.contiguous();
+  const Tensor masks = grad.new_empty(shape_with(p, mask_height * mask_width));
+  p.masks = masks.data();
+  p.matrix = matrix.data();
+  if (p.masks) torch::on_device_of(grad, [&](auto& device) { to_masks(device, p, weights.data()); });
+  return masks;
+}
+
+Tensor to_masks_op(const Tensor& grad, bool distribute, int64_t mask_height, int64_t mask_width) {
+  return softmax_backward_op(grad, Tensor(), distribute, mask_height, mask_width);
+}
+
+}  // namespace
+}  // namespace nearops::psa
+
+void nearops::torch::register_operators(Library& library) {
+  library.add<psa::to_matrix_op<false>>("to_matrix");
+  library.add<psa::to_masks_op>("to_masks");
+  library.add<psa::to_matrix_op<true>>("softmax");
+  library.add<psa::softmax_backward_op>("softmax_backward");
+}

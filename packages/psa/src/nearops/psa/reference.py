@@ -1,0 +1,41 @@
+"""The operators in plain PyTorch. They define the results, and check nothing."""
+
+import torch
+from torch import Tensor
+
+from ._runtime.softmax import softmax_and_lse
+
+
+def psa_mask(input: Tensor, psa_type: int | str = 0, mask_H_: int | None = None, mask_W_: int | None = None) -> Tensor:
+    """Define `nearops.psa.psa_mask`."""
+    batch, _, height, width = input.shape
+    mask_h, mask_w = mask_H_ or 2 * height - 1, mask_W_ or 2 * width - 1
+    pixel = torch.arange(height * width, device=input.device)
+    i = pixel[:, None] // width - pixel // width + (mask_h - 1) // 2  # by (other, pixel)
+    j = pixel[:, None] % width - pixel % width + (mask_w - 1) // 2
+    covered = (i >= 0) & (i < mask_h) & (j >= 0) & (j < mask_w)
+    channel = ((i * mask_w + j) * covered).expand(batch, -1, -1)
+    matrix = input.flatten(2).gather(1, channel).masked_fill(~covered, 0)
+    return (matrix.mT if psa_type in (1, "distribute") else matrix).contiguous().unflatten(2, (height, width))
+
+
+def psa_softmax(
+    input: Tensor, psa_type: int | str = 0, mask_H_: int | None = None, mask_W_: int | None = None
+) -> Tensor:
+    """Define `nearops.psa.psa_softmax`."""
+    return softmax_and_lse(psa_mask(input, psa_type, mask_H_, mask_W_).movedim(1, -1))[0].movedim(-1, 1)
+
+
+def psa_attention(
+    features: Tensor,
+    input: Tensor,
+    psa_type: int | str = 0,
+    mask_H_: int | None = None,
+    mask_W_: int | None = None,
+    *,
+    softmax: bool = True,
+    normalization_factor: float = 1.0,
+) -> Tensor:
+    """Define `nearops.psa.psa_attention`."""
+    weights = (psa_softmax if softmax else psa_mask)(input, psa_type, mask_H_, mask_W_)
+    return (features.flatten(2) @ weights.flatten(2) / normalization_factor).view(features.shape)

@@ -1,0 +1,69 @@
+import pytest
+import torch
+from torch.nn import functional as F
+
+from nearops.psa import PSA, PSAMask, psa_mask, psa_softmax, reference
+from tests.contract.compare import assert_close, assert_correct
+
+from .cases import psa
+
+
+@pytest.mark.parametrize("psa_type", [0, 1])
+@pytest.mark.parametrize("function", ["psa_mask", "psa_softmax"])
+@pytest.mark.parametrize(
+    ("image", "mask"), [((30, 30), 59), ((45, 45), 89), ((32, 32), 66), ((32, 64), 97), ((64, 128), 97), ((1, 2000), 3)]
+)
+def test_real_sizes(device, function, psa_type, image, mask):
+    case = psa(function, "real", psa_type, image, (mask, mask), batch=1)
+    inputs = case.make(device)
+    actual = case.run(inputs)
+    if device == "cuda" or image[0] < 64:
+        assert_correct(case, inputs, actual)
+    else:  # the whole reference takes a minute here, so check one column of each image row
+        x, columns = inputs["input"][0].view(mask, mask, *image), actual["out0"][0]
+        rows, others = torch.meshgrid(torch.arange(image[0]), torch.arange(image[1]), indexing="ij")
+        for y in range(image[0]):
+            sign, pixel = (-1, (rows, others)) if psa_type else (1, (y, 2 * y))
+            i, j = sign * (rows - y) + mask // 2, sign * (others - 2 * y) + mask // 2
+            covered = (i >= 0) & (i < mask) & (j >= 0) & (j < mask)
+            logits = (x[i * covered, j * covered, pixel[0], pixel[1]] * covered).flatten()
+            assert_close(columns[:, y, 2 * y], logits.softmax(0) if function == "psa_softmax" else logits)
+
+
+def test_column_of_minus_infinity(device):
+    x = torch.randn(1, 15, 2, 3, device=device)
+    x[0, :, 1, 2] = -torch.inf
+    out = psa_softmax(x.requires_grad_())
+    assert not out[0, :, 1, 2].any() and torch.autograd.grad(out.square().sum(), x)[0].isfinite().all()
+
+
+def test_module_forms(device):
+    x = torch.randn(1, 12, 4, 5, device=device)
+    for module in [PSAMask(1, 3, 4), PSAMask("distribute", (3, 4)), PSAMask(psa_type="distribute", mask_size=[3, 4])]:
+        assert torch.equal(module(x), psa_mask(x, 1, 3, 4))
+    with pytest.raises(ValueError, match="mask_H_ and mask_W_"):
+        PSAMask(0, 3)
+
+
+def test_block_has_the_checkpoint_names():
+    names = {name for name in PSA(4, 2).state_dict() if name.endswith("weight")}
+    layers = ["reduce.0", "reduce.1", "attention.0", "attention.1", "attention.3"]
+    twins = [layer.replace(".", "_p.") for layer in layers]
+    assert names == {f"{layer}.weight" for layer in [*layers, *twins, "proj.0", "proj.1"]}
+
+
+@pytest.mark.parametrize("compact", [False, True])
+@pytest.mark.parametrize("psa_type", [0, 1, 2])
+def test_block(device, psa_type, compact):
+    block = PSA(6, 4, psa_type, compact, 2, 4, 5, normalization_factor=None).to(device).double()
+    x = torch.randn(2, 6, 8, 9, device=device).double()
+
+    def attend(reduce, attention, kind):
+        small = F.interpolate(reduce(x), (4, 5), mode="bilinear", align_corners=True)
+        logits = attention(small).flatten(2) if compact else reference.psa_mask(attention(small), kind, 4, 5).flatten(2)
+        return (small.flatten(2) @ (logits.mT if compact and kind else logits).softmax(1) / 20).view_as(small)
+
+    parts = [attend(block.reduce, block.attention, psa_type % 2)]
+    parts += [attend(block.reduce_p, block.attention_p, 1)] if psa_type == 2 else []
+    result = F.interpolate(block.proj(torch.cat(parts, 1)), (8, 9), mode="bilinear", align_corners=True)
+    assert_close(block(x), torch.cat([x, result], 1))
