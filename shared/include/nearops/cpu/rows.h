@@ -73,9 +73,7 @@ inline A dot(const A* a, const A* b, int64_t channels) {
 // The vector at logits + first, with -inf in the lanes past `count`.
 template <class A>
 inline Vec<A> load_logits(const A* logits, int64_t first, int64_t count) {
-  Vec<A> lane;
-  for (int i = 0; i < kLanes<A>; ++i) lane[i] = A(i);
-  return lane < A(count - first) ? load(logits + first) : splat(-infinity<A>());
+  return lane_numbers<A>() < A(count - first) ? load(logits + first) : splat(-infinity<A>());
 }
 
 template <class A>

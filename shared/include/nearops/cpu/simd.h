@@ -25,6 +25,13 @@ inline Vec<A> splat(A value) {
 }
 
 template <class A>
+inline Vec<A> lane_numbers() {
+  Vec<A> numbers;
+  for (int i = 0; i < kLanes<A>; ++i) numbers[i] = A(i);
+  return numbers;
+}
+
+template <class A>
 inline Vec<A> load(const A* from) {
   Vec<A> vector;
   std::memcpy(&vector, from, sizeof vector);
@@ -146,6 +153,12 @@ inline Vec<float> exp(Vec<float> x) {
 
 inline Vec<double> exp(Vec<double> x) {
   return Vec<double>{std::exp(x[0]), std::exp(x[1]), std::exp(x[2]), std::exp(x[3])};
+}
+
+template <class V>
+inline V log(V x) {
+  for (unsigned i = 0; i < sizeof x / sizeof x[0]; ++i) x[i] = std::log(x[i]);
+  return x;
 }
 
 }  // namespace nearops::cpu

@@ -1,0 +1,227 @@
+// local_relation on the CPU. A thread takes one batch and group at a time, and a vector of queries along x.
+#include "cpu/planes.h"
+#include "nearops/cpu/launch.h"
+#include "nearops/cpu/partial_sums.h"
+#include "nearops/cpu/rows.h"
+
+namespace nearops::local_relation {
+namespace {
+
+using cpu::load;
+using cpu::store;
+
+// What both passes need of one group.
+template <class A>
+struct Group {
+  using V = cpu::Vec<A>;
+  static constexpr int kLanes = cpu::kLanes<A>;
+
+  const Relation& p;
+  const Halo halo;
+  const int64_t depth, value_depth;
+  Planes<A> query, key, value, saliency;
+  std::vector<A> inside;  // per slot of the halo, 1 or 0
+  // Taps go column by column: adding to overlapping vectors in quick succession would stall the loads.
+  std::vector<int64_t> offsets;
+  std::vector<A> prior, weights;
+
+  explicit Group(const Relation& p)
+      : p(p),
+        halo(p, p.y.queries, round_up(p.x.queries, kLanes)),
+        depth(p.query.size[kChannel]),
+        value_depth(p.value.size[kChannel]),
+        query(p, p.query, nullptr),
+        key(p, p.key, &halo),
+        value(p, p.value, &halo),
+        saliency(p, p.saliency, &halo),
+        inside(halo.slots()),
+        prior(p.taps()),
+        weights(p.taps() * kLanes) {
+    for (int t = 0; t < p.taps(); ++t) offsets.push_back(halo.of_tap(p, t % p.y.size, t / p.y.size));
+    for (int row = 0; row < halo.rows; ++row) {
+      for (int column = 0; column < halo.columns; ++column) {
+        inside[halo.slot(p, row, column)] = p.y.inside(row + p.y.key(0, 0)) && p.x.inside(column + p.x.key(0, 0));
+      }
+    }
+  }
+
+  int prior_index(int tap) const { return tap % p.y.size * p.x.size + tap / p.y.size; }
+  A* weight(int tap) { return weights.data() + tap * kLanes; }
+
+  void read(int64_t batch, int group) {
+    for (Planes<A>* planes : {&query, &key, &value, &saliency}) planes->read(batch, group);
+    for (int t = 0; t < p.taps(); ++t) prior[t] = static_cast<const A*>(p.prior)[int64_t(group) * p.taps() + prior_index(t)];
+  }
+
+  // Calls f(slot among the queries, slot in the halo, lanes inside the image) on each vector of queries.
+  template <class F>
+  void for_each_vector(F f) {
+    for (int y = 0; y < p.y.queries; ++y) {
+      for (int x = 0; x < p.x.queries; x += kLanes) f(y * query.pitch() + x, halo.of_query(p, y, x), p.x.queries - x);
+    }
+  }
+
+  // Leaves the logits in `weights`, and returns their maximum.
+  template <Method kMethod>
+  V logits(int64_t own, int64_t corner) {
+    V top = cpu::splat(-infinity<A>());
+    const A *q = query[0] + own, *k = key[0] + corner, *flags = inside.data() + corner;
+    const A* salient = p.saliency ? saliency[0] + corner : nullptr;
+    const int64_t query_step = query[1] - query[0], key_step = key[1] - key[0];
+    const A scale = A(p.scale), pad = A(p.pad_logit);
+    for (int t = 0, taps = p.taps(); t < taps; ++t) {
+      const int64_t at = offsets[t];
+      V sum = similarity(kMethod, load(q), load(k + at)).value;
+      for (int64_t c = 1; c < depth; ++c) {
+        sum += similarity(kMethod, load(q + c * query_step), load(k + c * key_step + at)).value;
+      }
+      sum = salient ? sum * scale + A(depth) * load(salient + at) : sum * scale;
+      const V logit = (load(flags + at) != 0 ? sum : cpu::splat(pad)) + prior[t];
+      store(weight(t), logit);
+      top = cpu::max(top, logit);
+    }
+    return top;
+  }
+
+  // Turns the logits into exp(logit - top), and returns their sum.
+  V exponentiate(V top) {
+    const V shift = top == -infinity<A>() ? V{} : top;
+    V total = {};
+    for (int t = 0, taps = p.taps(); t < taps; ++t) {
+      const V result = cpu::exp(load(weight(t)) - shift);
+      store(weight(t), result);
+      total += result;
+    }
+    return total;
+  }
+
+  // Calls f(first channel, their number as a constant) on runs of value channels that fit in registers.
+  template <class F>
+  void for_each_run(F f) {
+    cpu::for_each_piece<A>(value_depth * kLanes, [&](int64_t first, auto count) { f(first / kLanes, count); });
+  }
+};
+
+template <class A, Method kMethod>
+void forward(const Relation& p, int64_t begin, int64_t end) {
+  using V = cpu::Vec<A>;
+  Group<A> group(p);
+  Planes<A> out(p, p.out, nullptr), lse(p, p.lse, nullptr);
+  for (int64_t plane = begin; plane < end; ++plane) {
+    const int64_t batch = plane / p.groups(), head = plane % p.groups();
+    group.read(batch, head);
+    group.for_each_vector([&](int64_t own, int64_t corner, int) {
+      const V top = group.template logits<kMethod>(own, corner), total = group.exponentiate(top);
+      const V share = total == 0 ? V{} : 1 / total;
+      store(lse[0] + own, top + cpu::log(total));
+      group.for_each_run([&]<int N>(int64_t first, std::integral_constant<int, N>) {
+        V sums[N] = {};
+        for (int t = 0; t < p.taps(); ++t) {
+          const V weight = load(group.weight(t));
+          for (int c = 0; c < N; ++c) sums[c] += weight * load(group.value[first + c] + corner + group.offsets[t]);
+        }
+        for (int c = 0; c < N; ++c) store(out[first + c] + own, sums[c] * share);
+      });
+    });
+    out.write(batch, head);
+    lse.write(batch, head);
+  }
+}
+
+template <class A, Method kMethod>
+void backward(const Relation& p, const RelationGrads& g, A* prior_partials, int64_t begin, int64_t end) {
+  using V = cpu::Vec<A>;
+  constexpr int kLanes = cpu::kLanes<A>;
+  const auto add = [](A* to, V amount) { store(to, load(to) + amount); };
+  const int taps = p.taps();
+  Group<A> group(p);
+  Planes<A> grad_out(p, g.out, nullptr), lse(p, p.lse, nullptr), grad_query(p, g.query, nullptr);
+  Planes<A> grad_key(p, g.key, &group.halo), grad_value(p, g.value, &group.halo);
+  Planes<A> grad_saliency(p, g.saliency, &group.halo);
+  std::vector<A> grads(taps * kLanes), prior_sums(taps * kLanes);
+  const int64_t* offsets = group.offsets.data();
+
+  const auto visit = [&](int64_t own, int64_t corner, int count) {
+    const auto real = cpu::lane_numbers<A>() < A(count);
+    group.template logits<kMethod>(own, corner);
+    group.exponentiate(load(lse[0] + own));
+    std::fill(grads.begin(), grads.end(), A(0));
+    group.for_each_run([&]<int N>(int64_t first, std::integral_constant<int, N>) {
+      V incoming[N];
+      for (int c = 0; c < N; ++c) incoming[c] = load(grad_out[first + c] + own);
+      const A* values = group.value[first] + corner;
+      A* targets = g.value ? grad_value[first] + corner : nullptr;
+      const int64_t step = group.value[1] - group.value[0];
+      for (int t = 0; t < taps; ++t) {
+        const int64_t at = offsets[t];
+        V sum = {};
+        for (int c = 0; c < N; ++c) sum += incoming[c] * load(values + c * step + at);
+        add(&grads[t * kLanes], sum);
+        if (!targets) continue;
+        const V weight = real ? load(group.weight(t)) : V{};
+        for (int c = 0; c < N; ++c) add(targets + c * step + at, weight * incoming[c]);
+      }
+    });
+
+    V delta = {};
+    for (int t = 0; t < taps; ++t) delta += load(group.weight(t)) * load(&grads[t * kLanes]);
+    for (int t = 0; t < taps; ++t) {
+      const V grad = real ? load(group.weight(t)) * (load(&grads[t * kLanes]) - delta) : V{};
+      add(&prior_sums[t * kLanes], grad);
+      store(&grads[t * kLanes], load(&group.inside[corner + offsets[t]]) != 0 ? grad : V{});
+      if (g.saliency) add(grad_saliency[0] + corner + offsets[t], A(group.depth) * grad);
+    }
+    for (int64_t c = 0; c < group.depth && (g.query || g.key); ++c) {
+      const V q = load(group.query[c] + own);
+      const A *keys = group.key[c] + corner, scale = A(p.scale);
+      A* targets = g.key ? grad_key[c] + corner : nullptr;
+      V sum = {};
+      for (int t = 0; t < taps; ++t) {
+        const Similarity<V> s = similarity(kMethod, q, load(keys + offsets[t]));
+        const V grad = load(&grads[t * kLanes]) * scale;
+        sum += grad * s.by_query;
+        if (targets) add(targets + offsets[t], real ? grad * s.by_key : V{});
+      }
+      if (g.query) store(grad_query[c] + own, sum);
+    }
+  };
+
+  for (int64_t plane = begin; plane < end; ++plane) {
+    const int64_t batch = plane / p.groups(), head = plane % p.groups();
+    group.read(batch, head);
+    for (Planes<A>* planes : {&grad_out, &lse}) planes->read(batch, head);
+    for (Planes<A>* planes : {&grad_key, &grad_value, &grad_saliency}) planes->clear();
+    std::fill(prior_sums.begin(), prior_sums.end(), A(0));
+    group.for_each_vector(visit);
+    for (Planes<A>* planes : {&grad_query, &grad_key, &grad_value, &grad_saliency}) planes->write(batch, head);
+    for (int t = 0; t < taps; ++t) {
+      prior_partials[plane * taps + group.prior_index(t)] = cpu::sum_of(load(&prior_sums[t * kLanes]));
+    }
+  }
+}
+
+int64_t cost_of(const Relation& p) { return p.out.numel() / p.planes() * p.taps() / 4; }
+
+}  // namespace
+
+void relation(Cpu& device, const Relation& p) {
+  with_accumulator(p.query.dtype, [&]<class A>() {
+    with_method(p.method, [&]<Method kMethod>() {
+      cpu::launch(device, "relation", p.planes(), cost_of(p),
+                  [&](int64_t begin, int64_t end) { forward<A, kMethod>(p, begin, end); });
+    });
+  });
+}
+
+void relation_backward(Cpu& device, const Relation& p, const RelationGrads& g) {
+  with_accumulator(p.query.dtype, [&]<class A>() {
+    A* partials = device.scratch<A>(p.planes() * p.taps());
+    with_method(p.method, [&]<Method kMethod>() {
+      cpu::launch(device, "relation_grads", p.planes(), cost_of(p),
+                  [&](int64_t begin, int64_t end) { backward<A, kMethod>(p, g, partials, begin, end); });
+    });
+    if (g.prior) cpu::sum_partials(device, partials, p.out.size[kBatch], p.groups() * p.taps(), static_cast<A*>(g.prior));
+  });
+}
+
+}  // namespace nearops::local_relation

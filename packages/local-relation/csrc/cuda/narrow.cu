@@ -1,0 +1,305 @@
+// local_relation with one key channel to a group. A block copies its halo to shared memory, and each thread
+// then walks its own pixel's taps. Queries own the forward pass and their gradient, keys the other
+// gradients, so nothing is added atomically. Logits are in base 2.
+#include "cuda/narrow_tile.cuh"
+#include "cuda/paths.h"
+#include "nearops/cuda/partial_sums.cuh"
+
+namespace nearops::local_relation::narrow {
+namespace {
+
+constexpr int kRun = 7;                   // taps in flight at a time
+constexpr unsigned kOutside = 0xffffffff;  // in place of a key; a NaN that arithmetic never gives
+
+// The keys and values that a tile of queries sees, and its table of taps.
+template <class T, int Channels>
+struct Keys {
+  struct alignas(8) Tap {
+    int offset;
+    float prior;  // -inf for those that fill up the last run
+  };
+
+  const Relation& p;
+  const Rows<T, Channels> values;
+  Tap* const taps;
+  float *const keys, *const saliency, *const rest;
+  const int corner;
+  const float query, scale, pad_logit;
+
+  static int64_t bytes(const Relation& p, int64_t slots) {
+    return slots * (Channels * sizeof(T) + 8) + 8 * round_up(p.taps(), kRun);
+  }
+
+  NEAROPS_D Keys(const Relation& p, const Tiling& tiling, const Halo& halo, const Tile<T>& tile)
+      : p(p),
+        values{tiling.slots},
+        taps(shared_memory<Tap>(values.bytes())),
+        keys(reinterpret_cast<float*>(taps + round_up(p.taps(), kRun))),
+        saliency(keys + tiling.slots),
+        rest(saliency + tiling.slots),
+        corner(int(halo.of_query(p, tile.y, tile.x))),
+        query(tile.read(p.query, tile.top + tile.y, tile.left + tile.x)),
+        scale(float(p.scale) * kLog2E),
+        pad_logit(float(p.pad_logit) * kLog2E) {
+    tile.for_each_slot(tiling, [&](int row, int column) {
+      const int y = p.y.key(tile.top, 0) + row, x = p.x.key(tile.left, 0) + column, slot = int(halo.slot(p, row, column));
+      const bool inside = p.y.inside(y) && p.x.inside(x);
+      float channels[Channels];
+      tile.read(channels, p.value, y, x, inside);
+      const float key = tile.read(p.key, y, x, inside);
+      if (p.saliency) saliency[slot] = tile.read(p.saliency, y, x, inside) * kLog2E;
+      keys[slot] = inside ? key + 0.0f : __uint_as_float(kOutside);
+      values.put(slot, channels);
+    });
+    const float* prior = static_cast<const float*>(p.prior) + int64_t(tile.group) * p.taps();
+    for (int t = threadIdx.x; t < round_up(p.taps(), kRun); t += blockDim.x) {
+      taps[t] = t < p.taps() ? Tap{int(halo.of_tap(p, t / p.x.size, t % p.x.size)), prior[t] * kLog2E}
+                             : Tap{0, -infinity<float>()};
+    }
+    __syncthreads();
+  }
+
+  // One run of the thread's taps.
+  struct Run {
+    int slot[kRun];
+    float logit[kRun], slope[kRun];  // the similarity's derivative by the query
+  };
+
+  NEAROPS_D Run run(int first) const {
+    Run r;
+    float key[kRun];
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const Tap tap = taps[first + i];
+      r.slot[i] = corner + tap.offset;
+      r.logit[i] = tap.prior;
+      key[i] = keys[r.slot[i]];
+    }
+    if (p.saliency) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) r.logit[i] += saliency[r.slot[i]];
+    }
+    with_method(p.method, [&]<Method kMethod>() {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        const bool outside = __float_as_uint(key[i]) == kOutside;
+        const Similarity<float> s = similarity(kMethod, query, key[i]);
+        r.logit[i] = outside ? r.logit[i] + pad_logit : fmaf(s.value, scale, r.logit[i]);
+        r.slope[i] = outside ? 0 : s.by_query;
+      }
+    });
+    return r;
+  }
+};
+
+template <class T, int Channels>
+__global__ void __launch_bounds__(kMostThreads)
+    forward_kernel(const __grid_constant__ Relation p, const __grid_constant__ Tiling tiling, Halo halo) {
+  const Tile<T> tile(tiling, p.y.queries, p.x.queries);
+  const Keys<T, Channels> keys(p, tiling, halo, tile);
+  float sums[Channels] = {}, top = -infinity<float>(), total = 0;
+  for (int first = 0; first < p.taps(); first += kRun) {
+    const auto run = keys.run(first);
+    const float old_top = top;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) top = fmaxf(top, run.logit[i]);
+    const float shift = softmax_shift(top), fade = fast_exp2(old_top - shift);
+    total *= fade;
+#pragma unroll
+    for (int c = 0; c < Channels; ++c) sums[c] *= fade;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const float weight = fast_exp2(run.logit[i] - shift);
+      float value[Channels];
+      keys.values.get(run.slot[i], value);
+      total += weight;
+#pragma unroll
+      for (int c = 0; c < Channels; ++c) sums[c] += weight * value[c];
+    }
+  }
+  tile.write(p.out, sums, softmax_scale(total));
+  tile.template write<float>(p.lse, (top + log2f(total)) * kLn2);
+}
+
+// Lanes 4i to 4i + 3 get the sum over the warp of values[i].
+NEAROPS_D float sum_each(float (&values)[8]) {
+#pragma unroll
+  for (int half = 4; half > 0; half /= 2) {
+    const bool upper = lane_id() & 4 * half;
+#pragma unroll
+    for (int i = 0; i < half; ++i) {
+      values[i] = (upper ? values[i + half] : values[i]) + exchange(upper ? values[i] : values[i + half], 4 * half);
+    }
+  }
+  return warp_sum<4>(values[0]);
+}
+
+template <class T, int Channels>
+__global__ void __launch_bounds__(kMostThreads)
+    query_grads_kernel(const __grid_constant__ Relation p, const __grid_constant__ RelationGrads g,
+                       const __grid_constant__ Tiling tiling, Halo halo, const __grid_constant__ Map deltas,
+                       float* prior_partials) {
+  const Tile<T> tile(tiling, p.y.queries, p.x.queries);
+  const int y = tile.top + tile.y, x = tile.left + tile.x;
+  float grad_out[Channels], out[Channels];
+  tile.read(grad_out, g.out, y, x);
+  tile.read(out, p.out, y, x);
+  const float shift = softmax_shift(tile.template read<float>(p.lse, y, x)) * kLog2E, delta = dot(grad_out, out);
+  tile.template write<float>(deltas, delta);
+  if (!g.query && !g.prior) return;
+
+  const Keys<T, Channels> keys(p, tiling, halo, tile);
+  float* const warp_sums = keys.rest;
+  float grad_query = 0;
+  for (int first = 0; first < p.taps(); first += kRun) {
+    const auto run = keys.run(first);
+    float grads[8] = {};
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      float value[Channels];
+      keys.values.get(run.slot[i], value);
+      const float grad = fast_exp2(run.logit[i] - shift) * dot(grad_out, value, -delta);
+      grad_query += grad * run.slope[i];
+      grads[i] = tile.real ? grad : 0;
+    }
+    if (!g.prior) continue;
+    const float sum = sum_each(grads);
+    const int tap = first + lane_id() / 4;
+    if (lane_id() % 4 == 0 && tap < lesser(first + kRun, p.taps())) warp_sums[warp_id() * p.taps() + tap] = sum;
+  }
+  tile.write(g.query, grad_query * float(p.scale));
+  if (!g.prior) return;
+  __syncthreads();
+  for (int tap = threadIdx.x; tap < p.taps(); tap += blockDim.x) {
+    float sum = 0;
+    for (int warp = 0; warp < blockDim.x / 32; ++warp) sum += warp_sums[warp * p.taps() + tap];
+    prior_partials[int64_t(blockIdx.x) * p.taps() + tap] = sum;
+  }
+}
+
+struct alignas(16) Query {
+  float value, shift, delta;
+};
+
+template <class T, int Channels>
+__global__ void __launch_bounds__(kMostThreads)
+    key_grads_kernel(const __grid_constant__ Relation p, const __grid_constant__ RelationGrads g,
+                     const __grid_constant__ Tiling tiling, const __grid_constant__ Map deltas) {
+  const Tile<T> tile(tiling, p.y.keys, p.x.keys);
+  const int y = tile.top + tile.y, x = tile.left + tile.x, pitch = tiling.halo_width.value;
+  const int top = p.y.first_query(tile.top), left = p.x.first_query(tile.left);
+  float value[Channels];
+  tile.read(value, p.value, y, x);
+  const float key = tile.read(p.key, y, x), saliency = tile.read(p.saliency, y, x) * kLog2E;
+
+  const Rows<T, Channels> grad_outs{tiling.slots};
+  Query* const queries = shared_memory<Query>(grad_outs.bytes());
+  float* const priors = reinterpret_cast<float*>(queries + tiling.slots);
+  tile.for_each_slot(tiling, [&](int row, int column) {
+    const int qy = top + row, qx = left + column;
+    if (!Span{0, p.y.queries}.contains(qy) || !Span{0, p.x.queries}.contains(qx)) return;
+    float channels[Channels];
+    tile.read(channels, g.out, qy, qx);
+    queries[row * pitch + column] = {tile.read(p.query, qy, qx),
+                                     softmax_shift(tile.template read<float>(p.lse, qy, qx)) * kLog2E,
+                                     tile.template read<float>(deltas, qy, qx)};
+    grad_outs.put(row * pitch + column, channels);
+  });
+  for (int t = threadIdx.x; t < p.taps(); t += blockDim.x) {
+    priors[t] = static_cast<const float*>(p.prior)[int64_t(tile.group) * p.taps() + t] * kLog2E;
+  }
+  const auto rows = p.y.seers(y), columns = p.x.seers(x);
+  __syncthreads();
+
+  const float scale = float(p.scale) * kLog2E;
+  float grad_value[Channels] = {}, grad_key = 0, grad_saliency = 0;
+  with_method(p.method, [&]<Method kMethod>() {
+    for (int i = 0; i < rows.count; ++i) {
+      int slot = (rows.query - i * p.y.query_step - top) * pitch + columns.query - left;
+      const float* prior = priors + (rows.tap + i * p.y.tap_step) * p.x.size + columns.tap;
+#pragma unroll 1
+      for (int j = 0; j < columns.count; ++j, slot -= p.x.query_step, prior += p.x.tap_step) {
+        const Query query = queries[slot];
+        float grad_out[Channels];
+        grad_outs.get(slot, grad_out);
+        const Similarity<float> s = similarity(kMethod, query.value, key);
+        const float weight = fast_exp2(fmaf(s.value, scale, *prior + saliency) - query.shift);
+        const float grad = weight * dot(grad_out, value, -query.delta);
+        grad_key += grad * s.by_key;
+        grad_saliency += grad;
+#pragma unroll
+        for (int c = 0; c < Channels; ++c) grad_value[c] += weight * grad_out[c];
+      }
+    }
+  });
+  tile.write(g.value, grad_value);
+  tile.write(g.key, grad_key * float(p.scale));
+  tile.write(g.saliency, grad_saliency);
+}
+
+bool accepts(const Cuda& device, const Relation& p) {
+  return may_run_tuned(device) && p.query.dtype != DType::Float64 && p.query.size[kChannel] == 1 &&
+         p.value.size[kChannel] <= 16 && p.key.numel() > 0;
+}
+
+// Sets a tiling's halo, and tells whether the block fits the GPU.
+bool fit(const Cuda& device, Tiling& tiling, int64_t rows, int64_t columns, int64_t slots, int64_t bytes) {
+  tiling.halo_height = int(rows);
+  tiling.halo_width = lesser(columns, 1 << 30);
+  tiling.slots = int(slots);
+  tiling.grid.shared_bytes = bytes;
+  return slots < 1 << 20 && bytes <= gpu(device).shared_bytes && tiling.grid.blocks <= kMostBlocks;
+}
+
+// Gives what f.operator()<T, Channels>() does, on a problem that is accepted.
+template <class F>
+bool with_types(const Cuda& device, const Relation& p, F f) {
+  bool done = false;
+  if (!accepts(device, p)) return false;
+  with_float_or_half(p.query.dtype, [&]<class T>() {
+    done = p.value.size[kChannel] <= 8 ? f.template operator()<T, 8>() : f.template operator()<T, 16>();
+  });
+  return done;
+}
+
+}  // namespace
+
+bool forward(Cuda& device, const Relation& p) {
+  return with_types(device, p, [&]<class T, int Channels>() {
+    Tiling tiling(p, p.y.queries, p.x.queries);
+    const Halo halo(p, tiling.height, tiling.width.value);
+    if (!fit(device, tiling, halo.rows, halo.columns, halo.slots(), Keys<T, Channels>::bytes(p, halo.slots()))) return false;
+    launch(device, "relation/narrow", forward_kernel<T, Channels>, tiling.grid, p, tiling, halo);
+    return true;
+  });
+}
+
+bool backward(Cuda& device, const Relation& p, const RelationGrads& g) {
+  return with_types(device, p, [&]<class T, int Channels>() {
+    Tiling by_query(p, p.y.queries, p.x.queries), by_key(p, p.y.keys, p.x.keys);
+    const Halo halo(p, by_query.height, by_query.width.value);
+    const auto seers = [](const StridedAxis& axis, int keys) {
+      return int64_t(keys - 1 + (axis.size - 1) * axis.dilation) / axis.stride.value + 1;
+    };
+    const int64_t rows = seers(p.y, by_key.height), columns = seers(p.x, by_key.width.value), taps = p.taps();
+    if (!fit(device, by_query, halo.rows, halo.columns, halo.slots(),
+             Keys<T, Channels>::bytes(p, halo.slots()) + by_query.grid.threads / 32 * taps * 4) ||
+        !fit(device, by_key, rows, columns, rows * columns, rows * columns * (Channels * sizeof(T) + sizeof(Query)) + taps * 4)) {
+      return false;
+    }
+    const View<4> planar{nullptr, DType::Float32, {p.query.size[kBatch], p.groups(), p.y.queries, p.x.queries}};
+    const Map deltas = as_map(device.scratch_like(planar, DType::Float32), p.groups());
+    float* partials = g.prior ? device.scratch<float>(by_query.grid.blocks * taps) : nullptr;
+    launch(device, "relation_query_grads/narrow", query_grads_kernel<T, Channels>, by_query.grid, p, g, by_query, halo,
+           deltas, partials);
+    if (g.prior) {
+      sum_partials(device, partials, by_query.grid.blocks / p.groups(), p.groups() * taps, static_cast<float*>(g.prior));
+    }
+    if (g.key || g.value || g.saliency) {
+      launch(device, "relation_key_grads/narrow", key_grads_kernel<T, Channels>, by_key.grid, p, g, by_key, deltas);
+    }
+    return true;
+  });
+}
+
+}  // namespace nearops::local_relation::narrow

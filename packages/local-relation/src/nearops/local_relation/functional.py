@@ -1,0 +1,69 @@
+"""The public function."""
+
+from torch import Tensor
+
+from . import _arguments, _ops
+from ._runtime import checks
+from ._runtime.checks import Int, IntOrPair
+
+
+def local_relation(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pos_weight: Tensor,
+    kernel_size: IntOrPair,
+    groups: Int,
+    stride: IntOrPair = 1,
+    dilation: IntOrPair = 1,
+    scale: float = 1.0,
+    no_define_value: float = -100.0,
+    norm_method: Int = 0,
+    sim_method: Int | str = 0,
+    batch_step: Int = 32,
+) -> Tensor:
+    """Sum each window of values by a softmax of query-key similarities and a learned prior.
+
+    Args:
+        query: `(B, Cq, H, W)`.
+        key: `(B, Cq + S, Hi, Wi)`. The last `S` channels, if any, are saliency.
+        value: `(B, Cv, Hi, Wi)`.
+        pos_weight: The prior, `(groups, kH, kW)`. For a square window, any shape with those elements.
+        kernel_size: The window's size, or its two sides in either order.
+        groups: The number of contiguous channel blocks, each with its own softmax.
+        stride: The distance between the windows of neighbouring queries; a pair is (height, width).
+        dilation: The distance between taps; a pair is (height, width).
+        scale: Multiplies the sum of a group's similarities.
+        no_define_value: The logit of a tap outside the image, before the prior. Its value is 0.
+        norm_method: Must be 0, softmax.
+        sim_method: `"none"`, `"dot"`, `"key"`, `"l1"`, `"relative_l1"`, `"relative_l2"` or `"l2"`, or their
+            numbers, -1 to 5.
+        batch_step: Has no effect.
+
+    Returns:
+        The sums, `(B, Cv, H, W)`.
+    """
+    groups, method = checks.integer("groups", groups), _arguments.method_number("sim_method", sim_method)
+    if checks.integer("norm_method", norm_method, least=0) != 0:
+        raise ValueError(f"norm_method must be 0 (softmax), got {norm_method}")
+    query = checks.floating("query", query, ("B", "Cq", "H", "W"))
+    key = checks.floating("key", key, ("B", "Cq + S", "Hi", "Wi"), ("query", query))
+    value = checks.floating("value", value, ("B", "Cv", "Hi", "Wi"), ("query", query))
+    pos_weight = checks.floating("pos_weight", pos_weight, autocast=False)
+    checks.same_device("pos_weight", pos_weight, "query", query)
+    batch, channels = query.shape[:2]
+    for name, count in (("query", channels), ("value", value.shape[1])):
+        if count == 0 or count % groups != 0:
+            raise ValueError(f"{name}'s channels must be a positive multiple of groups, {groups}, got {count}")
+    if key.shape[0] != batch or key.shape[1] < channels:
+        raise ValueError(
+            f"key must have query's batch, {batch}, and at least its {channels} channels, got {tuple(key.shape)}"
+        )
+    checks.shape("value", value, (batch, value.shape[1], *key.shape[2:]), "key's batch, height and width")
+
+    prior = _arguments.prior_table(pos_weight, kernel_size, groups).to(checks.accumulator(query.dtype))
+    key, saliency = _arguments.split_saliency(key, channels, groups, method)
+    steps = (*checks.pair("stride", stride), *checks.pair("dilation", dilation))
+    constants = checks.number("scale", scale), checks.number("no_define_value", no_define_value)
+    out: Tensor = _ops.relation(query, key, value, prior, saliency, *steps, *constants, method)[0]
+    return out
