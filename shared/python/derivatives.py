@@ -1,11 +1,13 @@
 """Derivatives that follow from an operator's linearity, or from its composite form."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+Linear: TypeAlias = Sequence[int | tuple[int, ...]]
 
 
 def any_tangent(tensors: Sequence[Tensor | None]) -> bool:
@@ -14,16 +16,17 @@ def any_tangent(tensors: Sequence[Tensor | None]) -> bool:
 
 
 def linear_dual(
-    function: Callable[..., Tensor], tangent_of: Callable[..., Tensor], linear: Sequence[int], args: Sequence[Any]
+    function: Callable[..., Tensor], tangent_of: Callable[..., Tensor], linear: Linear, args: Sequence[Any]
 ) -> Tensor:
-    """Apply the product rule to a function that is linear in each of the arguments `linear`."""
+    """Apply the product rule to a function that is linear in each entry of `linear`."""
     duals = {i: forward_ad.unpack_dual(x) for i, x in enumerate(args) if isinstance(x, Tensor)}
     primals = [duals[i].primal if i in duals else x for i, x in enumerate(args)]
-    terms = [
-        tangent_of(*primals[:i], duals[i].tangent, *primals[i + 1 :])
-        for i in linear
-        if i in duals and duals[i].tangent is not None
-    ]
+    terms = []
+    for entry in linear:
+        tangents = {i: duals[i].tangent for i in ([entry] if isinstance(entry, int) else entry) if i in duals}
+        if any(tangent is not None for tangent in tangents.values()):
+            moved = {i: torch.zeros_like(primals[i]) if t is None else t for i, t in tangents.items()}
+            terms.append(tangent_of(*[moved.get(i, x) for i, x in enumerate(primals)]))
     with forward_ad._set_fwd_grad_enabled(False):  # the backward pass must find the tangents on what it saved
         result = function(*args)
     return forward_ad.make_dual(result, sum(terms[1:], terms[0])) if terms else result  # type: ignore[no-any-return]

@@ -47,7 +47,8 @@ class Operator:
         backward: `backward(saved, *grads)` gives the gradients of the leading tensors, by differentiable
             operations. The gradient of an unused result is None. Without it, `composite` is differentiated.
         composite: The same function in differentiable operations, for forward mode.
-        linear: Instead of `composite`, the arguments in each of which the one result is linear.
+        linear: Instead of `composite`, the arguments in each of which the one result is linear. A tuple
+            stands for arguments in which it is linear together, such as two that it adds.
         tangent: For a `linear` operator that adds a constant, the same without the constant.
         unsaved: The tensor arguments that `backward` does not read.
         saves_outputs: Whether `backward` reads the results.
@@ -62,7 +63,7 @@ class Operator:
         fake: Callable[..., Any],
         backward: Callable[..., Sequence[Tensor | None]] | None = None,
         composite: Callable[..., Any] | None = None,
-        linear: Sequence[int] = (),
+        linear: derivatives.Linear = (),
         tangent: Callable[..., Tensor] | None = None,
         unsaved: Sequence[int] = (),
         saves_outputs: bool = False,

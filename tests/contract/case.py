@@ -26,11 +26,13 @@ class Case:
     batched: tuple = ()
     # The floating-point inputs that have no gradient.
     constant: tuple = ()
+    # The coordinates that neighbours are chosen by. They must be finite.
+    geometry: tuple = ()
     # The CUDA path that must run, by dtype; "general" for the dtypes that are left out.
     paths: dict = dataclasses.field(default_factory=dict)
     # Whether it also takes the slow tests: derivatives, transforms and compilation. Keep these tiny.
     thorough: bool = False
-    # Whether it is also repeated along the batch until it passes 2^31 elements.
+    # Whether it stands for a tuned path: it runs in a CUDA graph and, if batched, past 2^31 elements.
     large: bool = False
     # A constant in the output that does not count towards the tolerance.
     fill: float | None = None

@@ -33,7 +33,8 @@ def odd_offset(x):
 
 
 def expanded(x):
-    return x[:1].expand_as(x) if x.is_floating_point() and x.dim() > 2 else x
+    """Repeats the batch of a map, or the heads of points: were all keys equal, some gradients would be 0."""
+    return x.narrow(int(x.dim() == 3), 0, 1).expand_as(x) if x.is_floating_point() and x.dim() > 2 else x
 
 
 def one_number(x):
@@ -97,7 +98,7 @@ def test_empty_batch(case, device, dtype):
             assert result.shape == shapes[name] and not result.any(), name
 
 
-@for_cases(lambda case: case.large)
+@for_cases(lambda case: case.large and case.batched)
 def test_offsets_past_2_to_the_31(case, device):
     inputs = case.make(device, torch.float16)
     for name in case.batched:
@@ -134,7 +135,7 @@ def test_batch_past_the_grid_limit(case, device, dtype):
 @pytest.mark.cuda
 @pytest.mark.large
 @pytest.mark.parametrize("general", [False, True], ids=["tuned", "general"])
-@for_cases(lambda case: case.large)
+@for_cases(lambda case: case.large and case.batched)
 def test_more_than_2_to_the_31_elements(case, general):
     inputs = case.make("cuda", torch.float16)
     largest = max(x.numel() for x in [*(inputs[name] for name in case.batched), *case.call(inputs)])

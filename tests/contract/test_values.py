@@ -74,7 +74,7 @@ def test_each_gradient_alone(case, device, dtype):
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @for_cases(lambda case: case.differentiable(case.make("cpu")))
 def test_non_finite_values_spoil_only_what_depends_on_them(case, device, poison):
-    for name in case.differentiable(case.make("cpu")):
+    for name in sorted(set(case.differentiable(case.make("cpu"))) - set(case.geometry)):
         inputs = case.make(device)
         inputs[name].view(-1)[inputs[name].numel() * 2 // 5] = poison
         actual, expected = case.run(inputs), case.expected(inputs)

@@ -53,6 +53,7 @@ struct Grid {
   int64_t blocks;
   int threads;
   int64_t shared_bytes = 0;
+  bool cooperative = false;  // all blocks are resident at once, so they may wait for each other
 };
 
 template <class Kernel>
@@ -75,8 +76,20 @@ void launch(Cuda& device, const char* name, void (*kernel)(Parameters...), Grid 
   require(grid.blocks <= kMostBlocks, name, " is limited to ", kMostBlocks, " blocks, and needs ", grid.blocks);
   allow_shared_memory(device, kernel, grid.shared_bytes);
   paths.record(name);
-  kernel<<<unsigned(grid.blocks), grid.threads, grid.shared_bytes, cudaStream_t(device.stream)>>>(arguments...);
-  check(cudaGetLastError(), name);
+  cudaLaunchAttribute cooperative{cudaLaunchAttributeCooperative};
+  cooperative.val.cooperative = 1;
+  const cudaLaunchConfig_t configuration{unsigned(grid.blocks), unsigned(grid.threads), size_t(grid.shared_bytes),
+                                         cudaStream_t(device.stream), &cooperative, grid.cooperative};
+  check(cudaLaunchKernelEx(&configuration, kernel, arguments...), name);
+}
+
+// How many blocks of a kernel the GPU holds at once, with at most `most` to a multiprocessor.
+template <class Kernel>
+int resident_blocks(Cuda& device, Kernel kernel, int threads, int64_t shared_bytes, int most) {
+  allow_shared_memory(device, kernel, shared_bytes);
+  int each;
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads, shared_bytes), "sizing a launch");
+  return lesser(each, most) * gpu(device).multiprocessors;
 }
 
 inline void fill_bytes(Cuda& device, void* memory, int value, int64_t bytes) {

@@ -29,6 +29,35 @@ struct Packet {
     *reinterpret_cast<Stored*>(static_cast<T*>(array) + index) = stored;
   }
 
+  NEAROPS_D void scale(Acc<T> factor) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) value[i] *= factor;
+  }
+
+  NEAROPS_D void add(Acc<T> factor, const Packet& other) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) value[i] += factor * other[i];
+  }
+
+  NEAROPS_D Acc<T> dot(const Packet& other) const {
+    Acc<T> sum = value[0] * other[0];
+#pragma unroll
+    for (int i = 1; i < N; ++i) sum += value[i] * other[i];
+    return sum;
+  }
+
+  NEAROPS_D void add_atomically(Acc<T>* to) const {
+#if __CUDA_ARCH__ >= 900
+    if constexpr (std::is_same_v<T, float> && N == 4) {
+      atomicAdd(reinterpret_cast<float4*>(to), float4{value[0], value[1], value[2], value[3]});
+    } else
+#endif
+    {
+#pragma unroll
+      for (int i = 0; i < N; ++i) atomicAdd(to + i, value[i]);
+    }
+  }
+
  private:
   struct alignas(sizeof(T) * N) Stored {
     T element[N];

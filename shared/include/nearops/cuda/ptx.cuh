@@ -86,6 +86,24 @@ NEAROPS_D float2 unpack_pair(uint32_t word) {
   }
 }
 
+NEAROPS_D uint32_t round_to_tf32(uint32_t bits) {
+  NEAROPS_SM80(asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits))));
+  return bits;
+}
+
+// Accesses that other blocks see, or that see theirs, without a fence. Each word moves whole.
+NEAROPS_D uint4 load_relaxed(const void* from) {
+  uint4 v;
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from) : "memory");
+  return v;
+}
+
+NEAROPS_D void store_relaxed(void* to, uint32_t word) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
+}
+
+NEAROPS_D void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // One special-function instruction each, good to 2 ulp.
 NEAROPS_D float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

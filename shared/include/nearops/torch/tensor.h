@@ -138,6 +138,16 @@ class Tensor {
   }
   Tensor contiguous() const { return handle_ ? contiguous(dtype()) : Tensor(); }
 
+  // Another view of this tensor's memory, `offset` elements further on.
+  Tensor strided(const Shape& sizes, const Shape& strides, int64_t offset = 0) const {
+    AtenTensorOpaque* result;
+    check(aoti_torch__reinterpret_tensor(handle_, int64_t(sizes.size()), sizes.data(), strides.data(), offset, &result));
+    return Tensor(result);
+  }
+
+  void set_to_product(const Tensor& a, const Tensor& b) const {
+    check(aoti_torch_mm_out(handle_, a.handle_, b.handle_), "a matrix product");
+  }
   void copy_from(const Tensor& source) const { check(aoti_torch_copy_(handle_, source.handle_, 0)); }
   void zero() const {
     if (handle_) check(aoti_torch_zero_(handle_));

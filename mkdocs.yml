@@ -1,0 +1,21 @@
+site_name: nearops
+site_dir: build/manual
+theme: readthedocs
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options: { show_source: false, show_root_heading: true, heading_level: 2 }
+nav:
+  - index.md
+  - local-attention.md
+  - local-relation.md
+  - psa.md
+  - points.md
+  - rnn.md
+  - migrating.md
+  - limits.md
+  - benchmarks.md
+  - architecture.md
+  - api.md

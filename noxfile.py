@@ -1,0 +1,151 @@
+"""Every task of the project: `nox --list`."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["lint", "typecheck", "tests"]
+nox.options.reuse_venv = "yes"
+
+PACKAGES = sorted(path.parent for path in Path("packages").glob("*/pyproject.toml"))
+TORCH = os.environ.get("NEAROPS_TORCH", "torch")  # a requirement, such as torch==2.13.0
+TEST_TOOLS = nox.project.load_toml("pyproject.toml")["project"]["optional-dependencies"]["test"]
+BUILD_TOOLS = ["scikit-build-core>=1.0", "cmake>=3.26", "ninja"]
+
+TORCHES = ["2.10", "2.11", "2.12", "2.13", "2.14"]
+TOOLKITS = ["none", "12.6", "12.9", "13.0", "13.2"]
+EVERY_ARCHITECTURE = {"13.0": "7.5;8.0;8.9;9.0;10.0;12.0"}
+
+
+def build_wheels(session: nox.Session, name: str, env: dict[str, str] | None = None) -> list[str]:
+    """Build every package, incrementally, under build/<name>."""
+    root = Path("build", name).resolve()
+    shutil.rmtree(root / "wheels", ignore_errors=True)
+    session.install(*BUILD_TOOLS)
+    for package in PACKAGES:
+        options = ["--no-deps", "--no-build-isolation", f"--config-settings=build-dir={root / package.name}"]
+        session.run("python", "-m", "pip", "wheel", "-q", *options, "-w", root / "wheels", f"./{package}", env=env)
+    return sorted(map(str, (root / "wheels").glob("*.whl")))
+
+
+def install_project(session: nox.Session, *tools: str) -> None:
+    """Install torch, some tools, and the packages as they are in the checkout."""
+    session.install(TORCH, *tools)
+    session.install("--force-reinstall", "--no-deps", *build_wheels(session, "default"))
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Build the packages and run the tests, those for CUDA too where there is a GPU."""
+    install_project(session, *TEST_TOOLS)
+    session.run("pytest", "-q", "-n", "auto", "--maxprocesses", "8", *session.posargs)
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """Run the CUDA tests alone, then those past 2^31 elements, which need an 80 GB card."""
+    install_project(session, *TEST_TOOLS)
+    session.run("pytest", "-q", "-n", "8", "-m", "cuda and not large")
+    session.run("pytest", "-q", "-m", "large")
+
+
+@nox.session
+@nox.parametrize("tool", ["memcheck", "racecheck", "initcheck", "synccheck"])
+def sanitize(session: nox.Session, tool: str) -> None:
+    """Run the kernels' tests under compute-sanitizer, with an allocation for each tensor."""
+    install_project(session, *TEST_TOOLS)
+    sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+    sanitizer += [] if tool == "initcheck" else ["--kernel-name", "kns=nearops"]
+    command = ["python", "-m", "pytest", "-q", "-m", "cuda and kernels", *session.posargs]
+    session.run(*sanitizer, *command, env={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, external=True)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Check and time the benchmark rows: `nox -s bench -- --help`."""
+    install_project(session, "numpy", "scipy", "fpsample")
+    session.run("python", "-m", "tests.benchmarks", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style. `nox -s lint -- --fix` mends what it can."""
+    session.install("ruff==0.17.8", "clang-format==23.1.5")
+    fix = "--fix" in session.posargs
+    session.run("ruff", "format", *([] if fix else ["--check"]))
+    session.run("ruff", "check", *session.posargs)
+    patterns = ["*.h", "*.cpp", "*.cu", "*.cuh"]
+    native = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard", *patterns], text=True).split()
+    session.run("clang-format", *(["-i"] if fix else ["--dry-run", "--Werror"]), *native, log=False)
+
+
+def stage_sources(session: nox.Session) -> Path:
+    """Lay the Python sources out as they are installed, each package with its copy of the run-time."""
+    stage = Path(session.create_tmp(), "sources")
+    shutil.rmtree(stage, ignore_errors=True)
+    for package in PACKAGES:
+        shutil.copytree(package / "src", stage, dirs_exist_ok=True)
+    for family in (stage / "nearops").iterdir():
+        shutil.copytree("shared/python", family / "_runtime")
+    return stage.resolve()
+
+
+@nox.session
+def typecheck(session: nox.Session) -> None:
+    """Run mypy on the packages' sources."""
+    session.install(TORCH, "mypy==2.5.0", "numpy")
+    stage = stage_sources(session)
+    session.run("mypy", stage, env={"MYPYPATH": str(stage)})
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into build/manual."""
+    session.install("mkdocs<2", "mkdocstrings[python]")
+    session.run("mkdocs", "build", "--strict", env={"PYTHONPATH": str(stage_sources(session))})
+
+
+@nox.session
+def build(session: nox.Session) -> None:
+    """Build an sdist of each package, or of those named, and a wheel from that, into dist."""
+    session.install("build")
+    for name in session.posargs or [package.name for package in PACKAGES]:
+        session.run("python", "-m", "build", "--outdir", "dist", f"packages/{name}")
+
+
+_wheels_by_toolkit: dict[str, list[str]] = {}
+
+
+def toolkit_wheels(session: nox.Session, cuda: str) -> list[str]:
+    """Build the packages with one toolkit, once in a run of nox."""
+    if cuda not in _wheels_by_toolkit:
+        env = {"NEAROPS_CUDA": str(int(cuda != "none"))}
+        if cuda != "none":
+            prefix = Path(".nox", f"nvcc-{cuda}").resolve()
+            if not prefix.exists():
+                wanted = [f"cuda-nvcc-impl={cuda}", f"cuda-version={cuda}", "cuda-cudart-static", "cuda-cccl"]
+                session.run("micromamba", "create", "-qy", "-c", "conda-forge", "-p", prefix, *wanted, external=True)
+            env["CUDACXX"] = str(prefix / "bin" / "nvcc")
+        if cuda in EVERY_ARCHITECTURE:
+            env["TORCH_CUDA_ARCH_LIST"] = EVERY_ARCHITECTURE[cuda]
+        _wheels_by_toolkit[cuda] = build_wheels(session, f"cuda-{cuda}", env)
+    return _wheels_by_toolkit[cuda]
+
+
+@nox.session(venv_backend="micromamba", python="3.13")
+@nox.parametrize("torch", TORCHES)
+@nox.parametrize("cuda", TOOLKITS)
+def matrix(session: nox.Session, cuda: str, torch: str) -> None:
+    """Test the wheels of each CUDA toolkit under each torch, on the GPU where there is one."""
+    on_gpu = cuda != "none" and shutil.which("nvidia-smi") is not None
+    if on_gpu or torch == "2.11":  # the one version that comes from PyPI for the CPU too
+        session.install(f"torch=={torch}.*")
+    else:
+        session.conda_install(f"pytorch-cpu={torch}", channel="conda-forge")
+    session.install(*TEST_TOOLS)
+    session.install("--force-reinstall", "--no-deps", *toolkit_wheels(session, cuda))
+    devices = [] if on_gpu else ["-m", "not cuda"]
+    session.run("python", "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8", *devices, *session.posargs)

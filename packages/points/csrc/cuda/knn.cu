@@ -1,0 +1,115 @@
+// Exact nearest neighbours on CUDA. A warp has one query: its lanes test 32 boxes or 32 points at a time, and
+// keep the sorted list of the best together.
+#include "cuda/box_tree.cuh"
+
+namespace nearops::points {
+namespace {
+
+using namespace cuda;
+
+template <class A>
+NEAROPS_D Ranked<A> nothing() {
+  return {infinity<A>(), kNoIndex};
+}
+
+template <class A>
+NEAROPS_D Ranked<A> from_lane(const Ranked<A>& r, int lane) {
+  return {__shfl_sync(kAllLanes, r.distance, lane), __shfl_sync(kAllLanes, r.index, lane)};
+}
+
+// Up to 32 neighbours, one to a lane; or, if kLong, any number, in the output itself.
+template <class A, bool kLong>
+struct Nearest {
+  int k, filled = 0;
+  int* index;
+  A* distance;
+  Ranked<A> mine = nothing<A>(), worst = nothing<A>();
+
+  NEAROPS_D Nearest(const Search& p, int64_t query) : k(p.k), index(p.index + query * k), distance(static_cast<A*>(p.distance) + query * k) {}
+
+  // Each lane offers a point.
+  NEAROPS_D void offer(const Ranked<A>& found) {
+    for (unsigned hopeful = __ballot_sync(kAllLanes, found.nearer(worst)); hopeful;) {
+      insert(from_lane(found, __ffs(hopeful) - 1));
+      hopeful &= (hopeful - 1) & __ballot_sync(kAllLanes, found.nearer(worst));
+    }
+  }
+
+  NEAROPS_D void insert(const Ranked<A>& r) {
+    if constexpr (!kLong) {
+      const Ranked<A> before = from_lane(mine, lane_id() - 1);
+      if (r.nearer(mine)) mine = lane_id() > 0 && r.nearer(before) ? before : r;
+      worst = from_lane(mine, k - 1);
+    } else {
+      filled = lesser(filled + 1, k);
+      int place = filled - 1;
+      for (int moved = 32; moved == 32; place -= moved) {  // makes room, from the end
+        const int from = place - 1 - lane_id();
+        const Ranked<A> other = from < 0 ? no_point<A>() : Ranked<A>{distance[from], index[from]};
+        moved = __popc(__ballot_sync(kAllLanes, r.nearer(other)));
+        __syncwarp();
+        if (lane_id() < moved) distance[from + 1] = other.distance, index[from + 1] = other.index;
+      }
+      if (lane_id() == 0) distance[place] = r.distance, index[place] = r.index;
+      __syncwarp();
+      if (filled == k) worst = {distance[k - 1], index[k - 1]};
+    }
+  }
+
+  NEAROPS_D void finish() const {
+    for (int i = filled + lane_id(); i < k; i += 32) distance[i] = mine.distance, index[i] = mine.index == kNoIndex ? -1 : mine.index;
+  }
+};
+
+// Visits the 32 boxes of `Level` under one parent, nearest first. At level -1 they are points.
+template <int Level, class A, bool kLong>
+NEAROPS_D void visit(const BoxTree<A>& tree, int parent, Span points, const Point<A>& query, Nearest<A, kLong>& nearest) {
+  const int child = 32 * parent + lane_id();
+  constexpr int kShift = 5 * (Level + 1);
+  const bool real = child >= points.begin >> kShift && child <= (points.end - 1) >> kShift;
+  if constexpr (Level < 0) {
+    nearest.offer(real ? Ranked<A>{squared_distance(tree.entries[child].at, query), tree.entries[child].index} : nothing<A>());
+  } else {
+    Ranked<A> bound = real ? tree.boxes[Level][child].bound(query) : nothing<A>();
+    while (true) {
+      if (!bound.nearer(nearest.worst)) bound = nothing<A>();
+      const Ranked<A> next = warp_best<false>(bound);
+      if (next.index == kNoIndex) return;
+      const int lane = __ffs(__ballot_sync(kAllLanes, bound.index == next.index)) - 1;
+      if (lane == lane_id()) bound = nothing<A>();
+      visit<Level - 1>(tree, 32 * parent + lane, points, query, nearest);
+    }
+  }
+}
+
+// With no tree, it looks at every point of the cloud.
+template <class A, bool kLong>
+__global__ void __launch_bounds__(256) knn_kernel(const __grid_constant__ Search p, const __grid_constant__ BoxTree<A> tree) {
+  if (warp_item() >= p.queries.points) return;
+  const Point<A> query = Point<A>::of(p.queries, int(warp_item()));
+  const Span points = p.clouds.span(p.queries.cloud_of(int(warp_item())));
+  Nearest<A, kLong> nearest(p, warp_item());
+  if (tree.levels == 0 || points.size() <= 0) {
+    for (int first = points.begin; first < points.end; first += 32) {
+      const int i = first + lane_id();
+      nearest.offer(i < points.end ? Ranked<A>{squared_distance(Point<A>::of(p.clouds, i), query), i} : nothing<A>());
+    }
+  } else {
+    with_ceiling<0, 1, 2, 3, 4, 5>(tree.levels - 1, [&](auto top) { visit<top>(tree, 0, points, query, nearest); });
+  }
+  nearest.finish();
+}
+
+}  // namespace
+
+void knn(Cuda& device, const Search& p) {
+  with_accumulator(p.dtype, [&]<class A>() {
+    // Building costs more than it saves for small clouds.
+    const int64_t average = p.clouds.points / p.clouds.count;
+    const bool indexed = may_run_tuned(device) && p.clouds.points > 2048 && (average > 256 || p.clouds.points > 1 << 16);
+    const BoxTree<A> tree = indexed ? build_box_tree<A>(device, p.clouds) : BoxTree<A>{};
+    launch(device, indexed ? "knn/tree" : "knn/general", p.k > 32 ? knn_kernel<A, true> : knn_kernel<A, false>, warp_per_item(p.queries.points), p, tree);
+  });
+}
+
+}  // namespace nearops::points

@@ -1,0 +1,137 @@
+// Gathering and aggregation on CUDA. A thread has one packet of channels.
+#include <numeric>
+
+#include "nearops/cuda/launch.cuh"
+#include "nearops/cuda/packet.cuh"
+#include "neighbors.h"
+
+namespace nearops::points {
+namespace {
+
+using namespace cuda;
+
+// Splits the thread's number into a row, which it returns, and the first channel of a packet.
+template <int N>
+NEAROPS_D int64_t locate(const Divisor& packets, int& channel) {
+  int64_t row = thread_item();
+  if (row >> 31) return channel = peel(row, packets.value) * N, row;
+  int narrow = int(row);
+  return channel = peel(narrow, packets) * N, narrow;
+}
+
+constexpr int kRows = 4;  // to a thread of gather_kernel, so that several loads are in flight
+
+template <class T, int N>
+__global__ void gather_kernel(Gather p, Divisor packets) {
+  int c;
+  const int64_t first = locate<N>(packets, c) * kRows;
+  Packet<T, N> found[kRows];
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    const int row = first + i < p.count ? p.index.below(first + i, p.row_count) : -1;
+    found[i] = row < 0 ? Packet<T, N>{} : Packet<T, N>::load(p.rows, row * p.channels + c);
+  }
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    if (first + i < p.count) found[i].store(p.out, (first + i) * p.channels + c);
+  }
+}
+
+// rows[row] + position[slot], or zeros for a row of -1.
+template <class T, int N>
+NEAROPS_D Packet<T, N> value_at(const Aggregation& p, int64_t slot, int row, int c) {
+  auto value = row < 0 ? Packet<T, N>{} : Packet<T, N>::load(p.rows, int64_t(row) * p.channels + c);
+  value.add(1, row < 0 ? Packet<T, N>{} : Packet<T, N>::load(p.position, slot * p.channels + c));
+  return value;
+}
+
+template <class T, int N>
+NEAROPS_D Packet<T, N> weight_at(const Aggregation& p, int64_t slot, int row, int w) {
+  return row < 0 ? Packet<T, N>{} : Packet<T, N>::load(p.weight, slot * p.weight_channels + w);
+}
+
+template <class T, int N>
+__global__ void aggregate_kernel(Aggregation p, Divisor packets) {
+  int c;
+  const int64_t n = locate<N>(packets, c);
+  if (n >= p.points) return;
+  const int w = c % p.weight_channels;
+  Packet<T, N> sum{};
+#pragma unroll 4
+  for (int s = 0; s < p.neighbors; ++s) {
+    const int64_t slot = n * p.neighbors + s;
+    const int row = p.index.below(slot, p.row_count);
+    const auto value = value_at<T, N>(p, slot, row, c), weight = weight_at<T, N>(p, slot, row, w);
+#pragma unroll
+    for (int i = 0; i < N; ++i) sum[i] += value[i] * weight[i];
+  }
+  sum.store(p.out, n * p.channels + c);
+}
+
+template <class T, int N>
+__global__ void position_grads_kernel(Aggregation p, void* out, Divisor packets) {
+  int c;
+  const int64_t n = locate<N>(packets, c);
+  if (n >= p.points) return;
+  const int w = c % p.weight_channels;
+  const auto grad = Packet<T, N>::load(p.out, n * p.channels + c);
+#pragma unroll 4
+  for (int s = 0; s < p.neighbors; ++s) {
+    const int64_t slot = n * p.neighbors + s;
+    auto result = weight_at<T, N>(p, slot, p.index.below(slot, p.row_count), w);
+#pragma unroll
+    for (int i = 0; i < N; ++i) result[i] *= grad[i];
+    result.store(out, slot * p.channels + c);
+  }
+}
+
+template <class T, int N>
+__global__ void weight_grads_kernel(Aggregation p, void* out, Divisor packets) {
+  int w;
+  const int64_t slot = locate<N>(packets, w), n = slot / p.neighbors;
+  if (n >= p.points) return;
+  const int row = p.index.below(slot, p.row_count);
+  Packet<T, N> sum{};
+#pragma unroll 4
+  for (int c = w; c < p.channels; c += p.weight_channels) {
+    const auto value = value_at<T, N>(p, slot, row, c), grad = Packet<T, N>::load(p.out, n * p.channels + c);
+#pragma unroll
+    for (int i = 0; i < N; ++i) sum[i] += value[i] * grad[i];
+  }
+  sum.store(out, slot * p.weight_channels + w);
+}
+
+template <class F>
+void with_aggregation_packets(const Aggregation& p, F f) {
+  with_packets(p.dtype, std::gcd(p.channels, p.weight_channels), {p.rows, p.position, p.weight, p.out}, f);
+}
+
+}  // namespace
+
+void gather(Cuda& device, const Gather& p) {
+  with_packets(p.dtype, p.channels, {p.rows}, [&]<class T, int N>() {
+    launch(device, "gather/general", gather_kernel<T, N>, thread_per_item(ceil_div(p.count, kRows) * (p.channels / N)), p, Divisor(p.channels / N));
+  });
+}
+
+void aggregate(Cuda& device, const Aggregation& p) {
+  with_aggregation_packets(p, [&]<class T, int N>() {
+    launch(device, "aggregate/general", aggregate_kernel<T, N>, thread_per_item(p.points * (p.channels / N)), p, Divisor(p.channels / N));
+  });
+}
+
+void aggregate_backward(Cuda& device, const Aggregation& p, const AggregationGrads& g) {
+  with_aggregation_packets(p, [&]<class T, int N>() {
+    const int packets = p.channels / N, weight_packets = p.weight_channels / N;
+    if (g.weight) {
+      launch(device, "aggregate_weight_grads/general", weight_grads_kernel<T, N>, thread_per_item(p.points * p.neighbors * weight_packets), p,
+             g.weight, Divisor(weight_packets));
+    }
+    if (g.position) {
+      launch(device, "aggregate_position_grads/general", position_grads_kernel<T, N>, thread_per_item(p.points * packets), p, g.position,
+             Divisor(packets));
+    }
+  });
+}
+
+}  // namespace nearops::points

@@ -1,0 +1,195 @@
+// Exact farthest point sampling on CUDA.
+//
+// A block can sample among points that it holds in registers at a fraction of a microsecond a pick. A small
+// cloud fits whole. A large one is sampled in rounds: the whole GPU finds 1,024 far points and a bound on all
+// the rest; one block samples among those while its pick still beats the bound, which makes it the true
+// pick, since distances only shrink; and the whole GPU then applies the round's picks to every point.
+#include <cooperative_groups.h>
+
+#include "cuda/ranking.cuh"
+#include "nearops/cuda/launch.cuh"
+
+namespace nearops::points {
+namespace {
+
+using namespace cuda;
+
+constexpr int kThreads = 256, kSmall = 16 * kThreads, kCandidates = 4 * kThreads;
+
+template <class A>
+using Farthest = BlockFarthest<A, kThreads / 32>;
+
+// Samples among candidate(0), candidate(1)... into out[begin] and on. Returns where it stopped.
+template <class A, int PerThread, bool kAscending, class Candidate>
+NEAROPS_D int sample_among(const Sampling& p, Farthest<A>& farthest, Candidate candidate, Ranked<A> bound, Span wanted) {
+  Ranked<A> mine[PerThread];
+  Point<A> at[PerThread];
+#pragma unroll
+  for (int i = 0; i < PerThread; ++i) {
+    mine[i] = candidate(i * kThreads + threadIdx.x);
+    at[i] = mine[i].index == kNoIndex ? Point<A>{} : Point<A>::of(p.clouds, mine[i].index);
+  }
+  for (int next = wanted.begin; next < wanted.end; ++next) {
+    Ranked<A> best[PerThread];
+#pragma unroll
+    for (int i = 0; i < PerThread; ++i) best[i] = mine[i];
+#pragma unroll
+    for (int step = 1; step < PerThread; step *= 2) {
+#pragma unroll
+      for (int i = 0; i < PerThread; i += 2 * step) {
+        if (kAscending ? best[i + step].distance > best[i].distance : best[i + step].farther(best[i])) best[i] = best[i + step];
+      }
+    }
+    const Ranked<A> pick = farthest(best[0]);
+    if (pick.index == kNoIndex) return wanted.end;
+    if (next > wanted.begin && bound.farther(pick)) return next;
+    const Point<A> sample = Point<A>::of(p.clouds, pick.index);
+    if (threadIdx.x == 0) p.out[next] = pick.index;
+#pragma unroll
+    for (int i = 0; i < PerThread; ++i) mine[i].distance = fmin(mine[i].distance, squared_distance(at[i], sample));
+  }
+  return wanted.end;
+}
+
+template <class A>
+__global__ void __launch_bounds__(kThreads) small_kernel(const __grid_constant__ Sampling p) {
+  const Span points = p.clouds.span(blockIdx.x);
+  if (points.size() > kSmall) return;
+  Farthest<A> farthest;
+  const auto candidate = [&](int i) { return i < points.size() ? Ranked<A>{infinity<A>(), points.begin + i} : no_point<A>(); };
+  with_ceiling<2, 4, 8, 16>(ceil_div(points.size(), kThreads), [&](auto per_thread) {
+    sample_among<A, per_thread, true>(p, farthest, candidate, no_point<A>(), p.samples.span(blockIdx.x));
+  });
+}
+
+// A cloud is dealt out in `parts`, a few points at a time so that each part is spread all over it. Each part
+// gives the same number of candidates, and its next point as a bound.
+template <class A>
+struct Rounds {
+  int parts;
+  A* distances;
+  Ranked<A>*candidates, *bounds;
+  Span* picked;  // per cloud, the last round's part of `out`
+};
+
+NEAROPS_D bool is_unfinished(const Sampling& p, int cloud, int next) {
+  return p.clouds.span(cloud).size() > kSmall && next < p.samples.end(cloud);
+}
+
+template <class A>
+NEAROPS_D void update_part(const Sampling& p, const Rounds<A>& r, Farthest<A>& farthest, int cloud, int part, Span picked) {
+  constexpr int kDeal = 4, kHeld = 4;
+  __shared__ struct alignas(4 * sizeof(A)) { Point<A> at; } samples[kCandidates];
+  const Span points = p.clouds.span(cloud);
+  const int64_t step = int64_t(r.parts) * kThreads;
+  const int64_t first = points.begin + (threadIdx.x / kDeal * r.parts + part) * kDeal + threadIdx.x % kDeal;
+  const int count = lesser(picked.size(), kCandidates);  // any more repeat a point
+  __syncthreads();
+  for (int i = threadIdx.x; i < count; i += kThreads) {
+    samples[i].at = Point<A>::of(p.clouds, clamp(__ldcg(p.out + picked.begin + i), points.begin, points.end - 1));
+  }
+  __syncthreads();
+
+  Ranked<A> best = no_point<A>();
+  const auto consider = [&](A distance, int64_t index) {
+    if (distance > best.distance) best = {distance, int(index)};
+  };
+  for (int64_t start = first; start < points.end; start += kHeld * step) {
+    with_ceiling<1, 2, 3, kHeld>(ceil_div(points.end - start, step), [&](auto held) {
+      Point<A> at[held];
+      A least[held];
+#pragma unroll
+      for (int j = 0; j < held; ++j) {
+        at[j] = Point<A>::of(p.clouds, int(start + j * step));
+        least[j] = count == 0 ? infinity<A>() : r.distances[start + j * step];
+      }
+#pragma unroll 4
+      for (int i = 0; i < count; ++i) {
+        const auto sample = samples[i];
+#pragma unroll
+        for (int j = 0; j < held; ++j) least[j] = fmin(least[j], squared_distance(at[j], sample.at));
+      }
+#pragma unroll
+      for (int j = 0; j < held; ++j) consider(r.distances[start + j * step] = least[j], start + j * step);
+    });
+  }
+
+  const int share = kCandidates / r.parts;
+  for (int i = 0; i <= share; ++i) {
+    const Ranked<A> top = farthest(best);
+    if (threadIdx.x == 0) (i < share ? r.candidates[int64_t(cloud) * kCandidates + part * share + i] : r.bounds[int64_t(cloud) * r.parts + part]) = top;
+    if (top.index != best.index) continue;
+    best = no_point<A>();
+#pragma unroll 4
+    for (int64_t index = first; index < points.end; index += step) {
+      if (top.farther({r.distances[index], int(index)})) consider(r.distances[index], index);
+    }
+  }
+}
+
+// A cooperative launch: all its blocks are resident, so they can wait for each other.
+template <class A>
+__global__ void __launch_bounds__(kThreads) rounds_kernel(const __grid_constant__ Sampling p, const __grid_constant__ Rounds<A> r) {
+  const auto grid = cooperative_groups::this_grid();
+  Farthest<A> farthest;
+  for (int64_t cloud = thread_item(); cloud < p.clouds.count; cloud += grid.size()) {
+    r.picked[cloud] = {p.samples.end(cloud - 1), p.samples.end(cloud - 1)};
+  }
+  while (true) {
+    grid.sync();
+    bool unfinished = false;
+    for (int cloud = threadIdx.x; cloud < p.clouds.count; cloud += kThreads) unfinished |= is_unfinished(p, cloud, r.picked[cloud].end);
+    if (!__syncthreads_or(unfinished)) return;
+    for (int64_t item = blockIdx.x; item < int64_t(p.clouds.count) * r.parts; item += gridDim.x) {
+      const int cloud = int(item / r.parts);
+      if (is_unfinished(p, cloud, r.picked[cloud].end)) update_part(p, r, farthest, cloud, int(item % r.parts), r.picked[cloud]);
+    }
+    grid.sync();
+    for (int cloud = blockIdx.x; cloud < p.clouds.count; cloud += gridDim.x) {
+      const int next = r.picked[cloud].end;
+      if (!is_unfinished(p, cloud, next)) continue;
+      const Ranked<A> bound = farthest(r.bounds[int64_t(cloud) * r.parts + threadIdx.x % r.parts]);
+      const auto candidate = [&](int i) { return r.candidates[int64_t(cloud) * kCandidates + i]; };
+      const int end = sample_among<A, kCandidates / kThreads, false>(p, farthest, candidate, bound, {next, p.samples.end(cloud)});
+      if (threadIdx.x == 0) r.picked[cloud] = {next, end};
+    }
+  }
+}
+
+// The plain algorithm, a block to a cloud.
+template <class A>
+__global__ void __launch_bounds__(1024) general_kernel(const __grid_constant__ Sampling p, A* distances) {
+  const Span points = p.clouds.span(blockIdx.x), wanted = p.samples.span(blockIdx.x);
+  BlockFarthest<A, 32> farthest;
+  for (int next = wanted.begin, pick = points.begin; next < wanted.end && points.size() > 0; ++next) {
+    if (threadIdx.x == 0) p.out[next] = pick;
+    const Point<A> sample = Point<A>::of(p.clouds, pick);
+    Ranked<A> best = no_point<A>();
+    for (int64_t i = points.begin + threadIdx.x; i < points.end; i += blockDim.x) {
+      const A least = fmin(next == wanted.begin ? infinity<A>() : distances[i], squared_distance(Point<A>::of(p.clouds, int(i)), sample));
+      distances[i] = least;
+      if (least > best.distance) best = {least, int(i)};
+    }
+    pick = farthest(best).index;
+  }
+}
+
+}  // namespace
+
+void sample(Cuda& device, const Sampling& p) {
+  fill_bytes(device, p.out, 0xff, p.samples.points * sizeof(int));
+  with_accumulator(p.dtype, [&]<class A>() {
+    const int64_t count = p.clouds.count;
+    if (!may_run_tuned(device)) return launch(device, "sample/general", general_kernel<A>, {count, 1024}, p, device.scratch<A>(p.clouds.points));
+    // The host does not know the clouds' sizes, so each kernel passes over those that are the other's.
+    launch(device, "sample/registers", small_kernel<A>, {count, kThreads}, p);
+    if (p.clouds.points <= kSmall || count == 0) return;
+    const int blocks = resident_blocks(device, rounds_kernel<A>, kThreads, 0, 2);
+    const int parts = int(clamp(std::bit_floor(uint64_t(blocks / count)), 32, p.clouds.points / count > 100000 ? 256 : 64));
+    const Rounds<A> rounds{parts, device.scratch<A>(p.clouds.points), device.scratch<Ranked<A>>(count * kCandidates),
+                           device.scratch<Ranked<A>>(count * parts), device.scratch<Span>(count)};
+    launch(device, "sample/rounds", rounds_kernel<A>, {.blocks = lesser(count * parts, blocks), .threads = kThreads, .cooperative = true}, p, rounds);
+  });
+}
+
+}  // namespace nearops::points

@@ -1,0 +1,158 @@
+// Turns tensors into the problems of edges.h, and allocates the results.
+#pragma once
+
+#include "arguments.h"
+#include "edges.h"
+
+namespace nearops::points {
+
+// Reads an operator's graph; `rows` is any tensor whose last two sizes are the heads and their depth.
+struct GraphArguments : Arguments {
+  Graph graph;
+
+  GraphArguments(const Tensor& rows, int64_t own_count, const Tensor& own, const Tensor& order = {})
+      : Arguments(wide_floating(rows)), graph{own.size(0)} {
+    require(rows.rank() >= 3, "features must have shape (N, heads, d)");
+    graph.own = indices("the query index", own, {graph.edges});
+    graph.order = indices("the order", order, {graph.edges});
+    graph.own_count = count_of(own_count);
+    graph.heads = count_of(rows.size(rows.rank() - 2));
+    graph.depth = count_of(rows.size(rows.rank() - 1));
+    graph.dtype = rows.dtype();
+    count_of(graph.width());
+  }
+
+  void* own_rows(const Tensor& rows) { return numbers("the query's rows", rows, {graph.own_count, graph.heads, graph.depth}); }
+  void* per_own(const Tensor& tensor) { return numbers("a number per query", tensor, {graph.own_count, graph.heads}); }
+  void* per_edge(const Tensor& tensor) { return numbers("a number per edge", tensor, {graph.edges, graph.heads}); }
+
+  void* other_rows(const Tensor& rows, const Tensor& other) {
+    require(bool(rows) == bool(other), "rows and their index must come together");
+    if (rows && !graph.other) graph.other_count = count_of(rows.size(0));
+    graph.other = indices("the key index", other, {graph.edges});
+    return numbers("the key's rows", rows, {graph.other_count, graph.heads, graph.depth});
+  }
+
+  void use_tables(const Tensor& table_rows, int64_t length) {
+    graph.table_rows = indices("the table index", table_rows, {graph.edges, 3});
+    graph.table_length = count_of(3 * length) / 3;
+  }
+
+  void* table(const Tensor& table, const Tensor& table_rows) {
+    if (!table) return nullptr;
+    require(bool(table_rows), "a table needs its index");
+    return numbers("a table", table, {3, graph.table_length, graph.heads, graph.depth});
+  }
+};
+
+inline Tensor edge_dot_op(const Tensor& own_rows, const OptionalTensor& rows, const OptionalTensor& table, const Tensor& own,
+                          const OptionalTensor& other, const OptionalTensor& table_rows, int64_t length) {
+  GraphArguments in(own_rows, own_rows.size(0), own);
+  in.use_tables(table_rows, length);
+  const Tensor out = own_rows.new_empty({in.graph.edges, in.graph.heads});
+  const FarEnd far{in.other_rows(rows, other), in.table(table, table_rows)};
+  const Trilinear p{in.graph, out.data(), in.own_rows(own_rows), far};
+  if (p.scalars) on_device_of(out, [&](auto& device) { edge_dot(device, p); });
+  return out;
+}
+
+inline Tensor edge_sum_op(const Tensor& scalars, const OptionalTensor& rows, const OptionalTensor& table, const Tensor& own,
+                          const OptionalTensor& other, const OptionalTensor& table_rows, const OptionalTensor& order,
+                          int64_t length, int64_t own_count, bool sorted) {
+  require(rows || table, "edge_sum needs rows or a table");
+  GraphArguments in(rows ? rows : table, own_count, own, order);
+  in.use_tables(table_rows, length);
+  const Tensor out = scalars.new_empty({own_count, in.graph.heads, in.graph.depth});
+  const FarEnd far{in.other_rows(rows, other), in.table(table, table_rows)};
+  const Trilinear p{in.graph, in.per_edge(scalars), out.data(), far, sorted};
+  out.zero();
+  if (p.scalars && p.own_rows) on_device_of(out, [&](auto& device) { edge_sum(device, p); });
+  return out;
+}
+
+inline Tensor table_sum_op(const Tensor& scalars, const Tensor& own_rows, const Tensor& own, const OptionalTensor& other,
+                           const Tensor& table_rows, int64_t length, int64_t other_count) {
+  GraphArguments in(own_rows, own_rows.size(0), own);
+  in.graph.other = in.indices("the key index", other, {in.graph.edges});
+  in.graph.other_count = count_of(other_count);
+  in.use_tables(table_rows, length);
+  const Tensor out = scalars.new_empty({3, length, in.graph.heads, in.graph.depth});
+  const Trilinear p{in.graph, in.per_edge(scalars), in.own_rows(own_rows), {nullptr, out.data()}};
+  p.scalars && p.far.table ? on_device_of(out, [&](auto& device) { table_sum(device, p); }) : out.zero();
+  return out;
+}
+
+inline Attention make_attention(GraphArguments& in, const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& bias,
+                                const Tensor& query_table, const Tensor& key_table, const Tensor& value_table,
+                                const Tensor& other, const Tensor& table_rows, double scale) {
+  for (const Tensor* table : {&query_table, &key_table, &value_table}) {
+    if (*table) in.use_tables(table_rows, table->size(1));
+  }
+  Attention p{};
+  p.query = in.own_rows(query);
+  p.key = {in.other_rows(key, other), in.table(query_table, table_rows)};
+  p.value = {in.other_rows(value, other), in.table(value_table, table_rows)};
+  p.key_table = in.table(key_table, table_rows);
+  p.bias = in.per_edge(bias);
+  p.scale = scale;
+  p.graph = in.graph;
+  return p;
+}
+
+inline std::array<Tensor, 2> attention_op(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& bias,
+                                          const OptionalTensor& query_table, const OptionalTensor& key_table,
+                                          const OptionalTensor& value_table, const Tensor& own, const Tensor& other,
+                                          const OptionalTensor& table_rows, const OptionalTensor& order, const Tensor& offsets,
+                                          double scale) {
+  GraphArguments in(query, query.size(0), own, order);
+  Attention p = make_attention(in, query, key, value, bias, query_table, key_table, value_table, other, table_rows, scale);
+  const Tensor out = query.empty_like(), lse = query.new_empty({query.size(0), query.size(1)});
+  p.offsets = in.indices("the offsets", offsets, {query.size(0) + 1});
+  p.out = out.data();
+  p.lse = lse.data();
+  out.zero();
+  lse.zero();
+  if (p.out && p.graph.edges) on_device_of(out, [&](auto& device) { attention(device, p); });
+  return {out, lse};
+}
+
+inline std::array<Tensor, 2> attention_edge_grads_op(const Tensor& query, const Tensor& key, const Tensor& value,
+                                                     const OptionalTensor& bias, const OptionalTensor& query_table,
+                                                     const OptionalTensor& key_table, const OptionalTensor& value_table,
+                                                     const Tensor& lse, const Tensor& grad_out, const Tensor& delta,
+                                                     const Tensor& own, const Tensor& other, const OptionalTensor& table_rows,
+                                                     double scale) {
+  GraphArguments in(query, query.size(0), own);
+  Attention p = make_attention(in, query, key, value, bias, query_table, key_table, value_table, other, table_rows, scale);
+  p.lse = in.per_own(lse);
+  const Tensor weights = query.new_empty({p.graph.edges, p.graph.heads}), grad_logits = weights.empty_like();
+  const EdgeGrads g{in.own_rows(grad_out), in.per_own(delta), weights.data(), grad_logits.data()};
+  if (g.weights) on_device_of(query, [&](auto& device) { attention_edge_grads(device, p, g); });
+  return {weights, grad_logits};
+}
+
+inline Tensor softmax_backward_op(const Tensor& grad, const Tensor& weights, const Tensor& offsets, const OptionalTensor& order) {
+  Arguments in(wide_floating(grad));
+  const Shape shape{grad.size(0), grad.size(1)};
+  const Tensor out = grad.empty_like();
+  const Softmax p{shape[0], count_of(offsets.size(0) - 1), shape[1], grad.dtype(), in.indices("the offsets", offsets, {-1}),
+                  in.indices("the order", order, {shape[0]}), in.numbers("the scores", grad, shape),
+                  in.numbers("the weights", weights, shape), out.data()};
+  out.zero();
+  if (p.out) on_device_of(out, [&](auto& device) { softmax(device, p); });
+  return out;
+}
+
+inline Tensor softmax_op(const Tensor& scores, const Tensor& offsets, const OptionalTensor& order) {
+  return softmax_backward_op(scores, {}, offsets, order);
+}
+
+inline Tensor expand_op(const Tensor& offsets, int64_t edges) {
+  Arguments in(DType::Int32);
+  const Tensor out = offsets.new_empty({edges}, DType::Int32);
+  const Expansion p{edges, count_of(offsets.size(0) - 1), in.indices("the offsets", offsets, {-1}), out.data<int>()};
+  on_device_of(out, [&](auto& device) { expand(device, p); });
+  return out;
+}
+
+}  // namespace nearops::points

@@ -1,0 +1,127 @@
+// The problems over edges. Every array is dense, and holds float32 or float64 unless it says otherwise.
+#pragma once
+
+#include "indices.h"
+
+namespace nearops::points {
+
+
+// An edge joins an `own` row to an `other` row, and to a table row for each of three axes. An edge with
+// any index out of range contributes nothing.
+struct Graph {
+  int64_t edges;
+  Indices own, other, table_rows;
+  int own_count, other_count, table_length;
+  int heads, depth;
+  DType dtype;
+  Indices order;  // where present, the edges in the order of `own`
+
+  NEAROPS_HD int64_t width() const { return int64_t(heads) * depth; }
+
+  struct Edge {
+    int64_t number;
+    int own, other, table_row[3];  // a table is (axis, row, head, depth), and its axes count on
+    bool valid;
+  };
+
+  // The edge at a place in the order.
+  template <bool kTables = true>
+  NEAROPS_HD Edge edge(int64_t place) const {
+    Edge e{place, -1};
+    if (order && place < edges) e.number = order[place];
+    if (uint64_t(e.number) >= uint64_t(edges)) return e;
+    e.own = own.below(e.number, own_count);
+    e.other = other ? other.below(e.number, other_count) : 0;
+    int signs = e.own | e.other;
+    if (kTables && table_rows) {
+      for (int axis = 0; axis < 3; ++axis) {
+        const int row = table_rows.below(3 * e.number + axis, table_length);
+        signs |= row;
+        e.table_row[axis] = axis * table_length + row;
+      }
+    }
+    e.valid = signs >= 0;
+    return e;
+  }
+};
+
+// What lies at an edge's far end: the `other` row of `rows` plus the three rows of `table`. Either may be null.
+struct FarEnd {
+  const void *rows, *table;
+};
+
+// A number per edge and head, a row per `own`, and the far ends. Each operator makes one from the others:
+//   edge_dot    scalars[e] = own_rows[own] . far end
+//   edge_sum    own_rows[n] = the sum of scalars[e] * far end over the edges of n
+//   table_sum   far.table[r] = the sum of scalars[e] * own_rows[own] over the edges that have the row r
+struct Trilinear {
+  Graph graph;
+  void *scalars, *own_rows;
+  FarEnd far;
+  bool sorted;  // whether the graph's order makes `own` ascend
+};
+
+// logit = scale * query . (key + query_table) + key . key_table + bias, over sorted edges.
+struct Attention {
+  Graph graph;
+  Indices offsets;  // where each query's edges begin in the order, and where the last one's end
+  const void* query;
+  FarEnd key, value;
+  const void *key_table, *bias;
+  double scale;
+  void *out, *lse;
+
+  NEAROPS_HD bool has_tables() const { return bool(graph.table_rows); }
+};
+
+// Per edge and head, the softmax's weight and the logit's gradient. delta = grad_out . out - grad_lse.
+struct EdgeGrads {
+  const void *grad_out, *delta;
+  void *weights, *grad_logits;
+};
+
+// The softmax over each query's edges; or, given its `weights`, the derivative of that.
+struct Softmax {
+  int64_t edges, queries, heads;
+  DType dtype;
+  Indices offsets, order;
+  const void *in, *weights;
+  void* out;
+
+  // The index of a place in the order, or -1.
+  NEAROPS_HD int64_t index(int64_t place, int64_t head) const {
+    const int64_t edge = order ? order[place] : place;
+    return uint64_t(edge) < uint64_t(edges) ? edge * heads + head : -1;
+  }
+};
+
+// Turns offsets into the query of each edge, or -1 for an edge that none has.
+struct Expansion {
+  int64_t edges, queries;
+  Indices offsets;
+  int* out;
+
+  NEAROPS_HD int query_of(int64_t edge) const {
+    int64_t low = 0, high = queries + 1;  // finds the first offset past the edge
+    while (low < high) {
+      const int64_t middle = (low + high) / 2;
+      offsets[middle] <= edge ? low = middle + 1 : high = middle;
+    }
+    return low > queries ? -1 : int(low - 1);
+  }
+};
+
+// The results of edge_sum, attention and softmax come to them filled with zeros.
+#define NEAROPS_LAUNCHERS(Device)                                         \
+  void edge_dot(Device&, const Trilinear&);                               \
+  void edge_sum(Device&, const Trilinear&);                               \
+  void table_sum(Device&, const Trilinear&);                              \
+  void attention(Device&, const Attention&);                              \
+  void attention_edge_grads(Device&, const Attention&, const EdgeGrads&); \
+  void softmax(Device&, const Softmax&);                                  \
+  void expand(Device&, const Expansion&);
+NEAROPS_LAUNCHERS(Cpu)
+NEAROPS_LAUNCHERS(Cuda)
+#undef NEAROPS_LAUNCHERS
+
+}  // namespace nearops::points

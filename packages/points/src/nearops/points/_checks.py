@@ -1,0 +1,153 @@
+"""Checks of indices, offsets and coordinates, whose values are on the device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._runtime import checks
+
+FEATURES = ("N", "heads", "d")
+
+
+def can_read_values(x: Tensor) -> bool:
+    """Tell whether waiting for a tensor's values is possible at this point."""
+    if torch.compiler.is_compiling() or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return False
+    functorch: Any = torch._C._functorch
+    return all(level.key() != functorch.TransformType.Vmap for level in functorch.get_interpreter_stack() or ())
+
+
+class Inspection:
+    """Takes a function's arguments, and tests all their values with one wait for the device.
+
+    Args:
+        name: The argument that sets the device.
+        anchor: Its tensor.
+        enabled: Whether to test values at all.
+    """
+
+    def __init__(self, name: str, anchor: Tensor, enabled: bool) -> None:
+        self.like = name, anchor
+        self.enabled = enabled and can_read_values(anchor)
+        self._faults: list[tuple[Tensor, Callable[[], Exception]]] = []
+
+    def fail_if(self, wrong: Tensor, error: Callable[[], Exception]) -> None:
+        """Have `finish` raise if any element of `wrong` is true."""
+        self._faults.append((wrong.any(), error))
+
+    def finish(self, question: Tensor | None = None) -> int | None:
+        """Raise the first fault. The same wait answers `question`, a count that is not negative."""
+        if not self.enabled or (not self._faults and question is None):
+            return None
+        answer = torch.zeros((), dtype=torch.int64, device=self.like[1].device) if question is None else question
+        if self._faults:
+            answer = torch.where(torch.stack([wrong for wrong, _ in self._faults]).any(), -1, answer)
+        if (result := int(answer)) < 0:
+            raise next(error() for wrong, error in self._faults if wrong)
+        return result
+
+    def integers(self, name: str, value: Tensor, axes: tuple[str, ...]) -> Tensor:
+        """Take a tensor of int32 or int64."""
+        checks.tensor(name, value, axes)
+        if value.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"{name} must be int32 or int64, got {value.dtype}")
+        checks.same_device(name, value, *self.like)
+        return value
+
+    def index(
+        self, name: str, value: Tensor, axes: tuple[str, ...], limit: int | None, count: int | None = None, least: int = 0
+    ) -> Tensor:
+        """Take indices below `limit`, with `count` along their first axis."""
+        self.integers(name, value, axes)
+        if count is not None and value.shape[0] != count:
+            raise ValueError(f"{name} must have {axes[0]} = {count} entries, got {value.shape[0]}")
+        if self.enabled and value.numel() > 0:
+            low, high = torch.aminmax(value)
+            self.fail_if(
+                low < least if limit is None else (low < least) | (high >= limit),
+                lambda: IndexError(f"{name} must be in [{least}, {'inf' if limit is None else limit}), got {int(low)} to {int(high)}"),
+            )
+        return value
+
+    def table_index(self, name: str, value: Tensor, length: int, edges: int) -> Tensor:
+        """Take a table row for each edge and axis."""
+        self.index(name, value, ("M", "3"), length, edges)
+        checks.shape(name, value, (edges, 3), "an index per edge and axis")
+        return value
+
+    def ends(self, name: str, value: Tensor, total: int | None, clouds: int | None = None) -> Tensor:
+        """Take the end of each cloud among `total` points."""
+        self.integers(name, value, ("clouds",))
+        if clouds is not None and value.shape[0] != clouds:
+            raise ValueError(f"{name} must have an entry for each of the {clouds} clouds, got {value.shape[0]}")
+        if self.enabled:
+            bounds = torch.nn.functional.pad(value, (1, 0))
+            wrong = (bounds.diff() < 0).any()
+            goal = "" if total is None else f" up to {total}"
+            self.fail_if(
+                wrong if total is None else wrong | (bounds[-1] != total),
+                lambda: ValueError(
+                    f"{name} must hold each cloud's end, rising{goal}, not its count (use cumsum); got {_sample(value)}"
+                ),
+            )
+        return value
+
+    def offsets(self, name: str, value: Tensor, edges: int, queries: int | None = None) -> Tensor:
+        """Take where each query's edges begin, and where the last one's end."""
+        self.integers(name, value, ("N + 1",))
+        if value.shape[0] == 0 or (queries is not None and value.shape[0] != queries + 1):
+            wanted = "" if queries is None else f" = {queries + 1}"
+            raise ValueError(f"{name} must have N + 1{wanted} entries, got {value.shape[0]}")
+        if self.enabled:
+            self.fail_if(
+                (value.diff() < 0).any() | (value[0] != 0) | (value[-1] != edges),
+                lambda: ValueError(f"{name} must rise from 0 to the number of edges, {edges}, got {_sample(value)}"),
+            )
+        return value
+
+    def coordinates(self, name: str, value: Tensor) -> Tensor:
+        """Take finite points, and give them in float32 or better."""
+        checks.floating(name, value, ("N", "3"), autocast=False)
+        checks.shape(name, value, (value.shape[0], 3), "three coordinates a point")
+        checks.same_device(name, value, *self.like)
+        if self.enabled:
+            wrong = ~value.isfinite()
+            self.fail_if(wrong, lambda: ValueError(f"{name} must be finite, got {int(wrong.sum())} NaN or infinite coordinates"))
+        return wide(value)
+
+
+def _sample(value: Tensor) -> str:
+    shown = [str(int(entry)) for entry in (value if len(value) <= 8 else torch.cat([value[:4], value[-4:]]))]
+    return "[" + ", ".join(shown if len(value) <= 8 else [*shown[:4], "...", *shown[4:]]) + "]"
+
+
+def wide(x: Tensor) -> Tensor:
+    """Give a tensor in the dtype that the kernels over edges take."""
+    return x if x.dtype in (torch.float32, torch.float64) else x.float()
+
+
+def features(name: str, value: Tensor, like: tuple[str, Tensor], count: int | None = None) -> Tensor:
+    """Take `(count, heads, d)` features with the heads and depth of `like`."""
+    value = checks.floating(name, value, FEATURES, like)
+    rows = value.shape[0] if count is None else count
+    checks.shape(name, value, (rows, *like[1].shape[1:]), f"a row per point, with {like[0]}'s heads and depth")
+    return wide(value)
+
+
+def per_edge(name: str, value: Tensor, like: tuple[str, Tensor], edges: int | None = None) -> Tensor:
+    """Take a number per edge and head, in any floating-point dtype."""
+    checks.floating(name, value, ("M", "heads"), autocast=False)
+    checks.same_device(name, value, *like)
+    checks.shape(name, value, (value.shape[0] if edges is None else edges, like[1].shape[1]), "a number per edge and head")
+    return value.to(checks.accumulator(like[1].dtype))
+
+
+def table(name: str, value: Tensor, like: tuple[str, Tensor], length: int | None = None) -> Tensor:
+    """Take an `(L, heads, d, 3)` table, and give it as the kernels read it: `(3, L, heads, d)`."""
+    checks.floating(name, value, ("L", "heads", "d", "3"), autocast=False)
+    checks.same_device(name, value, *like)
+    rows = value.shape[0] if length is None else length
+    checks.shape(name, value, (rows, *like[1].shape[1:], 3), f"one length for all tables, and {like[0]}'s heads and depth")
+    return value.to(checks.accumulator(like[1].dtype)).permute(3, 0, 1, 2).contiguous()

@@ -1,0 +1,71 @@
+"""The registered operators over coordinates and neighbour lists: schemas, fakes and derivatives."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._edge_ops import Grads, Graph
+from ._runtime.checks import accumulator
+from ._runtime.derivatives import backward_composite
+from ._runtime.operators import Operator, Saved, empty_like_if
+
+sample = Operator(
+    "sample(Tensor xyz, Tensor ends, Tensor sample_ends, SymInt samples) -> Tensor",
+    fake=lambda xyz, ends, sample_ends, samples: xyz.new_empty(samples, dtype=torch.int32),
+)
+knn = Operator(
+    "knn(Tensor xyz, Tensor query_xyz, Tensor? ends, Tensor? query_ends, int k) -> (Tensor, Tensor)",
+    fake=lambda xyz, query, ends, query_ends, k: (
+        xyz.new_empty(query.shape[0], k, dtype=torch.int32),
+        xyz.new_empty(query.shape[0], k),
+    ),
+)
+
+
+def scatter(slots: Tensor, index: Tensor, count: int) -> Tensor:
+    """Add the (n, s, c) `slots` into the `count` rows that `index` names: the transpose of `gather`."""
+    rows = slots.flatten(0, 1)[:, None].to(accumulator(slots.dtype))
+    graph = Graph(index.flatten(), torch.arange(index.numel(), device=index.device, dtype=torch.int32))
+    return graph.sum(rows.new_ones(index.numel(), 1), rows, None, count)[:, 0].to(slots.dtype)
+
+
+gather = Operator(
+    "gather(Tensor rows, Tensor index) -> Tensor",
+    fake=lambda rows, index: rows.new_empty(*index.shape, rows.shape[1]),
+    backward=lambda saved, grad: [scatter(grad, saved.inputs[1], saved.shapes[0][0])],
+    linear=(0,),
+    unsaved=(0,),
+)
+
+_INPUTS = "Tensor rows, Tensor position, Tensor weight, Tensor index"
+
+
+def _aggregate_composite(rows: Tensor, position: Tensor, weight: Tensor, index: Tensor) -> Tensor:
+    channel = torch.arange(rows.shape[1], device=rows.device) % weight.shape[2]
+    terms: Tensor = (gather(rows, index) + position) * weight[..., channel]
+    return terms.masked_fill(((index < 0) | (index >= rows.shape[0]))[..., None], 0).sum(1)
+
+
+def _aggregate_backward(saved: Saved, grad: Tensor) -> Grads:
+    rows, _, _, index = saved.inputs
+    by_slot, grad_weight = aggregate_backward(grad, *saved.inputs, saved.needs[0] or saved.needs[1], saved.needs[2])
+    return scatter(by_slot, index, rows.shape[0]) if saved.needs[0] else None, by_slot, grad_weight
+
+
+def _aggregate_backward_composite(*args: Any) -> tuple[Tensor, ...]:
+    composite = backward_composite(_aggregate_composite, grads=1, inputs=4, outputs=0, needs=3)
+    return composite(*args[:5], False, *args[5:])[1:]
+
+
+aggregate = Operator(
+    f"aggregate({_INPUTS}) -> Tensor",
+    fake=lambda rows, position, weight, index: rows.new_empty(index.shape[0], rows.shape[1]),
+    backward=_aggregate_backward,
+    linear=((0, 1), 2),
+)
+aggregate_backward = Operator(
+    f"aggregate_backward(Tensor grad, {_INPUTS}, bool need_position, bool need_weight) -> (Tensor, Tensor)",
+    fake=lambda *args: tuple(map(empty_like_if, args[5:], args[2:4])),
+    composite=_aggregate_backward_composite,
+)

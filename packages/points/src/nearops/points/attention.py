@@ -1,0 +1,123 @@
+"""Attention over `Edges`: its three steps, and the fused form."""
+
+import operator
+
+from torch import Tensor
+
+from . import _checks, _edge_ops
+from ._checks import FEATURES, Inspection, wide
+from ._edge_ops import Graph
+from ._runtime import checks
+from .edges import Edges
+
+
+def _graph(edges: Edges, name: str, like: Tensor) -> Graph:
+    if not isinstance(edges, Edges):
+        raise TypeError(f"edges must be an Edges, got {type(edges).__name__}")
+    checks.same_device("edges", edges.offsets, name, like)
+    return Graph(edges.query_index, edges.key_index, order=edges.order, is_sorted=True)
+
+
+def edge_dot(query: Tensor, key: Tensor, edges: Edges) -> Tensor:
+    """Give each edge the dot product of its query and its key.
+
+    Args:
+        query: `(num_queries, heads, d)`.
+        key: `(num_keys, heads, d)`.
+        edges: The pairs.
+
+    Returns:
+        `(M, heads)`.
+    """
+    query = checks.floating("query", query, FEATURES)
+    graph, like = _graph(edges, "query", query), ("query", query)
+    rows = _checks.features("query", query, like, edges.num_queries), _checks.features("key", key, like, edges.num_keys)
+    return graph.dot(*rows).to(query.dtype)
+
+
+def edge_softmax(scores: Tensor, edges: Edges) -> Tensor:
+    """Take the softmax of `(M, heads)` scores over each query's edges."""
+    scores = checks.floating("scores", scores, ("M", "heads"))
+    graph = _graph(edges, "scores", scores)
+    logits = _checks.per_edge("scores", scores, ("scores", scores), graph.own.shape[0])
+    weights: Tensor = _edge_ops.softmax(logits, edges.offsets, edges.order)
+    return weights.to(scores.dtype)
+
+
+def edge_sum(weights: Tensor, value: Tensor, edges: Edges) -> Tensor:
+    """Give each query the weighted sum of its edges' values.
+
+    Args:
+        weights: `(M, heads)`.
+        value: `(num_keys, heads, d)`.
+        edges: The pairs.
+
+    Returns:
+        `(num_queries, heads, d)`.
+    """
+    value = checks.floating("value", value, FEATURES)
+    graph, like = _graph(edges, "value", value), ("value", value)
+    scalars = _checks.per_edge("weights", weights, like, graph.own.shape[0])
+    return graph.sum(scalars, _checks.features("value", value, like, edges.num_keys), None, edges.num_queries).to(value.dtype)
+
+
+def edge_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    edges: Edges,
+    *,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    table_index: Tensor | None = None,
+    query_table: Tensor | None = None,
+    key_table: Tensor | None = None,
+    value_table: Tensor | None = None,
+    check: bool = True,
+) -> Tensor:
+    """Attend from each query over its edges, storing nothing per edge.
+
+    With `q = scale * query` and `T(table)` the sum over the axes `a` of `table[table_index[m, a], :, :, a]`,
+    an edge's logit is `q.key + q.T(query_table) + key.T(key_table) + bias`, and its value is
+    `value + T(value_table)`.
+
+    Args:
+        query: `(num_queries, heads, d)`.
+        key: `(num_keys, heads, d)`.
+        value: `(num_keys, heads, d)`.
+        edges: The pairs.
+        scale: The default is `d ** -0.5`.
+        bias: `(M, heads)`.
+        table_index: `(M, 3)`. Any table needs it.
+        query_table: `(L, heads, d, 3)`.
+        key_table: `(L, heads, d, 3)`.
+        value_table: `(L, heads, d, 3)`.
+        check: Whether to wait for the device and raise on a `table_index` out of range.
+
+    Returns:
+        `(num_queries, heads, d)`, with zeros for a query that has no edge.
+    """
+    query = checks.floating("query", query, FEATURES)
+    count, like = _graph(edges, "query", query).own.shape[0], ("query", query)
+    checks.shape("query", query, (edges.num_queries, *query.shape[1:]), "a row per query of edges")
+    rows = [_checks.features(name, x, like, edges.num_keys) for name, x in (("key", key), ("value", value))]
+    bias = None if bias is None else _checks.per_edge("bias", bias, like, count)
+
+    tables: list[Tensor | None] = []
+    length = None
+    for name, table in (("query_table", query_table), ("key_table", key_table), ("value_table", value_table)):
+        tables.append(None if table is None else _checks.table(name, table, like, length))
+        length = length if table is None else table.shape[0]
+    if length is None:
+        table_index = None
+    elif table_index is None:
+        raise ValueError("table_index must be given with a table, got None")
+    else:
+        given = Inspection("query", query, check)
+        table_index = given.table_index("table_index", table_index, length, count).contiguous()
+        given.finish()
+
+    scale = max(operator.index(query.shape[2]), 1) ** -0.5 if scale is None else checks.number("scale", scale)
+    indices = edges.query_index, edges.key_index, table_index, edges.order, edges.offsets
+    out: Tensor = _edge_ops.attention(wide(query), *rows, bias, *tables, *indices, scale)[0]
+    return out.to(query.dtype)

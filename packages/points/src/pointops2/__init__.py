@@ -1,0 +1,5 @@
+"""The import name of pointops2."""
+
+from . import pointops
+
+__all__ = ["pointops"]

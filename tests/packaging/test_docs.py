@@ -1,0 +1,40 @@
+"""The examples, and the code in the manual."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("packages/*/README.md"))]
+SAMPLES = {str(page.relative_to(ROOT)): re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
+
+
+@pytest.mark.parametrize("page", [page for page, blocks in SAMPLES.items() if blocks])
+def test_samples(page):
+    """A page's samples run in order, and assert what they show."""
+    code = "\n".join(SAMPLES[page])
+    assert "assert " in code
+    exec(code, {})
+
+
+def numbers(example, pattern, folder, *args):
+    output = subprocess.check_output([sys.executable, ROOT / "docs" / "examples" / example, *args], cwd=folder, text=True)
+    return map(float, re.search(pattern, output).groups())
+
+
+def test_tour(tmp_path):
+    before, after = numbers("tour.py", r"PSNR: +([\d.]+) dB before, ([\d.]+)", tmp_path)
+    assert after > before + 6 and (tmp_path / "tour.png").exists()
+
+
+def test_lrnet_digits(tmp_path):
+    (accuracy,) = numbers("lrnet_digits.py", r"accuracy: ([\d.]+)%", tmp_path, "--epochs", "4")
+    assert accuracy > 85
+
+
+def test_point_cloud(tmp_path):
+    before, after = numbers("point_cloud.py", r"error: ([\d.]+) before, ([\d.]+)", tmp_path)
+    assert after < before / 2 and (tmp_path / "point_cloud.png").exists()

@@ -1,0 +1,172 @@
+import functools
+import types
+
+import torch
+
+from nearops import points
+from nearops.points import Edges, reference
+from tests.benchmarks.row import Row, Workload, compiled
+
+from .cases import ORIGINALS
+from .rooms import room, stratified_edges
+
+
+def sample(xyz, offset, every):
+    new_offset = (offset.diff(prepend=offset.new_zeros(1)) // every).cumsum(0)
+    return points.farthest_point_sample(xyz, offset, new_offset), new_offset
+
+
+@functools.cache
+def rooms(device):
+    """Two rooms, or one on the CPU."""
+    clouds = [room(70000, seed) for seed in range(1 if device == "cpu" else 2)]
+    return torch.cat(clouds).to(device), torch.tensor([len(cloud) for cloud in clouds], device=device).cumsum(0)
+
+
+@functools.cache
+def stage(device, number):
+    """The edges and tables of Stratified Transformer's attention, after `number` samplings to a quarter."""
+    xyz, offset = rooms(device)
+    for _ in range(number):
+        index, offset = sample(xyz, offset, 4)
+        xyz = xyz[index]
+    batch = torch.bucketize(torch.arange(len(xyz), device=device), offset, right=True)
+    own, other, rel = stratified_edges(xyz, batch, sample(xyz, offset, 8)[0], 0.16 * 2**number, 0.01 * 2**number)
+    edges, heads = Edges(own.int(), other.int(), len(xyz), len(xyz)), 3 * 2**number
+    features = list(torch.randn(3, len(xyz), heads, 16, device=device))
+    return types.SimpleNamespace(edges=edges, rel=rel, features=features, tables=list(torch.randn(3, 64, heads, 16, 3, device=device) / 8))
+
+
+def workload(inputs, ours, plain, **options):
+    return Workload(inputs, ours, plain, {"compiled": compiled(plain)}, **options)
+
+
+def step(number):
+    def make(device):
+        given = stage(device, 0)
+        edges, (q, k, _) = given.edges, given.features
+        options = {"index0": edges.query_index, "index1": edges.key_index}
+        options |= {"num_queries": len(q)} if number == 2 else {}
+        name, first = f"attention_step{number}", q if number == 1 else torch.rand(len(edges), 3, device=device)
+        ours = functools.partial(getattr(points, name), **options, check=False)
+        return workload([first, k], ours, functools.partial(ORIGINALS[name], **options))
+
+    return make
+
+
+def block(number, tables=True, by_steps=False):
+    def make(device):
+        given = stage(device, number)
+        edges, rel = given.edges, given.rel
+
+        def fused(function, **options):
+            def call(q, k, v, *three):
+                named = dict(zip(["query_table", "key_table", "value_table"], three, strict=False))
+                return function(q, k, v, edges, table_index=rel, **named, **options)
+
+            return call
+
+        def steps(q, k, v, query_table, key_table, value_table):
+            q, offsets, other = q / 4, edges.offsets, edges.key_index
+            logits = points.attention_step1_v2(q, k, other, offsets, 0, check=False)
+            logits = logits + points.dot_prod_with_idx_v3(q, offsets, 0, k, other, query_table, key_table, rel, check=False)
+            weights = points.edge_softmax(logits, Edges.from_offsets(offsets, other, len(k), check=False))
+            return points.attention_step2_with_rel_pos_value_v2(weights, v, offsets, 0, other, value_table, rel, check=False)
+
+        ours = steps if by_steps else fused(points.edge_attention, check=False)
+        return workload(given.features + given.tables * tables, ours, fused(reference.edge_attention))
+
+    return make
+
+
+def building(device):
+    edges = stage(device, 0).edges
+
+    def build(own, other):
+        return Edges(own, other, edges.num_queries, edges.num_keys, check=False).offsets
+
+    return Workload([edges.query_index, edges.key_index], build, lambda *_: edges.offsets, time_plain=False)
+
+
+def fpsample_peer(offset, count):
+    import fpsample
+
+    def run(xyz):
+        clouds = xyz.tensor_split(offset[:-1])
+        return [fpsample.bucket_fps_kdline_sampling(cloud.numpy(), count, h=9 if len(cloud) > 9999 else 5, start_idx=0) for cloud in clouds]
+
+    return run
+
+
+def sampling(count, small=False):
+    def make(device):
+        clouds = 32 if device == "cuda" else 2
+        xyz, offset = (torch.rand(2048 * clouds, 3), 2048 * torch.arange(1, clouds + 1)) if small else rooms(device)
+        options = {"offset": offset.to(device), "new_offset": count * torch.arange(1, len(offset) + 1, device=device)}
+        ours = functools.partial(points.farthest_point_sample, **options, num_samples=count * len(offset), check=False)
+        peers = {"fpsample": lambda: fpsample_peer(offset, count)} if device == "cpu" else {}
+        return Workload([xyz.to(device)], ours, functools.partial(reference.farthest_point_sample, **options), peers, time_plain=False)
+
+    return make
+
+
+def scipy_peer():
+    from scipy.spatial import cKDTree
+
+    return lambda xyz, query: cKDTree(xyz.numpy()).query(query.numpy(), 16, workers=torch.get_num_threads())
+
+
+def search(every):
+    def make(device):
+        xyz, offset = rooms(device)
+        index, query_offset = sample(xyz, offset, every) if every > 1 else (slice(None), offset)
+        checked = slice(None, None, 250)  # the definition is quadratic, so it gets a part of the queries
+
+        def ours(xyz, query):
+            return [x[checked] for x in points.knn(xyz, query, 16, offset, query_offset, check=False)]
+
+        def plain(xyz, query):
+            return reference.knn(xyz, query[checked], 16, offset, -(-query_offset // 250))
+
+        return Workload([xyz, xyz[index]], ours, plain, {"SciPy": scipy_peer} if device == "cpu" else {}, time_plain=False)
+
+    return make
+
+
+def neighbors(aggregate):
+    def make(device):
+        xyz, offset = rooms(device)
+        index = points.knn(xyz, xyz, 16, offset, offset)[0]
+        shapes = [(len(xyz), 64), (*index.shape, 64), (*index.shape, 8)][: 3 if aggregate else 1]
+        ours = functools.partial(points.aggregation if aggregate else points.grouping, idx=index, check=False)
+        plain = functools.partial(reference.aggregation, idx=index) if aggregate else lambda rows: rows[index]
+        return workload([torch.randn(shape, device=device) for shape in shapes], ours, plain)
+
+    return make
+
+
+def original(*times, **others):
+    return {"original": times, **others}
+
+
+# fmt: off
+ROWS = [
+    Row("P1a", "attention_step1, stage 0", step(1), (0.2, 0.75), None, original(0.697, 6.01)),
+    Row("P1b", "attention_step2, stage 0", step(2), (0.22, 0.75), None, original(4.49, 10.4)),
+    Row("P2a", "edge_attention, stage 0, no tables", block(0, tables=False), (0.35, 1.3)),
+    Row("P2b", "edge_attention, stage 0, three tables", block(0), (0.8, 4.0), None, original(8.83, 251)),
+    Row("P2c", "the same by the original names and edge_softmax", block(0, by_steps=True), (1.8, 8.0), None,
+        original(8.83, 251)),
+    Row("P2d", "edge_attention, stage 2, three tables", block(2), (0.3, 1.5), None, original(4.37, 54.8)),
+    Row("P2e", "building Edges for stage 0, with its sort", building, (1.0,)),
+    Row("P3a", "sample 17,500 of each of two 70,000", sampling(17500), (10,), None,
+        original(248, **{"torch-quickfps": (529,)})),
+    Row("P3b", "sample 512 of each of 32 clouds of 2,048", sampling(512, small=True), (0.25,), None,
+        original(1.66, **{"torch-fps": (0.5,)})),
+    Row("P4a", "knn, k = 16, all 140,000 points, with building", search(1), (0.5,), None, original(14.0)),
+    Row("P4b", "the same for the 35,000 samples", search(4), (0.35,), None, original(10.8)),
+    Row("P5a", "grouping, 16 neighbours, 64 channels", neighbors(False), (0.25, 0.65), 0.21,
+        original(0.694, 1.3)),
+    Row("P5b", "aggregation, 8 weight channels", neighbors(True), (0.33, 1.1), 0.24, original(0.443, 1.78)),
+]
+# fmt: on

@@ -1,0 +1,99 @@
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+from nearops import points
+from nearops.points import Edges, reference
+from tests.contract.compare import assert_all_close, assert_close, assert_correct
+
+from .cases import CASES, over_edges
+
+
+def test_one_query_with_100000_edges(device):
+    own = torch.cat([torch.randint(50, (3000,)), torch.full((100_000,), 20)])
+    for case in over_edges("huge", 50, 400, 2, 8, own):
+        inputs = case.make(device, torch.float64)
+        assert_correct(case, inputs, case.run(inputs))
+
+
+@pytest.mark.kernels
+def test_no_edges(device):
+    for case in over_edges("none", 4, 3, 2, 8, torch.zeros(0, dtype=torch.int64)):
+        assert not any(result.any() for result in case.run(case.make(device)).values()), case.name
+
+
+@pytest.mark.parametrize("extreme", [-torch.inf, 1e30])
+def test_softmax_groups_stay_apart(device, extreme):
+    own = torch.arange(200, device=device) // 40
+    edges, scores = Edges(own, own, 5, 5), torch.randn(200, 2, device=device)
+    expected = reference.edge_softmax(scores, edges)
+    scores[own == 2], expected[own == 2] = extreme, 0 if extreme < 0 else 1 / 40
+    assert_close(points.edge_softmax(scores, edges), expected)
+    zeros, values = torch.zeros(5, 2, 4, device=device), torch.randn(5, 2, 4, device=device)
+    assert_close(points.edge_attention(zeros, zeros, values, edges, bias=scores), reference.edge_sum(expected, values, edges))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("wrong", [-1, 10**6, 2**32 + 1])
+@pytest.mark.parametrize(
+    ("name", "index"),
+    [("edge_attention-tables", index) for index in ("query_index", "key_index", "table_index")]
+    + [("attention_step2_with_rel_pos_value", index) for index in ("index0", "index1", "rel_idx")]
+    + [("attention_step1", "index0"), ("dot_prod_with_idx", "rel_idx"), ("edge_softmax", "query_index")],
+)
+def test_unchecked_index_out_of_range_contributes_nothing(device, name, index, wrong):
+    (case,) = (case for case in CASES if case.name == f"{name}-sorted")
+    inputs = case.make(device)
+    count = len(inputs[index])
+    keep = torch.arange(count, device=device) < count - 70
+    fewer = {key: x[keep] if len(x) == count else x for key, x in inputs.items()}
+    inputs[index][~keep] = wrong
+    expected = case.expected(fewer)
+    for key, result in case.run(inputs, check=False).items():
+        if len(result) == count:
+            assert not result[~keep].any(), key
+        assert_close(result[keep] if len(result) == count else result, expected[key], key)
+
+
+def test_constructors_agree(device):
+    index = torch.tensor([[2, -1, 0], [-1, -1, -1], [1, 1, 3]], device=device)
+    keys = index[index >= 0]
+    q, k = torch.randn(3, 2, 4, device=device), torch.randn(4, 2, 4, device=device)
+    plain = Edges(torch.tensor([0, 0, 2, 2, 2], device=device), keys, 3, 4)
+    for edges in [
+        Edges.from_neighbors(index, 4),
+        Edges.from_neighbors(index, 4, num_edges=5, check=False),
+        Edges.from_offsets(torch.tensor([0, 2, 2, 5], device=device), keys, 4),
+        pytree.tree_map(torch.clone, plain),
+        plain.to("cpu").to(device),
+    ]:
+        assert (len(edges), edges.num_queries, edges.num_keys) == (5, 3, 4)
+        assert_close(points.edge_attention(q, k, k, edges), reference.edge_attention(q, k, k, plain))
+    with pytest.raises(IndexError, match="index must be in"):
+        Edges.from_neighbors(index - 1, 4)
+
+
+def test_edges_pass_into_compiled_and_exported_code(device):
+    class Model(torch.nn.Module):
+        def forward(self, x, edges):
+            return points.edge_attention(x, x, x, edges)
+
+    x, edges = torch.randn(6, 2, 4, device=device), Edges(*torch.randint(6, (2, 30), device=device), 6, 6)
+    models = torch.compile(Model(), fullgraph=True, backend="aot_eager"), torch.export.export(Model(), (x, edges)).module()
+    assert_all_close([model(x, edges) for model in models], [reference.edge_attention(x, x, x, edges)] * 2)
+
+
+@pytest.mark.cuda
+@pytest.mark.large
+def test_more_than_2_to_the_31_elements():
+    count = 2**31 // 256 + 1000
+    index = torch.arange(count, device="cuda")
+    x = torch.randn(count, 2, 128, device="cuda")
+    edges, last = Edges(index, index.flip(0), count, count), slice(-100, None)
+    assert_close(points.edge_attention(x, x, x, edges)[last], x[:100].flip(0))
+    assert_close(points.edge_dot(x, x, edges)[last], (x[last] * x[:100].flip(0)).sum(-1))
+    rows = x.flatten(1).requires_grad_()
+    grouped = points.grouping(rows, index[:, None])
+    assert torch.equal(torch.autograd.grad(grouped, rows, grouped)[0][last], rows[last])
+    ones = torch.ones(count, 1, 4, device="cuda")
+    assert torch.equal(points.aggregation(rows, grouped, ones, index[:, None])[last], 2 * rows[last])
