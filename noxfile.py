@@ -27,7 +27,9 @@ def build_wheels(session: nox.Session, name: str, env: dict[str, str] | None = N
     session.install(*BUILD_TOOLS)
     for package in PACKAGES:
         options = ["--no-deps", "--no-build-isolation", f"--config-settings=build-dir={root / package.name}"]
-        session.run("python", "-m", "pip", "wheel", "-q", *options, "-w", root / "wheels", f"./{package}", env=env)
+        session.run(
+            "python", "-m", "pip", "wheel", "-q", *options, "-w", root / "wheels", f"./{package}", env=env
+        )
     return sorted(map(str, (root / "wheels").glob("*.whl")))
 
 
@@ -78,7 +80,9 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "format", *([] if fix else ["--check"]))
     session.run("ruff", "check", *session.posargs)
     patterns = ["*.h", "*.cpp", "*.cu", "*.cuh"]
-    native = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard", *patterns], text=True).split()
+    native = subprocess.check_output(
+        ["git", "ls-files", "-co", "--exclude-standard", *patterns], text=True
+    ).split()
     session.run("clang-format", *(["-i"] if fix else ["--dry-run", "--Werror"]), *native, log=False)
 
 
@@ -127,7 +131,9 @@ def toolkit_wheels(session: nox.Session, cuda: str) -> list[str]:
             prefix = Path(".nox", f"nvcc-{cuda}").resolve()
             if not prefix.exists():
                 wanted = [f"cuda-nvcc-impl={cuda}", f"cuda-version={cuda}", "cuda-cudart-static", "cuda-cccl"]
-                session.run("micromamba", "create", "-qy", "-c", "conda-forge", "-p", prefix, *wanted, external=True)
+                session.run(
+                    "micromamba", "create", "-qy", "-c", "conda-forge", "-p", prefix, *wanted, external=True
+                )
             env["CUDACXX"] = str(prefix / "bin" / "nvcc")
         if cuda in EVERY_ARCHITECTURE:
             env["TORCH_CUDA_ARCH_LIST"] = EVERY_ARCHITECTURE[cuda]
@@ -148,4 +154,6 @@ def matrix(session: nox.Session, cuda: str, torch: str) -> None:
     session.install(*TEST_TOOLS)
     session.install("--force-reinstall", "--no-deps", *toolkit_wheels(session, cuda))
     devices = [] if on_gpu else ["-m", "not cuda"]
-    session.run("python", "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8", *devices, *session.posargs)
+    session.run(
+        "python", "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8", *devices, *session.posargs
+    )

@@ -45,7 +45,9 @@ def window_edges(xyz: Tensor, size: float) -> points.Edges:
 def main() -> None:
     """Run the example."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cloud", nargs="?", type=Path, help="an (N, 3) .npy file; the default is a made-up room")
+    parser.add_argument(
+        "cloud", nargs="?", type=Path, help="an (N, 3) .npy file; the default is a made-up room"
+    )
     parser.add_argument("--out", default="point_cloud.png", help="where to save the plot")
     options = parser.parse_args()
 
@@ -63,7 +65,9 @@ def main() -> None:
 
     gaps = (sparse[edges.query_index] - sparse[edges.key_index]) / (3 * spacing)
     signal = noisy[index, None]  # one head of one channel, so that like attends to like
-    smooth = points.edge_attention(signal, signal, signal, edges, scale=0.1, bias=-gaps.square().sum(1, keepdim=True))
+    smooth = points.edge_attention(
+        signal, signal, signal, edges, scale=0.1, bias=-gaps.square().sum(1, keepdim=True)
+    )
     result = points.interpolation(sparse, xyz, smooth[:, 0], new_offset, offset)
 
     print(f"{len(xyz)} points, {len(sparse)} samples, {len(edges)} edges, on {device}")

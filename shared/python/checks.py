@@ -96,3 +96,13 @@ def shape(name: str, value: Tensor, expected: Sequence[int], why: str) -> None:
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     """Give the dtype that sums of `dtype` are kept in."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def can_read_values(x: Tensor) -> bool:
+    """Tell whether waiting for a tensor's values is possible at this point."""
+    if torch.compiler.is_compiling() or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return False
+    functorch: Any = torch._C._functorch
+    return all(
+        level.key() != functorch.TransformType.Vmap for level in functorch.get_interpreter_stack() or ()
+    )

@@ -79,7 +79,9 @@ class Operator:
         torch.library.register_fake(self.op, fake, lib=_LIBRARY)
         torch.library.register_vmap(self.op, batching.rule(self.op, batched), lib=_LIBRARY)
         _LIBRARY.impl(name, self._autograd_kernel, "Autograd")
-        self._function = self._make_function(name, backward or self._composite_backward, unsaved, saves_outputs)
+        self._function = self._make_function(
+            name, backward or self._composite_backward, unsaved, saves_outputs
+        )
 
     def __call__(self, *args: Any) -> Any:
         """Run the operator. Plain eager calls go straight to the Autograd kernel, to save host time."""
@@ -108,7 +110,9 @@ class Operator:
         with _below_autograd():
             if forward_ad._current_level < 0:
                 return self.op(*args)
-            with forward_ad._set_fwd_grad_enabled(True):  # the levels outside this one must still see the call
+            with forward_ad._set_fwd_grad_enabled(
+                True
+            ):  # the levels outside this one must still see the call
                 return self.op(*args)
 
     def _composite_backward(self, saved: Saved, *grads: Tensor | None) -> Sequence[Tensor | None]:
@@ -116,7 +120,11 @@ class Operator:
         return derivatives.pull_back(self.composite, (*saved.inputs, *saved.options), saved.needs, grads)
 
     def _make_function(
-        self, name: str, formula: Callable[..., Sequence[Tensor | None]], unsaved: Sequence[int], outputs: bool
+        self,
+        name: str,
+        formula: Callable[..., Sequence[Tensor | None]],
+        unsaved: Sequence[int],
+        outputs: bool,
     ) -> Any:
         op, count = self.op, self._tensors
 

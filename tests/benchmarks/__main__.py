@@ -15,7 +15,9 @@ from .timing import measure
 
 def all_rows():
     paths = sorted(Path(__file__).parents[1].glob("*/benchmarks.py"))
-    return [row for path in paths for row in importlib.import_module(f"tests.{path.parent.name}.benchmarks").ROWS]
+    return [
+        row for path in paths for row in importlib.import_module(f"tests.{path.parent.name}.benchmarks").ROWS
+    ]
 
 
 def progress(text):
@@ -27,7 +29,12 @@ def run_row(row, device, peer_names):
     torch.compiler.reset()
     workload, backward = row.make(device), len(row.target) > 1
     progress(f"{row.name}: checking and timing")
-    result = {"name": row.name, "description": row.description, "error": check(workload, backward), "peers": {}}
+    result = {
+        "name": row.name,
+        "description": row.description,
+        "error": check(workload, backward),
+        "peers": {},
+    }
     if device == "cuda":
         result |= {"target": row.target, "floor": row.floor, "recorded": row.recorded}
         torch.cuda.empty_cache()
@@ -54,7 +61,10 @@ def describe(result):
         return " / ".join(f"{value:.{digits}g}" for value in values)
 
     def ratios(top, bottom):
-        return times([a / b for a, b in zip(top, bottom, strict=False)], 2 if max(top) < 9 * min(bottom) else 3) + "x"
+        return (
+            times([a / b for a, b in zip(top, bottom, strict=False)], 2 if max(top) < 9 * min(bottom) else 3)
+            + "x"
+        )
 
     ours = result["ours"]
     lines = [f"{result['name']:5} {times(ours['ms'])} ms"]
@@ -70,7 +80,9 @@ def describe(result):
 
 
 def main():
-    parser = argparse.ArgumentParser(description="Check and time the benchmark rows, as forward / forward + backward.")
+    parser = argparse.ArgumentParser(
+        description="Check and time the benchmark rows, as forward / forward + backward."
+    )
     parser.add_argument("rows", nargs="*", help="names or their beginnings, such as A3 or R; default: all")
     parser.add_argument("--cpu", action="store_true", help="run the CPU form of each row")
     parser.add_argument("--peers", nargs="*", help="time only these peers, or none; default: all that import")
@@ -84,7 +96,11 @@ def main():
         if not any(row.name.startswith(prefix) for row in rows):
             parser.error(f"no row begins with {prefix}; there are {' '.join(row.name for row in rows)}")
 
-    hardware = f"{platform.machine()}, {torch.get_num_threads()} threads" if options.cpu else torch.cuda.get_device_name()
+    hardware = (
+        f"{platform.machine()}, {torch.get_num_threads()} threads"
+        if options.cpu
+        else torch.cuda.get_device_name()
+    )
     report = {"hardware": hardware, "torch": torch.__version__, "rows": []}
     print(f"{hardware}, torch {torch.__version__}")
     failed = False

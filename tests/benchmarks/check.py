@@ -29,7 +29,9 @@ def check(workload, backward):
     inputs = [part(x, i in workload.batched) for i, x in enumerate(workload.inputs)]
     expected, _, expected_grads = _run(workload.plain, inputs, [part(grad) for grad in grads], backward)
     pairs = list(zip(outputs, expected, strict=True))
-    pairs += [(grad, expected_grads[i]) for i, grad in input_grads.items() if i in workload.batched or not partial]
+    pairs += [
+        (grad, expected_grads[i]) for i, grad in input_grads.items() if i in workload.batched or not partial
+    ]
     worst = 0.0
     for actual, right in pairs:
         if not actual.is_floating_point():

@@ -77,7 +77,10 @@ def measure(function, inputs, parameters, device, backward, capture=True):
         steps.append(both)
     if device == "cpu":
         return {"ms": [wall_ms(step) for step in steps]}
-    result = {"eager_ms": [event_ms(step) for step in steps], "megabytes": [peak_megabytes(step) for step in steps]}
+    result = {
+        "eager_ms": [event_ms(step) for step in steps],
+        "megabytes": [peak_megabytes(step) for step in steps],
+    }
     # Beyond 20 ms a graph gains nothing, and would need the memory a second time.
     capture &= result["eager_ms"][0] < 20
     return {"ms": [graph_ms(step) for step in steps] if capture else result["eager_ms"], **result}

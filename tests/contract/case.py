@@ -28,6 +28,8 @@ class Case:
     constant: tuple = ()
     # The coordinates that neighbours are chosen by. They must be finite.
     geometry: tuple = ()
+    # The inputs that are a module's parameters, not arguments that it checks.
+    parameters: tuple = ()
     # The CUDA path that must run, by dtype; "general" for the dtypes that are left out.
     paths: dict = dataclasses.field(default_factory=dict)
     # Whether it also takes the slow tests: derivatives, transforms and compilation. Keep these tiny.
@@ -78,7 +80,11 @@ class Case:
         results = {f"out{i}": out.detach() for i, out in enumerate(outputs)}
         live = [out for out in outputs if out.requires_grad]
         grads = [(grad_form or (lambda x: x))(output_grad(out, i)) for i, out in enumerate(live)]
-        found = torch.autograd.grad(live, [inputs[name] for name in wanted], grads, allow_unused=True) if live else ()
+        found = (
+            torch.autograd.grad(live, [inputs[name] for name in wanted], grads, allow_unused=True)
+            if live
+            else ()
+        )
         for name, grad in zip(wanted, found or [None] * len(wanted), strict=True):
             results[f"grad_{name}"] = torch.zeros_like(inputs[name]) if grad is None else grad
         return results

@@ -36,7 +36,9 @@ def assert_as_good(actual, expected, rival, name="", fill=None, eps=None):
     largest = magnitude(expected, fill)
     ulp = (eps or torch.finfo(actual.dtype).eps) * 2.0 ** math.floor(math.log2(largest)) if largest else 0.0
     error, rival_error = (magnitude((x.double() - expected)[finite]) for x in (actual, rival))
-    assert error <= 2 * rival_error + ulp, f"{name}: error {error:.3g}, against the reference's {rival_error:.3g}"
+    assert error <= 2 * rival_error + ulp, (
+        f"{name}: error {error:.3g}, against the reference's {rival_error:.3g}"
+    )
 
 
 def assert_correct(case, inputs, actual, **keywords):

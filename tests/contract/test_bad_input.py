@@ -23,8 +23,10 @@ def test_error_names_the_argument(family, bad, device):
 @thorough_cases
 def test_wrong_kind_of_tensor(case, device):
     inputs = case.make(device)
-    for name, x in inputs.items():
-        wrong = ["text", x.to(torch.complex64)] + ([x.to("meta")] if len(inputs) > 1 else [])
+    for name in sorted(set(inputs) - set(case.parameters)):
+        wrong = ["text", inputs[name].to(torch.complex64)]
+        if len(inputs) > 1 and name != "lengths":  # which may be on any device
+            wrong.append(inputs[name].to("meta"))
         for value in wrong:
             with pytest.raises((TypeError, ValueError), match=name.rstrip("0123456789")):
                 case.call({**inputs, name: value})

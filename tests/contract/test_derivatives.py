@@ -14,7 +14,9 @@ def floats(call):
 
 
 def loss_of(call):
-    return lambda *args: sum((out.sin() * output_grad(out, i)).sum() for i, out in enumerate(floats(call)(*args)))
+    return lambda *args: sum(
+        (out.sin() * output_grad(out, i)).sum() for i, out in enumerate(floats(call)(*args))
+    )
 
 
 def leaves(args):
@@ -24,7 +26,9 @@ def leaves(args):
 @smooth_cases
 def test_gradcheck(case, device):
     call, args = case.positional(case.make(device, torch.float64))
-    assert torch.autograd.gradcheck(floats(call), leaves(args), fast_mode=True, check_forward_ad=True, nondet_tol=1e-12)
+    assert torch.autograd.gradcheck(
+        floats(call), leaves(args), fast_mode=True, check_forward_ad=True, nondet_tol=1e-12
+    )
 
 
 @smooth_cases
@@ -67,14 +71,22 @@ def vmap_each(call, args, others):
     """Maps one argument at a time, with per-sample gradients for all of them."""
     results = []
     for i in range(len(args)):
-        results += vmap(lambda x, i=i: grad(call, (*args[:i], x, *args[i + 1 :]), others), args[i : i + 1], others[i : i + 1])
+        results += vmap(
+            lambda x, i=i: grad(call, (*args[:i], x, *args[i + 1 :]), others),
+            args[i : i + 1],
+            others[i : i + 1],
+        )
     return results
 
 
-@pytest.mark.parametrize("transform", [grad, jvp, jvp_of_jvp, jvp_of_grad, grad_of_grad, vmap, vmap_of_grad, vmap_each])
+@pytest.mark.parametrize(
+    "transform", [grad, jvp, jvp_of_jvp, jvp_of_grad, grad_of_grad, vmap, vmap_of_grad, vmap_each]
+)
 @smooth_cases
 def test_transforms(case, device, transform):
     inputs = case.make(device, torch.float64)
     others = case.positional(case.make(device, torch.float64, seed=1))[1]
-    actual, expected = (transform(*case.positional(inputs, f), others) for f in (case.function, case.reference))
+    actual, expected = (
+        transform(*case.positional(inputs, f), others) for f in (case.function, case.reference)
+    )
     assert_all_close(actual, expected, case.fill)

@@ -62,7 +62,9 @@ def test_layouts(case, device, dtype, form):
 @thorough_cases
 def test_gradient_of_a_sum(case, device):
     inputs = case.make(device)
-    actual, clean = (case.run(inputs, grad_form=form) for form in (one_number, lambda x: one_number(x).clone()))
+    actual, clean = (
+        case.run(inputs, grad_form=form) for form in (one_number, lambda x: one_number(x).clone())
+    )
     torch.testing.assert_close(actual, clean)
 
 
@@ -75,7 +77,9 @@ def test_integers_of_other_types(case, device, convert):
         return convert(value) if type(value) is int else value
 
     inputs = case.make(device)
-    assert_correct(case, inputs, case.run(inputs, **{name: other(value) for name, value in case.options.items()}))
+    assert_correct(
+        case, inputs, case.run(inputs, **{name: other(value) for name, value in case.options.items()})
+    )
 
 
 @for_cases(lambda case: any(x.dtype == torch.int64 for x in case.make("cpu").values()))
@@ -119,9 +123,14 @@ def assert_copies_agree(case, device, dtype, copies):
     alone = case.run(inputs, wanted=wanted, grad_form=lambda grad: grads.append(grad) or grad)
     outputs = case.call(many)
     grads = [grad.repeat(copies, *[1] * (grad.dim() - 1)) for grad in grads]
-    results = [*outputs, *torch.autograd.grad(outputs, [many[name] for name in wanted], grads, materialize_grads=True)]
+    results = [
+        *outputs,
+        *torch.autograd.grad(outputs, [many[name] for name in wanted], grads, materialize_grads=True),
+    ]
     for end in (0, -1):
-        copy = {name: x.detach().unflatten(0, (copies, -1))[end] for name, x in zip(alone, results, strict=True)}
+        copy = {
+            name: x.detach().unflatten(0, (copies, -1))[end] for name, x in zip(alone, results, strict=True)
+        }
         assert_correct(case, inputs, copy, wanted=wanted)
 
 

@@ -20,7 +20,9 @@ def _fresh_compiler():
 def test_opcheck(case, device):
     for op, args in record_operators(case, device):
         torch.library.opcheck(op, args, test_utils=("test_schema", "test_faketensor"))
-        args = [x.clone().requires_grad_() if torch.is_tensor(x) and x.is_floating_point() else x for x in args]
+        args = [
+            x.clone().requires_grad_() if torch.is_tensor(x) and x.is_floating_point() else x for x in args
+        ]
         torch.library.opcheck(op, args, test_utils="test_autograd_registration")
 
 
@@ -52,7 +54,9 @@ def test_export(case, device):
     program = torch.export.export(Model(), (case.make(device),))
     assert "nearops" in str(program.graph)
     module, inputs = program.module(), case.make(device, seed=1)
-    assert_correct(case, inputs, case.run(inputs, lambda **given: module({name: given[name] for name in inputs})))
+    assert_correct(
+        case, inputs, case.run(inputs, lambda **given: module({name: given[name] for name in inputs}))
+    )
 
 
 @thorough_cases
@@ -72,7 +76,11 @@ def test_inference_mode(case, device):
 @smooth_cases
 def test_checkpointing(case, device):
     inputs = case.make(device)
-    assert_correct(case, inputs, case.run(inputs, lambda **given: checkpoint(case.function, use_reentrant=False, **given)))
+    assert_correct(
+        case,
+        inputs,
+        case.run(inputs, lambda **given: checkpoint(case.function, use_reentrant=False, **given)),
+    )
 
 
 @for_dtypes(torch.float16, torch.bfloat16)

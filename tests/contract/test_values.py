@@ -11,13 +11,16 @@ from .case import DTYPES, as_tuple
 from .compare import assert_close, assert_correct
 from .families import FAMILIES, every_case, for_cases, for_dtypes
 
-VECTORS = {family: dict(np.load(Path(__file__).parents[1] / "vectors" / f"{family}.npz")) for family in FAMILIES}
+VECTORS = {
+    family: dict(np.load(Path(__file__).parents[1] / "vectors" / f"{family}.npz")) for family in FAMILIES
+}
 
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("general", [False, True], ids=["tuned", "general"])
 @pytest.mark.parametrize(
-    ("family", "name"), [(family, name) for family, data in VECTORS.items() for name in json.loads(str(data["cases"]))]
+    ("family", "name"),
+    [(family, name) for family, data in VECTORS.items() for name in json.loads(str(data["cases"]))],
 )
 def test_recorded_vectors(family, name, device, general):
     data, package = VECTORS[family], FAMILIES[family].package

@@ -38,7 +38,9 @@ def bilinear(name, size):
         image = (8, 64, 128, 128)
         similar = name == "f_similar"
         inputs = randn(device, torch.float32, image, image if similar else (8, 128, 128, size * size))
-        functions = (functools.partial(getattr(module, name), kH=size, kW=size) for module in (ours, reference))
+        functions = (
+            functools.partial(getattr(module, name), kH=size, kW=size) for module in (ours, reference)
+        )
         peers = with_unfold(unfold_similar if similar else unfold_weighting, size=size)
         return Workload(inputs, *functions, peers, batched=(0, 1))
 
@@ -80,7 +82,9 @@ def flex(inputs, size, block):
         (qy, qx), (ky, kx) = position(query), position(key)
         return ((qy - ky).abs() <= size // 2) & ((qx - kx).abs() <= size // 2)
 
-    mask = torch.compile(create_block_mask)(near, None, None, height * width, height * width, BLOCK_SIZE=block)
+    mask = torch.compile(create_block_mask)(
+        near, None, None, height * width, height * width, BLOCK_SIZE=block
+    )
     tiles = dict.fromkeys(["BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"], 64)
     attend = functools.partial(flex_attention, block_mask=mask, kernel_options=tiles if block == 64 else None)
     y, x = position(torch.arange(height * width, device="cuda"))
@@ -112,9 +116,13 @@ def fused(shape, size, block=None, bias=False, **options):
 
 
 def layer(device):
-    inputs = [x.permute(0, 2, 3, 1).unsqueeze(3) for x in randn(device, torch.float32, *[(8, 64, 128, 128)] * 3)]
+    inputs = [
+        x.permute(0, 2, 3, 1).unsqueeze(3) for x in randn(device, torch.float32, *[(8, 64, 128, 128)] * 3)
+    ]
     inputs[0] /= 8
-    functions = (functools.partial(module.local_attention, kernel_size=11, scale=1.0) for module in (ours, reference))
+    functions = (
+        functools.partial(module.local_attention, kernel_size=11, scale=1.0) for module in (ours, reference)
+    )
     return Workload(inputs, *functions, with_unfold(unfold_attention, size=11, scale=1.0), batched=(0, 1, 2))
 
 

@@ -19,10 +19,23 @@ def bilinear(name, fine, kh, kw, causal=False, coarse=None, paths=TILED, **flags
         ("f_weighting", {"x_ori": coarse or fine, "x_weight": taps}),
     ]:
         functions = getattr(package, function), getattr(reference, function)
-        yield Case(f"{function}-{name}", *functions, inputs, options, tuple(inputs), paths=paths, fill=FILL, **flags)
+        yield Case(
+            f"{function}-{name}", *functions, inputs, options, tuple(inputs), paths=paths, fill=FILL, **flags
+        )
 
 
-def fused(name, query, size, key=None, value_depth=None, bias=None, paths=FUSED, thorough=False, large=False, **options):
+def fused(
+    name,
+    query,
+    size,
+    key=None,
+    value_depth=None,
+    bias=None,
+    paths=FUSED,
+    thorough=False,
+    large=False,
+    **options,
+):
     key = key or query
     inputs = {"query": query, "key": key, "value": (*key[:4], value_depth or key[4])}
     if bias:
@@ -30,7 +43,9 @@ def fused(name, query, size, key=None, value_depth=None, bias=None, paths=FUSED,
     functions = package.local_attention, reference.local_attention
     options = {"kernel_size": size, "return_lse": True, **options}
     batched = ("query", "key", "value")
-    return Case(f"fused-{name}", *functions, inputs, options, batched, paths=paths, thorough=thorough, large=large)
+    return Case(
+        f"fused-{name}", *functions, inputs, options, batched, paths=paths, thorough=thorough, large=large
+    )
 
 
 def merged(name, shape, count, **flags):
@@ -49,7 +64,16 @@ def merged(name, shape, count, **flags):
 CASES = [
     fused("tiny", (2, 4, 5, 2, 3), (3, 2), bias=(3, 2), value_depth=2, thorough=True),
     fused("tiny-shared", (4, 4, 6, 2, 2), 3, key=(2, 2, 3, 1, 2), causal=True, border="zero", thorough=True),
-    fused("tiny-shift", (2, 6, 5, 1, 2), (2, 3), dilation=(2, 1), border="shift", bias=(3, 5), paths=SHIFTED, thorough=True),
+    fused(
+        "tiny-shift",
+        (2, 6, 5, 1, 2),
+        (2, 3),
+        dilation=(2, 1),
+        border="shift",
+        bias=(3, 5),
+        paths=SHIFTED,
+        thorough=True,
+    ),
     fused("plain", (2, 19, 21, 2, 32), 7, large=True),
     fused("odd-heads-bias", (2, 13, 18, 3, 16), (5, 7), bias=(5, 7)),
     fused("wide", (1, 22, 37, 1, 64), 13, bias=(13, 13)),
@@ -57,7 +81,9 @@ CASES = [
     fused("deep", (1, 9, 11, 2, 128), (4, 6), border="zero", bias=(4, 6)),
     fused("too-deep", (1, 5, 6, 1, 136), 3, value_depth=150, paths=FLOAT_ONLY),
     fused("shift", (1, 23, 26, 2, 32), (7, 9), border="shift", paths=SHIFTED),
-    fused("shift-bias", (1, 21, 19, 3, 16), (5, 4), dilation=(2, 1), border="shift", bias=(9, 7), paths=SHIFTED),
+    fused(
+        "shift-bias", (1, 21, 19, 3, 16), (5, 4), dilation=(2, 1), border="shift", bias=(9, 7), paths=SHIFTED
+    ),
     fused("shift-coarse", (1, 18, 20, 1, 16), 5, key=(1, 6, 10, 1, 16), border="shift", paths=SHIFTED),
     fused("dilated", (1, 21, 35, 2, 32), 5, dilation=(2, 3), border="zero"),
     fused("small-map-large-dilation", (2, 3, 7, 2, 16), 3, dilation=5, bias=(3, 3)),
@@ -65,7 +91,15 @@ CASES = [
     fused("causal-bias", (1, 12, 13, 2, 16), (5, 7), causal=True, bias=(5, 7), border="zero"),
     fused("coarse-grouped", (4, 18, 20, 4, 16), 5, key=(2, 6, 10, 2, 16), causal=True),
     fused("grouped-bias", (2, 9, 10, 6, 16), 3, key=(1, 9, 10, 2, 16), bias=(3, 3)),
-    fused("coarse-dilated-bias", (1, 12, 15, 2, 8), 3, key=(1, 6, 5, 2, 8), dilation=2, bias=(3, 3), paths=FLOAT_ONLY),
+    fused(
+        "coarse-dilated-bias",
+        (1, 12, 15, 2, 8),
+        3,
+        key=(1, 6, 5, 2, 8),
+        dilation=2,
+        bias=(3, 3),
+        paths=FLOAT_ONLY,
+    ),
     fused("larger-than-image", (1, 3, 4, 2, 8), (9, 11), scale=0.7),
     fused("negative-scale", (1, 6, 7, 1, 8), 3, scale=-0.4, paths=FLOAT_ONLY),
     *bilinear("tiny", (4, 3, 4, 6), 3, 3, causal=True, coarse=(2, 3, 2, 3), thorough=True),

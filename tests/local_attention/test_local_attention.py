@@ -35,7 +35,9 @@ def test_reference_against_loops(border):
         start = min(max(centre // step - size // 2, 0), len(lattice) - size)
         return [(at, (at - centre) // step + size - 1) for at in lattice[start : start + size]]
 
-    out, lse = reference.local_attention(q, k, v, (kh, kw), dilation=(dh, dw), border=border, bias=bias, return_lse=True)
+    out, lse = reference.local_attention(
+        q, k, v, (kh, kw), dilation=(dh, dw), border=border, bias=bias, return_lse=True
+    )
     for b, y, x, h in itertools.product(*map(range, q.shape[:4])):
         logits, values = [], []
         for (ky, i), (kx, j) in itertools.product(taps(y // 2, kh, dh, 7), taps(x, kw, dw, 4)):
@@ -64,7 +66,16 @@ def test_random_windows(device, dtype, data):
     bias = data.draw(st.sampled_from([None, tuple(2 * k - 1 for k in size) if border == "shift" else size]))
     depth = data.draw(st.sampled_from([5, 16, 32, 64]))
     query = (1, keys[0] * ratio[0], keys[1] * ratio[1], 2, depth)
-    case = fused("random", query, size, (1, *keys, 2, depth), bias=bias, dilation=dilation, border=border, causal=causal)
+    case = fused(
+        "random",
+        query,
+        size,
+        (1, *keys, 2, depth),
+        bias=bias,
+        dilation=dilation,
+        border=border,
+        causal=causal,
+    )
     inputs = case.make(device, dtype)
     assert_correct(case, inputs, case.run(inputs))
 
@@ -109,11 +120,17 @@ def test_merge_equals_one_softmax(device):
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_layers_agree_and_keep_the_layout(device, layout):
-    fast, plain = LocalAttention(3, 8, 5, 3, border="zero").to(device), TorchLocalAttention(3, 8, 5, 3).to(device)
+    fast, plain = (
+        LocalAttention(3, 8, 5, 3, border="zero").to(device),
+        TorchLocalAttention(3, 8, 5, 3).to(device),
+    )
     assert list(fast.state_dict()) == ["conv1.weight", "conv2.weight", "conv3.weight"]
     plain.load_state_dict(fast.state_dict())
     x = torch.randn(2, 3, 7, 9, device=device).contiguous(memory_format=layout)
-    results = [(y := layer(x), *torch.autograd.grad(y.square().sum(), list(layer.parameters()))) for layer in (fast, plain)]
+    results = [
+        (y := layer(x), *torch.autograd.grad(y.square().sum(), list(layer.parameters())))
+        for layer in (fast, plain)
+    ]
     assert_all_close(*results)
     assert results[0][0].is_contiguous(memory_format=layout)
 
@@ -125,7 +142,12 @@ def test_raw_functions(device, later):
     scores = reference.f_similar(q, k, 3, 5, later, fill=-10000 if later else 0)
     w, grad = torch.randn_like(scores, requires_grad=True), torch.randn_like(q)
     sums = reference.f_weighting(k, w, 3, 5, later)
-    expected = [scores, *torch.autograd.grad(scores, [q, k], w), sums, *torch.autograd.grad(sums, [k, w], grad)]
+    expected = [
+        scores,
+        *torch.autograd.grad(scores, [q, k], w),
+        sums,
+        *torch.autograd.grad(sums, [k, w], grad),
+    ]
     mask = (True,) if later else ()
     actual = [
         localAttention.similar_forward(q, k, 3, 5, *mask),
@@ -153,4 +175,7 @@ def test_fused_memory():
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     torch.autograd.grad(local_attention(*leaves, 7), leaves, grad)
-    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before <= 4 * q.nbytes + 8 * q[..., 0].numel() + 1024
+    assert (
+        torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+        <= 4 * q.nbytes + 8 * q[..., 0].numel() + 1024
+    )

@@ -14,7 +14,9 @@ def unfold_relation(query, key, value, pos_weight, kernel_size, groups, stride, 
 
     q = query.unflatten(1, (groups, -1))[..., None, None]
     logits = scale * reference.SIMILARITIES[sim_method](q, windows(key)).sum(2)
-    logits = logits.masked_fill(windows(torch.ones_like(key[:1, :1]), 1)[0] == 0, -100) + pos_weight[:, None, None]
+    logits = (
+        logits.masked_fill(windows(torch.ones_like(key[:1, :1]), 1)[0] == 0, -100) + pos_weight[:, None, None]
+    )
     weights = logits.flatten(4).softmax(4).view_as(logits)
     return (weights[:, :, None] * windows(value)).sum((5, 6)).flatten(1, 2)
 
@@ -24,11 +26,20 @@ def relation(dtype, side, groups, depth, value_depth, method, stride=1):
         shapes = [(64, groups * depth, side // stride, side // stride), (64, groups * depth, side, side)]
         inputs = randn(device, dtype, *shapes, (64, groups * value_depth, side, side), cpu_batch=2)
         inputs.append(torch.randn(groups, 7, 7).to(inputs[0]))
-        options = {"kernel_size": 7, "groups": groups, "stride": stride, "scale": depth**-0.5, "sim_method": method}
+        options = {
+            "kernel_size": 7,
+            "groups": groups,
+            "stride": stride,
+            "scale": depth**-0.5,
+            "sim_method": method,
+        }
         ours, plain, unfold = (
-            functools.partial(f, **options) for f in (local_relation, reference.local_relation, unfold_relation)
+            functools.partial(f, **options)
+            for f in (local_relation, reference.local_relation, unfold_relation)
         )
-        return Workload(inputs, ours, plain, {"unfold": lambda: unfold, "compiled": compiled(unfold)}, (0, 1, 2))
+        return Workload(
+            inputs, ours, plain, {"unfold": lambda: unfold, "compiled": compiled(unfold)}, (0, 1, 2)
+        )
 
     return make
 

@@ -8,7 +8,9 @@ NARROW = dict.fromkeys([torch.float32, torch.float16, torch.bfloat16], "narrow")
 WIDE = {torch.float32: "tiled", torch.float16: "tensor_core", torch.bfloat16: "tensor_core"}
 
 
-def relation(name, image, size, depths, paths, groups=3, batch=2, saliency=0, queries=None, flags=None, **options):
+def relation(
+    name, image, size, depths, paths, groups=3, batch=2, saliency=0, queries=None, flags=None, **options
+):
     """`depths` are a group's key and value channels."""
     stride = options.get("stride", 1)
     queries = queries or [-(-side // stride) for side in image]
@@ -26,7 +28,9 @@ def relation(name, image, size, depths, paths, groups=3, batch=2, saliency=0, qu
 THOROUGH, LARGE = {"thorough": True}, {"large": True}
 
 CASES = [
-    relation("tiny", (4, 5), (3, 2), (1, 2), NARROW, groups=2, sim_method=5, no_define_value=-1.0, flags=THOROUGH),
+    relation(
+        "tiny", (4, 5), (3, 2), (1, 2), NARROW, groups=2, sim_method=5, no_define_value=-1.0, flags=THOROUGH
+    ),
     relation("tiny-wide", (4, 3), (3, 3), (2, 3), WIDE, groups=2, flags=THOROUGH),
     relation("tiny-salient", (5, 4), (2, 3), (2, 1), {}, saliency=2, stride=2, sim_method=4, flags=THOROUGH),
     *(
@@ -35,7 +39,9 @@ CASES = [
         for depth, paths in [(1, NARROW), (3, {})]
     ),
     relation("paper", (21, 37), (7, 7), (1, 8), NARROW, sim_method=5, flags=LARGE),
-    relation("strided", (27, 70), (7, 7), (1, 16), NARROW, batch=1, stride=2, sim_method=5, no_define_value=0.5),
+    relation(
+        "strided", (27, 70), (7, 7), (1, 16), NARROW, batch=1, stride=2, sim_method=5, no_define_value=0.5
+    ),
     relation("stride-3-dilation-2", (20, 23), (5, 4), (1, 8), NARROW, stride=3, dilation=2),
     relation("stride-2-dilation-2", (13, 18), (3, 3), (1, 4), NARROW, stride=2, dilation=2),
     relation("unseen-keys", (17, 35), (2, 2), (1, 8), NARROW, stride=4, queries=(3, 7)),

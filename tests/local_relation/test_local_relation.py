@@ -29,7 +29,9 @@ def test_pos_weight_decides_the_window(device):
     q, k, v = torch.randn(3, 1, 2, 6, 7, device=device)
     tall, square = torch.randn(2, 5, 3, device=device), torch.randn(2, 3, 3, device=device)
     assert torch.equal(local_relation(q, k, v, tall, (3, 5), 2), local_relation(q, k, v, tall, (5, 3), 2))
-    assert torch.equal(local_relation(q, k, v, square, 3, 2), local_relation(q, k, v, square.view(1, 2, 9), 3, 2))
+    assert torch.equal(
+        local_relation(q, k, v, square, 3, 2), local_relation(q, k, v, square.view(1, 2, 9), 3, 2)
+    )
 
 
 def test_layer(device, monkeypatch):

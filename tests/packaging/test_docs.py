@@ -9,7 +9,9 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("packages/*/README.md"))]
-SAMPLES = {str(page.relative_to(ROOT)): re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
+SAMPLES = {
+    str(page.relative_to(ROOT)): re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES
+}
 
 
 @pytest.mark.parametrize("page", [page for page, blocks in SAMPLES.items() if blocks])
@@ -21,7 +23,9 @@ def test_samples(page):
 
 
 def numbers(example, pattern, folder, *args):
-    output = subprocess.check_output([sys.executable, ROOT / "docs" / "examples" / example, *args], cwd=folder, text=True)
+    output = subprocess.check_output(
+        [sys.executable, ROOT / "docs" / "examples" / example, *args], cwd=folder, text=True
+    )
     return map(float, re.search(pattern, output).groups())
 
 
@@ -38,3 +42,10 @@ def test_lrnet_digits(tmp_path):
 def test_point_cloud(tmp_path):
     before, after = numbers("point_cloud.py", r"error: ([\d.]+) before, ([\d.]+)", tmp_path)
     assert after < before / 2 and (tmp_path / "point_cloud.png").exists()
+
+
+def test_episode_memory(tmp_path):
+    ours, loop = numbers(
+        "episode_memory.py", r"last loss: ([\d.]+) and ([\d.]+)", tmp_path, "--updates", "30"
+    )
+    assert ours < 1.5 and ours == pytest.approx(loop, rel=0.05)

@@ -20,7 +20,9 @@ def sample(xyz, offset, every):
 def rooms(device):
     """Two rooms, or one on the CPU."""
     clouds = [room(70000, seed) for seed in range(1 if device == "cpu" else 2)]
-    return torch.cat(clouds).to(device), torch.tensor([len(cloud) for cloud in clouds], device=device).cumsum(0)
+    return torch.cat(clouds).to(device), torch.tensor([len(cloud) for cloud in clouds], device=device).cumsum(
+        0
+    )
 
 
 @functools.cache
@@ -31,10 +33,17 @@ def stage(device, number):
         index, offset = sample(xyz, offset, 4)
         xyz = xyz[index]
     batch = torch.bucketize(torch.arange(len(xyz), device=device), offset, right=True)
-    own, other, rel = stratified_edges(xyz, batch, sample(xyz, offset, 8)[0], 0.16 * 2**number, 0.01 * 2**number)
+    own, other, rel = stratified_edges(
+        xyz, batch, sample(xyz, offset, 8)[0], 0.16 * 2**number, 0.01 * 2**number
+    )
     edges, heads = Edges(own.int(), other.int(), len(xyz), len(xyz)), 3 * 2**number
     features = list(torch.randn(3, len(xyz), heads, 16, device=device))
-    return types.SimpleNamespace(edges=edges, rel=rel, features=features, tables=list(torch.randn(3, 64, heads, 16, 3, device=device) / 8))
+    return types.SimpleNamespace(
+        edges=edges,
+        rel=rel,
+        features=features,
+        tables=list(torch.randn(3, 64, heads, 16, 3, device=device) / 8),
+    )
 
 
 def workload(inputs, ours, plain, **options):
@@ -47,7 +56,10 @@ def step(number):
         edges, (q, k, _) = given.edges, given.features
         options = {"index0": edges.query_index, "index1": edges.key_index}
         options |= {"num_queries": len(q)} if number == 2 else {}
-        name, first = f"attention_step{number}", q if number == 1 else torch.rand(len(edges), 3, device=device)
+        name, first = (
+            f"attention_step{number}",
+            q if number == 1 else torch.rand(len(edges), 3, device=device),
+        )
         ours = functools.partial(getattr(points, name), **options, check=False)
         return workload([first, k], ours, functools.partial(ORIGINALS[name], **options))
 
@@ -69,9 +81,13 @@ def block(number, tables=True, by_steps=False):
         def steps(q, k, v, query_table, key_table, value_table):
             q, offsets, other = q / 4, edges.offsets, edges.key_index
             logits = points.attention_step1_v2(q, k, other, offsets, 0, check=False)
-            logits = logits + points.dot_prod_with_idx_v3(q, offsets, 0, k, other, query_table, key_table, rel, check=False)
+            logits = logits + points.dot_prod_with_idx_v3(
+                q, offsets, 0, k, other, query_table, key_table, rel, check=False
+            )
             weights = points.edge_softmax(logits, Edges.from_offsets(offsets, other, len(k), check=False))
-            return points.attention_step2_with_rel_pos_value_v2(weights, v, offsets, 0, other, value_table, rel, check=False)
+            return points.attention_step2_with_rel_pos_value_v2(
+                weights, v, offsets, 0, other, value_table, rel, check=False
+            )
 
         ours = steps if by_steps else fused(points.edge_attention, check=False)
         return workload(given.features + given.tables * tables, ours, fused(reference.edge_attention))
@@ -93,7 +109,12 @@ def fpsample_peer(offset, count):
 
     def run(xyz):
         clouds = xyz.tensor_split(offset[:-1])
-        return [fpsample.bucket_fps_kdline_sampling(cloud.numpy(), count, h=9 if len(cloud) > 9999 else 5, start_idx=0) for cloud in clouds]
+        return [
+            fpsample.bucket_fps_kdline_sampling(
+                cloud.numpy(), count, h=9 if len(cloud) > 9999 else 5, start_idx=0
+            )
+            for cloud in clouds
+        ]
 
     return run
 
@@ -101,11 +122,24 @@ def fpsample_peer(offset, count):
 def sampling(count, small=False):
     def make(device):
         clouds = 32 if device == "cuda" else 2
-        xyz, offset = (torch.rand(2048 * clouds, 3), 2048 * torch.arange(1, clouds + 1)) if small else rooms(device)
-        options = {"offset": offset.to(device), "new_offset": count * torch.arange(1, len(offset) + 1, device=device)}
-        ours = functools.partial(points.farthest_point_sample, **options, num_samples=count * len(offset), check=False)
+        xyz, offset = (
+            (torch.rand(2048 * clouds, 3), 2048 * torch.arange(1, clouds + 1)) if small else rooms(device)
+        )
+        options = {
+            "offset": offset.to(device),
+            "new_offset": count * torch.arange(1, len(offset) + 1, device=device),
+        }
+        ours = functools.partial(
+            points.farthest_point_sample, **options, num_samples=count * len(offset), check=False
+        )
         peers = {"fpsample": lambda: fpsample_peer(offset, count)} if device == "cpu" else {}
-        return Workload([xyz.to(device)], ours, functools.partial(reference.farthest_point_sample, **options), peers, time_plain=False)
+        return Workload(
+            [xyz.to(device)],
+            ours,
+            functools.partial(reference.farthest_point_sample, **options),
+            peers,
+            time_plain=False,
+        )
 
     return make
 
@@ -128,7 +162,9 @@ def search(every):
         def plain(xyz, query):
             return reference.knn(xyz, query[checked], 16, offset, -(-query_offset // 250))
 
-        return Workload([xyz, xyz[index]], ours, plain, {"SciPy": scipy_peer} if device == "cpu" else {}, time_plain=False)
+        return Workload(
+            [xyz, xyz[index]], ours, plain, {"SciPy": scipy_peer} if device == "cpu" else {}, time_plain=False
+        )
 
     return make
 

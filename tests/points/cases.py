@@ -44,7 +44,9 @@ def step2(attn, v, index0, index1, table=None, rel_idx=None, num_queries=None):
 
 ORIGINALS = {
     "attention_step1": lambda q, k, index0, index1: (q[index0] * k[index1]).sum(-1),
-    "attention_step1_v2": lambda q, k, index1, index0_offsets: (q[owners(index0_offsets)] * k[index1]).sum(-1),
+    "attention_step1_v2": lambda q, k, index1, index0_offsets: (q[owners(index0_offsets)] * k[index1]).sum(
+        -1
+    ),
     "attention_step2": step2,
     "dot_prod_with_idx": table_dot,
     "dot_prod_with_idx_v2": lambda q, index_q, k, index_k, table_q, table_k, rel_idx: (
@@ -63,11 +65,18 @@ ORIGINALS = {
 def over_edges(name, queries, keys, heads, depth, own, length=5, thorough=(), originals=True):
     """Every operator over edges, on one graph. Those named in `thorough` take the slow tests."""
     count = len(own)
-    q, k, scalars, table = (queries, heads, depth), (keys, heads, depth), (count, heads), (length, heads, depth, 3)
+    q, k, scalars, table = (
+        (queries, heads, depth),
+        (keys, heads, depth),
+        (count, heads),
+        (length, heads, depth, 3),
+    )
     other, rel = randint(keys, count), randint(length, count, 3)
     offsets = torch.searchsorted(own.sort()[0], torch.arange(queries + 1))
     pairs, by_index = {"query_index": own, "key_index": other}, {"index0": own, "index1": other}
-    tables = {key: torch.randn(table, generator=RANDOM) / 4 for key in ("query_table", "key_table", "value_table")}
+    tables = {
+        key: torch.randn(table, generator=RANDOM) / 4 for key in ("query_table", "key_table", "value_table")
+    }
     both = {"q": q, "k": k, "index_k": other, "table_q": table, "table_k": table, "rel_idx": rel}
     weighted, value_table = {"attn": scalars, "v": k}, {"table": table, "rel_idx": rel}
     attention, sized = {"query": q, "key": k, "value": k, **pairs}, {"num_queries": queries}
@@ -85,7 +94,11 @@ def over_edges(name, queries, keys, heads, depth, own, length=5, thorough=(), or
         ("dot_prod_with_idx_v2", {**both, "index_q": own}, {}),
         ("dot_prod_with_idx_v3", {**both, "index_q_offsets": offsets}, {"n_max": 0}),
         ("attention_step2_with_rel_pos_value", {**weighted, **by_index, **value_table}, sized),
-        ("attention_step2_with_rel_pos_value_v2", {**weighted, "index0_offsets": offsets, "index1": other, **value_table}, {"n_max": 0}),
+        (
+            "attention_step2_with_rel_pos_value_v2",
+            {**weighted, "index0_offsets": offsets, "index1": other, **value_table},
+            {"n_max": 0},
+        ),
     ]:
         base = function.partition("-")[0]
         if base not in ORIGINALS:
@@ -98,18 +111,36 @@ def over_edges(name, queries, keys, heads, depth, own, length=5, thorough=(), or
         on_chip = length < 100 and any("table" in key for key in inputs)
         ran = paths(depth, on_chip, base == "edge_softmax")
         slow = thorough is True or function in thorough
-        yield Case(f"{function}-{name}", *functions, inputs, options, paths=ran, thorough=slow, unchecked=UNCHECKED)
+        yield Case(
+            f"{function}-{name}", *functions, inputs, options, paths=ran, thorough=slow, unchecked=UNCHECKED
+        )
 
 
 def over_neighbors(name, points, count, neighbors, channels, weight_channels, **flags):
     rows, idx, slots = (points, channels), randint(points, count, neighbors), (count, neighbors)
     for function, inputs, plain in [
         ("grouping", {"input": rows}, lambda input, idx: input[idx]),
-        ("subtraction", {"input1": (count, channels), "input2": rows}, lambda input1, input2, idx: input1[:, None] - input2[idx]),
-        ("aggregation", {"input": rows, "position": (*slots, channels), "weight": (*slots, weight_channels)}, reference.aggregation),
+        (
+            "subtraction",
+            {"input1": (count, channels), "input2": rows},
+            lambda input1, input2, idx: input1[:, None] - input2[idx],
+        ),
+        (
+            "aggregation",
+            {"input": rows, "position": (*slots, channels), "weight": (*slots, weight_channels)},
+            reference.aggregation,
+        ),
     ]:
         inputs |= {"idx": idx}
-        yield Case(f"{function}-{name}", getattr(package, function), plain, inputs, paths=paths(channels), unchecked=UNCHECKED, **flags)
+        yield Case(
+            f"{function}-{name}",
+            getattr(package, function),
+            plain,
+            inputs,
+            paths=paths(channels),
+            unchecked=UNCHECKED,
+            **flags,
+        )
 
 
 def grid_points(count):
@@ -131,17 +162,51 @@ def query_and_group(nsample, xyz, new_xyz, feat, idx, offset, new_offset):
 
 
 def between_clouds():
-    clouds = {"xyz": (13, 3), "new_xyz": (7, 3), "feat": (13, 4), "offset": torch.tensor([5, 13]), "new_offset": torch.tensor([4, 7])}
+    clouds = {
+        "xyz": (13, 3),
+        "new_xyz": (7, 3),
+        "feat": (13, 4),
+        "offset": torch.tensor([5, 13]),
+        "new_offset": torch.tensor([4, 7]),
+    }
     flags = {"paths": paths(4), "thorough": True, "unchecked": UNCHECKED, "geometry": ("xyz", "new_xyz")}
-    yield Case("interpolation", package.interpolation, interpolate, clouds, {"k": 3}, constant=("xyz", "new_xyz"), **flags)
-    yield Case("interpolation_v2", package.interpolation_v2, lambda **given: interpolate(**given, smooth=True), clouds, {"k": 3}, **flags)
-    yield Case("queryandgroup", package.queryandgroup, query_and_group, clouds, {"nsample": 3, "idx": None}, **flags)
+    yield Case(
+        "interpolation",
+        package.interpolation,
+        interpolate,
+        clouds,
+        {"k": 3},
+        constant=("xyz", "new_xyz"),
+        **flags,
+    )
+    yield Case(
+        "interpolation_v2",
+        package.interpolation_v2,
+        lambda **given: interpolate(**given, smooth=True),
+        clouds,
+        {"k": 3},
+        **flags,
+    )
+    yield Case(
+        "queryandgroup", package.queryandgroup, query_and_group, clouds, {"nsample": 3, "idx": None}, **flags
+    )
 
 
 def sampling(name, sizes, samples, path, **flags):
-    inputs = {"xyz": grid_points(sum(sizes)), "offset": torch.tensor(sizes).cumsum(0), "new_offset": torch.tensor(samples).cumsum(0)}
+    inputs = {
+        "xyz": grid_points(sum(sizes)),
+        "offset": torch.tensor(sizes).cumsum(0),
+        "new_offset": torch.tensor(samples).cumsum(0),
+    }
     flags |= {"paths": dict.fromkeys(DTYPES, path), "unchecked": {**UNCHECKED, "num_samples": sum(samples)}}
-    return Case(f"sample-{name}", package.farthest_point_sample, reference.farthest_point_sample, inputs, constant=("xyz",), **flags)
+    return Case(
+        f"sample-{name}",
+        package.farthest_point_sample,
+        reference.farthest_point_sample,
+        inputs,
+        constant=("xyz",),
+        **flags,
+    )
 
 
 def search(name, sizes, queries, k, path, **flags):
@@ -154,7 +219,15 @@ def search(name, sizes, queries, k, path, **flags):
 CASES = [
     *over_edges("tiny", 6, 5, 2, 3, torch.tensor([4, 0, 4, 2, 0, 5, 4, 2, 4]), thorough=True),
     *over_edges("sorted", 90, 70, 3, 16, randint(90, 1500).sort()[0], length=24),
-    *over_edges("hub", 40, 300, 2, 24, torch.cat([randint(30, 200), torch.full((2100,), 17)])[torch.randperm(2300, generator=RANDOM)], originals=False),
+    *over_edges(
+        "hub",
+        40,
+        300,
+        2,
+        24,
+        torch.cat([randint(30, 200), torch.full((2100,), 17)])[torch.randperm(2300, generator=RANDOM)],
+        originals=False,
+    ),
     *over_edges("deep", 7, 9, 1, 136, randint(7, 150), length=1000, originals=False),
     *over_neighbors("tiny", 5, 4, 3, 6, 4, thorough=True),
     *over_neighbors("packed", 50, 37, 9, 32, 8),
@@ -168,23 +241,42 @@ CASES = [
 
 ENDS = "offset must hold each cloud's end"
 BAD = [
-    Bad("edge_attention-tables-tiny", {"table_index": torch.full((9, 3), -1)}, IndexError, r"table_index must be in \[0, 5\), got -1"),
+    Bad(
+        "edge_attention-tables-tiny",
+        {"table_index": torch.full((9, 3), -1)},
+        IndexError,
+        r"table_index must be in \[0, 5\), got -1",
+    ),
     Bad("edge_attention-tables-tiny", {"table_index": None}, ValueError, "table_index must be given"),
-    Bad("edge_attention-tables-tiny", {"key_table": torch.ones(4, 2, 3, 3)}, ValueError, "key_table must have shape"),
+    Bad(
+        "edge_attention-tables-tiny",
+        {"key_table": torch.ones(4, 2, 3, 3)},
+        ValueError,
+        "key_table must have shape",
+    ),
     Bad("edge_attention-tables-tiny", {"bias": torch.ones(8, 2)}, ValueError, "bias must have shape"),
     Bad("edge_dot-tiny", {"key_index": torch.full((9,), 5)}, IndexError, r"key_index must be in \[0, 5\)"),
     Bad("edge_dot-tiny", {"key_index": torch.zeros(8).long()}, ValueError, "key_index must have M = 9"),
     Bad("edge_dot-tiny", {"key": torch.ones(6, 2, 3)}, ValueError, "key must have shape"),
     Bad("attention_step1-tiny", {"index0": torch.full((9,), 2**32)}, IndexError, "index0 must be in"),
-    Bad("attention_step1_v2-tiny", {"index0_offsets": torch.arange(7)}, ValueError, "index0_offsets must rise.*9"),
-    Bad("attention_step1_v2-tiny", {"index0_offsets": torch.arange(6)}, ValueError, "index0_offsets must have"),
+    Bad(
+        "attention_step1_v2-tiny",
+        {"index0_offsets": torch.arange(7)},
+        ValueError,
+        "index0_offsets must rise.*9",
+    ),
+    Bad(
+        "attention_step1_v2-tiny", {"index0_offsets": torch.arange(6)}, ValueError, "index0_offsets must have"
+    ),
     Bad("attention_step2-tiny", {"num_queries": 3}, IndexError, r"index0 must be in \[0, 3\)"),
     Bad("dot_prod_with_idx_v3-tiny", {"rel_idx": torch.full((9, 3), -2)}, IndexError, "rel_idx must be in"),
     Bad("grouping-tiny", {"idx": torch.full((4, 3), 5)}, IndexError, "idx must be in"),
     Bad("aggregation-tiny", {"weight": torch.ones(4, 2, 3)}, ValueError, "weight must have shape"),
     Bad("sample-tiny", {"offset": torch.tensor([9, 0, 4, 0])}, ValueError, ENDS + ".*not its count"),
     Bad("sample-tiny", {"offset": torch.tensor([9, 9, 12, 12])}, ValueError, ENDS + ".*up to 13"),
-    Bad("sample-tiny", {"new_offset": torch.tensor([1, 2, 3, 3])}, ValueError, "new_offset asks.*empty cloud"),
+    Bad(
+        "sample-tiny", {"new_offset": torch.tensor([1, 2, 3, 3])}, ValueError, "new_offset asks.*empty cloud"
+    ),
     Bad("sample-tiny", {"xyz": torch.full((13, 3), torch.nan)}, ValueError, "xyz must be finite"),
     Bad("sample-tiny", {"xyz": torch.ones(13, 2)}, ValueError, "xyz must have shape"),
     Bad("knn-tiny", {"query_xyz": torch.full((8, 3), torch.inf)}, ValueError, "query_xyz must be finite"),

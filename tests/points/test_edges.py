@@ -30,7 +30,10 @@ def test_softmax_groups_stay_apart(device, extreme):
     scores[own == 2], expected[own == 2] = extreme, 0 if extreme < 0 else 1 / 40
     assert_close(points.edge_softmax(scores, edges), expected)
     zeros, values = torch.zeros(5, 2, 4, device=device), torch.randn(5, 2, 4, device=device)
-    assert_close(points.edge_attention(zeros, zeros, values, edges, bias=scores), reference.edge_sum(expected, values, edges))
+    assert_close(
+        points.edge_attention(zeros, zeros, values, edges, bias=scores),
+        reference.edge_sum(expected, values, edges),
+    )
 
 
 @pytest.mark.kernels
@@ -79,7 +82,10 @@ def test_edges_pass_into_compiled_and_exported_code(device):
             return points.edge_attention(x, x, x, edges)
 
     x, edges = torch.randn(6, 2, 4, device=device), Edges(*torch.randint(6, (2, 30), device=device), 6, 6)
-    models = torch.compile(Model(), fullgraph=True, backend="aot_eager"), torch.export.export(Model(), (x, edges)).module()
+    models = (
+        torch.compile(Model(), fullgraph=True, backend="aot_eager"),
+        torch.export.export(Model(), (x, edges)).module(),
+    )
     assert_all_close([model(x, edges) for model in models], [reference.edge_attention(x, x, x, edges)] * 2)
 
 

@@ -22,8 +22,18 @@ CALLS = {
     "dot_prod_with_idx": ("dot_prod_with_idx{}", 4, "0123", "g0123|02"),
     "dot_prod_with_idx_v2": ("dot_prod_with_idx{}_v2", 6, "0123456--", "g0123456--|0245"),
     "dot_prod_with_idx_v3": ("dot_prod_with_idx{}_v3", 5, "0134567", "g0134567|0356"),
-    "attention_step2_with_rel_pos_value": ("attention_step2_with_rel_pos_value{}", 4, "012345", "g230145|014"),
-    "attention_step2_with_rel_pos_value_v2": ("attention_step2_with_rel_pos_value{}_v2", 5, "012456", "g240156|015"),
+    "attention_step2_with_rel_pos_value": (
+        "attention_step2_with_rel_pos_value{}",
+        4,
+        "012345",
+        "g230145|014",
+    ),
+    "attention_step2_with_rel_pos_value_v2": (
+        "attention_step2_with_rel_pos_value{}_v2",
+        5,
+        "012456",
+        "g240156|015",
+    ),
 }
 
 
@@ -35,7 +45,10 @@ def loader(case, device):
 def test_forward_and_backward(device, case):
     (name, sizes, forward, backward), load = CALLS[case], loader(case, device)
     backward, grads = backward.split("|")
-    for direction, codes, results in [("forward", forward, ["out0"]), ("backward", backward, [f"grad{i}" for i in grads])]:
+    for direction, codes, results in [
+        ("forward", forward, ["out0"]),
+        ("backward", backward, [f"grad{i}" for i in grads]),
+    ]:
         args = [None if code == "-" else load("grad_out0" if code == "g" else f"arg{code}") for code in codes]
         targets = [torch.full_like(load(result), 7).mT.contiguous().mT for result in results]
         getattr(raw, name.format(f"_{direction}_cuda"))(*[0] * sizes, *args, *targets)
@@ -56,7 +69,11 @@ def test_sampling_search_and_interpolation(device):
     torch.testing.assert_close(squared.sqrt(), load("out1"))
 
     feat, weight = torch.randn(100, 4, device=device, requires_grad=True), torch.rand_like(squared)
-    expected, out, grad = (feat[index] * weight[..., None]).sum(1), feat.new_zeros(25, 4), torch.zeros_like(feat)
+    expected, out, grad = (
+        (feat[index] * weight[..., None]).sum(1),
+        feat.new_zeros(25, 4),
+        torch.zeros_like(feat),
+    )
     raw.interpolation_forward_cuda(0, 0, 0, feat, index, weight, out)
     raw.interpolation_backward_cuda(0, 0, 0, out, index, weight, grad)
     assert_close(out, expected)

@@ -46,13 +46,23 @@ def test_exact_on_awkward_clouds(device, kind):
         assert_all_close(points.knn(*arguments), reference.knn(*arguments))
 
 
-@given(sizes=st.lists(st.tuples(st.integers(0, 90), st.integers(0, 40)), min_size=1, max_size=4), k=st.integers(1, 40))
+@given(
+    sizes=st.lists(st.tuples(st.integers(0, 90), st.integers(0, 40)), min_size=1, max_size=4),
+    k=st.integers(1, 40),
+)
 def test_random_batches(device, sizes, k):
     offset, query_offset = (ends(*column, device=device) for column in zip(*sizes, strict=True))
-    xyz, query = (torch.randint(4, (int(last[-1]), 3), device=device).float() for last in (offset, query_offset))
-    assert_all_close(points.knn(xyz, query, k, offset, query_offset), reference.knn(xyz, query, k, offset, query_offset))
+    xyz, query = (
+        torch.randint(4, (int(last[-1]), 3), device=device).float() for last in (offset, query_offset)
+    )
+    assert_all_close(
+        points.knn(xyz, query, k, offset, query_offset), reference.knn(xyz, query, k, offset, query_offset)
+    )
     samples = ends(*(wanted if size else 0 for size, wanted in sizes), device=device)
-    assert torch.equal(points.farthest_point_sample(xyz, offset, samples), reference.farthest_point_sample(xyz, offset, samples))
+    assert torch.equal(
+        points.farthest_point_sample(xyz, offset, samples),
+        reference.farthest_point_sample(xyz, offset, samples),
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS[1:])
@@ -64,7 +74,9 @@ def test_search_does_not_become_quadratic(device, kind):
 
     count = 1_400_000 if device == "cuda" else 150_000
     even, awkward = (awkward_cloud(name, count).to(device) for name in ("uniform", kind))
-    assert min(seconds(awkward) for _ in range(2)) < 20 * seconds(even)  # a quadratic one takes 100 times as long
+    assert min(seconds(awkward) for _ in range(2)) < 20 * seconds(
+        even
+    )  # a quadratic one takes 100 times as long
 
 
 @pytest.mark.cuda

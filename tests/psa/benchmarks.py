@@ -29,7 +29,9 @@ def plain_softmax(masks, psa_type):
 def mask(name, batch, side, psa_type):
     def make(device):
         inputs = randn(device, torch.float32, (batch, (2 * side - 1) ** 2, side, side), cpu_batch=2)
-        plain = functools.partial(plain_softmax if name == "psa_softmax" else reference.psa_mask, psa_type=psa_type)
+        plain = functools.partial(
+            plain_softmax if name == "psa_softmax" else reference.psa_mask, psa_type=psa_type
+        )
         peers = {"compiled": compiled(plain)} | ({"copy": lambda: Copy.apply} if device == "cpu" else {})
         return Workload(inputs, functools.partial(getattr(ours, name), psa_type=psa_type), plain, peers, (0,))
 
@@ -37,7 +39,14 @@ def mask(name, batch, side, psa_type):
 
 
 ROWS = [
-    Row(f"{row}-{kind}", f"{name}, {kind}, float32, batch {batch}, {side}x{side}", mask(name, batch, side, kind), target, floor, {"original": original})
+    Row(
+        f"{row}-{kind}",
+        f"{name}, {kind}, float32, batch {batch}, {side}x{side}",
+        mask(name, batch, side, kind),
+        target,
+        floor,
+        {"original": original},
+    )
     for row, name, batch, side, target, floor, originals in [
         ("S1a", "psa_mask", 16, 30, (0.06, 0.18), 0.035, [(0.437, 1.22), (0.803, 1.62)]),
         ("S1b", "psa_softmax", 16, 30, (0.08, 0.23), 0.035, [(1.54, 2.89), (1.9, 3.28)]),

@@ -11,13 +11,23 @@ def psa(function, name, psa_type, image, mask=None, batch=2, options=None, paths
     area = mask[0] * mask[1] if mask else (2 * image[0] - 1) * (2 * image[1] - 1)
     inputs = {"features": (batch, 3, *image)} if function == "psa_attention" else {}
     inputs["input"] = (batch, area, *image)
-    options = {"psa_type": psa_type, **dict(zip(["mask_H_", "mask_W_"], mask or (), strict=False)), **(options or {})}
+    options = {
+        "psa_type": psa_type,
+        **dict(zip(["mask_H_", "mask_W_"], mask or (), strict=False)),
+        **(options or {}),
+    }
     functions = getattr(package, function), getattr(reference, function)
-    return Case(f"{function}-{name}-{psa_type}", *functions, inputs, options, tuple(inputs), paths=paths, **flags)
+    return Case(
+        f"{function}-{name}-{psa_type}", *functions, inputs, options, tuple(inputs), paths=paths, **flags
+    )
 
 
 def both(name, image, mask=None, **keywords):
-    return [psa(f, name, kind, image, mask, **keywords) for f in ("psa_softmax", "psa_mask") for kind in (0, "distribute")]
+    return [
+        psa(f, name, kind, image, mask, **keywords)
+        for f in ("psa_softmax", "psa_mask")
+        for kind in (0, "distribute")
+    ]
 
 
 CASES = [

@@ -11,7 +11,8 @@ from .cases import psa
 @pytest.mark.parametrize("psa_type", [0, 1])
 @pytest.mark.parametrize("function", ["psa_mask", "psa_softmax"])
 @pytest.mark.parametrize(
-    ("image", "mask"), [((30, 30), 59), ((45, 45), 89), ((32, 32), 66), ((32, 64), 97), ((64, 128), 97), ((1, 2000), 3)]
+    ("image", "mask"),
+    [((30, 30), 59), ((45, 45), 89), ((32, 32), 66), ((32, 64), 97), ((64, 128), 97), ((1, 2000), 3)],
 )
 def test_real_sizes(device, function, psa_type, image, mask):
     case = psa(function, "real", psa_type, image, (mask, mask), batch=1)
@@ -39,7 +40,11 @@ def test_column_of_minus_infinity(device):
 
 def test_module_forms(device):
     x = torch.randn(1, 12, 4, 5, device=device)
-    for module in [PSAMask(1, 3, 4), PSAMask("distribute", (3, 4)), PSAMask(psa_type="distribute", mask_size=[3, 4])]:
+    for module in [
+        PSAMask(1, 3, 4),
+        PSAMask("distribute", (3, 4)),
+        PSAMask(psa_type="distribute", mask_size=[3, 4]),
+    ]:
         assert torch.equal(module(x), psa_mask(x, 1, 3, 4))
     with pytest.raises(ValueError, match="mask_H_ and mask_W_"):
         PSAMask(0, 3)
@@ -60,7 +65,11 @@ def test_block(device, psa_type, compact):
 
     def attend(reduce, attention, kind):
         small = F.interpolate(reduce(x), (4, 5), mode="bilinear", align_corners=True)
-        logits = attention(small).flatten(2) if compact else reference.psa_mask(attention(small), kind, 4, 5).flatten(2)
+        logits = (
+            attention(small).flatten(2)
+            if compact
+            else reference.psa_mask(attention(small), kind, 4, 5).flatten(2)
+        )
         return (small.flatten(2) @ (logits.mT if compact and kind else logits).softmax(1) / 20).view_as(small)
 
     parts = [attend(block.reduce, block.attention, psa_type % 2)]

@@ -39,7 +39,8 @@ torch::Shape taps_shape(const Bilinear& p) {
   return {p.fine.size[kBatch], p.fine.size[kY], p.fine.size[kX], p.window.taps()};
 }
 
-Tensor similar_op(const Tensor& fine, const Tensor& coarse, int64_t kh, int64_t kw, bool causal, double fill) {
+Tensor similar_op(const Tensor& fine, const Tensor& coarse, int64_t kh, int64_t kw, bool causal,
+                  double fill) {
   Bilinear p = make_bilinear(fine, coarse, kh, kw, causal);
   const Tensor taps = fine.new_empty(taps_shape(p));
   p.taps = taps_map(taps);
@@ -57,7 +58,8 @@ Tensor weighting_op(const Tensor& taps, const Tensor& coarse, int64_t kh, int64_
   return fine;
 }
 
-Tensor spread_op(const Tensor& taps, const Tensor& fine, const Tensor& like, int64_t kh, int64_t kw, bool causal) {
+Tensor spread_op(const Tensor& taps, const Tensor& fine, const Tensor& like, int64_t kh, int64_t kw,
+                 bool causal) {
   const Tensor coarse = like.empty_like();
   Bilinear p = make_bilinear(fine, coarse, kh, kw, causal);
   taps.expect("the weights", taps_shape(p), fine.dtype());
@@ -70,12 +72,13 @@ Tensor spread_op(const Tensor& taps, const Tensor& fine, const Tensor& like, int
 Tensor new_map(const Tensor& like, int64_t channels, bool planar, bool wanted = true) {
   if (!wanted) return like.empty_like(false);
   const torch::Shape shape{like.size(0), like.size(1), like.size(2), like.size(3), channels};
-  return planar ? like.new_empty(shape, like.dtype(), {kBatch, kHead, kChannel, kY, kX}) : like.new_empty(shape);
+  return planar ? like.new_empty(shape, like.dtype(), {kBatch, kHead, kChannel, kY, kX})
+                : like.new_empty(shape);
 }
 
-WindowAttention make_attention(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& bias,
-                               int64_t kh, int64_t kw, int64_t dh, int64_t dw, bool causal, int64_t border,
-                               double scale) {
+WindowAttention make_attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                               const Tensor& bias, int64_t kh, int64_t kw, int64_t dh, int64_t dw,
+                               bool causal, int64_t border, double scale) {
   const DType dtype = query.floating("query");
   key.expect("key", {-1, -1, -1, -1, query.size(4)}, dtype);
   value.expect("value", {key.size(0), key.size(1), key.size(2), key.size(3), -1}, dtype);
@@ -94,12 +97,13 @@ WindowAttention make_attention(const Tensor& query, const Tensor& key, const Ten
 }
 
 std::array<Tensor, 2> attention_op(const Tensor& query, const Tensor& key, const Tensor& value,
-                                   const OptionalTensor& any_bias, int64_t kh, int64_t kw, int64_t dh, int64_t dw,
-                                   bool causal, int64_t border, double scale, bool planar) {
+                                   const OptionalTensor& any_bias, int64_t kh, int64_t kw, int64_t dh,
+                                   int64_t dw, bool causal, int64_t border, double scale, bool planar) {
   const Tensor bias = any_bias.contiguous();
   WindowAttention p = make_attention(query, key, value, bias, kh, kw, dh, dw, causal, border, scale);
   const Tensor out = new_map(query, value.size(4), planar);
-  const Tensor lse = query.new_empty(torch::Shape(p.query.size, p.query.size + 4), accumulator(query.dtype()));
+  const Tensor lse =
+      query.new_empty(torch::Shape(p.query.size, p.query.size + 4), accumulator(query.dtype()));
   p.out = out.view<5>();
   p.lse = lse.data();
   if (p.rows()) on_device_of(query, [&](auto& device) { attention(device, p); });
@@ -109,9 +113,10 @@ std::array<Tensor, 2> attention_op(const Tensor& query, const Tensor& key, const
 std::array<Tensor, 4> attention_backward_op(const Tensor& grad_out, const OptionalTensor& any_grad_lse,
                                             const Tensor& query, const Tensor& key, const Tensor& value,
                                             const OptionalTensor& any_bias, const Tensor& out,
-                                            const Tensor& any_lse, int64_t kh, int64_t kw, int64_t dh, int64_t dw,
-                                            bool causal, int64_t border, double scale, bool planar,
-                                            bool need_query, bool need_key, bool need_value, bool need_bias) {
+                                            const Tensor& any_lse, int64_t kh, int64_t kw, int64_t dh,
+                                            int64_t dw, bool causal, int64_t border, double scale,
+                                            bool planar, bool need_query, bool need_key, bool need_value,
+                                            bool need_bias) {
   const Tensor bias = any_bias.contiguous(), lse = any_lse.contiguous(), grad_lse = any_grad_lse.contiguous();
   WindowAttention p = make_attention(query, key, value, bias, kh, kw, dh, dw, causal, border, scale);
   torch::Shape shape(p.query.size, p.query.size + 4);
@@ -124,16 +129,12 @@ std::array<Tensor, 4> attention_backward_op(const Tensor& grad_out, const Option
   p.lse = lse.data();
 
   need_bias &= bool(bias);
-  const std::array grads{new_map(query, query.size(4), planar, need_query),
-                         new_map(key, key.size(4), planar, need_key),
-                         new_map(value, value.size(4), planar, need_value),
-                         (need_bias ? bias : query).empty_like(need_bias)};
-  const WindowAttentionGrads g{grad_out.view<5>(),
-                               grad_lse.data(),
-                               grads[0].result_view<5>(),
-                               grads[1].result_view<5>(),
-                               grads[2].result_view<5>(),
-                               grads[3].data()};
+  const std::array grads{
+      new_map(query, query.size(4), planar, need_query), new_map(key, key.size(4), planar, need_key),
+      new_map(value, value.size(4), planar, need_value), (need_bias ? bias : query).empty_like(need_bias)};
+  const WindowAttentionGrads g{grad_out.view<5>(),        grad_lse.data(),
+                               grads[0].result_view<5>(), grads[1].result_view<5>(),
+                               grads[2].result_view<5>(), grads[3].data()};
   if (p.rows()) {
     on_device_of(query, [&](auto& device) { attention_backward(device, p, g); });
   } else {
@@ -153,7 +154,10 @@ struct MergeInputs {
       part[i].expect("each output", shape, part[0].floating("each output"));
       lse[i].expect("each lse", lse[0].shape(), accumulator(part[0].dtype()));
     }
-    return {lse[0].numel(), shape.back(), part[0].dtype(), {part[0].data(), part[1].data()},
+    return {lse[0].numel(),
+            shape.back(),
+            part[0].dtype(),
+            {part[0].data(), part[1].data()},
             {lse[0].data(), lse[1].data()}};
   }
 };
@@ -169,8 +173,9 @@ std::array<Tensor, 2> merge_op(const Tensor& a, const Tensor& b, const Tensor& l
 }
 
 std::array<Tensor, 4> merge_backward_op(const Tensor& any_grad_out, const OptionalTensor& any_grad_lse,
-                                        const Tensor& a, const Tensor& b, const Tensor& lse_a, const Tensor& lse_b,
-                                        bool need_a, bool need_b, bool need_lse_a, bool need_lse_b) {
+                                        const Tensor& a, const Tensor& b, const Tensor& lse_a,
+                                        const Tensor& lse_b, bool need_a, bool need_b, bool need_lse_a,
+                                        bool need_lse_b) {
   const MergeInputs inputs{{a.contiguous(), b.contiguous()}, {lse_a.contiguous(), lse_b.contiguous()}};
   const Merge p = inputs.problem();
   const Tensor grad_out = any_grad_out.contiguous(), grad_lse = any_grad_lse.contiguous();
@@ -178,7 +183,9 @@ std::array<Tensor, 4> merge_backward_op(const Tensor& any_grad_out, const Option
   grad_lse.expect("grad_lse", lse_a.shape(), lse_a.dtype());
   const std::array grads{a.empty_like(need_a), b.empty_like(need_b), lse_a.empty_like(need_lse_a),
                          lse_b.empty_like(need_lse_b)};
-  const MergeGrads g{grad_out.data(), grad_lse.data(), {grads[0].data(), grads[1].data()},
+  const MergeGrads g{grad_out.data(),
+                     grad_lse.data(),
+                     {grads[0].data(), grads[1].data()},
                      {grads[2].data(), grads[3].data()}};
   on_device_of(a, [&](auto& device) { merge_backward(device, p, g); });
   return grads;

@@ -47,7 +47,8 @@ struct Shares {
 
   // Stores the gradients of the parts' lse, given grad_out . (part[0] - part[1]).
   NEAROPS_HD void store_grads(const MergeGrads& g, int64_t row, A contrast) const {
-    const A incoming = g.lse ? static_cast<const A*>(g.lse)[row] : 0, moved = weight[0] * weight[1] * contrast;
+    const A incoming = g.lse ? static_cast<const A*>(g.lse)[row] : 0,
+            moved = weight[0] * weight[1] * contrast;
     if (g.part_lse[0]) static_cast<A*>(g.part_lse[0])[row] = weight[0] * incoming + moved;
     if (g.part_lse[1]) static_cast<A*>(g.part_lse[1])[row] = weight[1] * incoming - moved;
   }

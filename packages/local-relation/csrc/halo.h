@@ -25,7 +25,9 @@ struct Halo {
   }
 
   // A tap of a query is at of_query() + of_tap().
-  NEAROPS_HD int64_t of_query(const Relation& p, int y, int x) const { return y * p.y.stride.value * pitch + x; }
+  NEAROPS_HD int64_t of_query(const Relation& p, int y, int x) const {
+    return y * p.y.stride.value * pitch + x;
+  }
   NEAROPS_HD int64_t of_tap(const Relation& p, int i, int j) const {
     return slot(p, i * p.y.dilation, j * p.x.dilation);
   }

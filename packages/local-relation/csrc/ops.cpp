@@ -47,8 +47,8 @@ std::array<Tensor, 2> relation_op(const Tensor& query, const Tensor& key, const 
                                   int64_t stride_x, int64_t dilation_y, int64_t dilation_x, double scale,
                                   double pad_logit, int64_t method) {
   const Tensor prior = any_prior.contiguous();
-  Relation p = make_relation(query, key, value, prior, saliency, stride_y, stride_x, dilation_y, dilation_x, scale,
-                             pad_logit, method);
+  Relation p = make_relation(query, key, value, prior, saliency, stride_y, stride_x, dilation_y, dilation_x,
+                             scale, pad_logit, method);
   const Tensor out = query.new_empty(query_shape(query, value.size(1)));
   // Wide groups run on the kernels of window attention, which keep lse channels last.
   const torch::Shape shape = query_shape(query, p.groups());
@@ -62,14 +62,14 @@ std::array<Tensor, 2> relation_op(const Tensor& query, const Tensor& key, const 
 
 std::array<Tensor, 5> relation_backward_op(const Tensor& grad_out, const Tensor& query, const Tensor& key,
                                            const Tensor& value, const Tensor& any_prior,
-                                           const OptionalTensor& saliency, const Tensor& out, const Tensor& lse,
-                                           int64_t stride_y, int64_t stride_x, int64_t dilation_y,
-                                           int64_t dilation_x, double scale, double pad_logit, int64_t method,
-                                           bool need_query, bool need_key, bool need_value, bool need_prior,
-                                           bool need_saliency) {
+                                           const OptionalTensor& saliency, const Tensor& out,
+                                           const Tensor& lse, int64_t stride_y, int64_t stride_x,
+                                           int64_t dilation_y, int64_t dilation_x, double scale,
+                                           double pad_logit, int64_t method, bool need_query, bool need_key,
+                                           bool need_value, bool need_prior, bool need_saliency) {
   const Tensor prior = any_prior.contiguous();
-  Relation p = make_relation(query, key, value, prior, saliency, stride_y, stride_x, dilation_y, dilation_x, scale,
-                             pad_logit, method);
+  Relation p = make_relation(query, key, value, prior, saliency, stride_y, stride_x, dilation_y, dilation_x,
+                             scale, pad_logit, method);
   out.expect("out", query_shape(query, value.size(1)), query.dtype());
   grad_out.expect("grad_out", out.shape(), query.dtype());
   lse.expect("lse", query_shape(query, p.groups()), prior.dtype());

@@ -40,17 +40,21 @@ struct StridedAxis {
   }
 
  private:
-  NEAROPS_HD int floor_divide(int n) const { return n >= 0 ? n / stride : -((stride.value - 1 - n) / stride); }
+  NEAROPS_HD int floor_divide(int n) const {
+    return n >= 0 ? n / stride : -((stride.value - 1 - n) / stride);
+  }
 };
 
 inline StridedAxis make_axis(int64_t queries, int64_t keys, int64_t size, int64_t stride, int64_t dilation) {
   constexpr int64_t kMost = 1 << 29;
   require(size >= 1 && size < 1 << 14, "kernel_size must be in [1, 16383], got ", size);
-  require(dilation >= 1 && dilation <= kMost / size, "dilation must be in [1, ", kMost / size, "], got ", dilation);
+  require(dilation >= 1 && dilation <= kMost / size, "dilation must be in [1, ", kMost / size, "], got ",
+          dilation);
   require(stride >= 1 && stride <= kMost / greater(queries, 1) && keys <= kMost,
           "stride times the query's side, and the key's side, must be in [1, ", kMost, "]");
   const int64_t common = std::gcd(stride, dilation);
-  return {int(queries), int(keys), int(size), stride, int(dilation), int(stride / common), int(dilation / common)};
+  return {int(queries),          int(keys), int(size), stride, int(dilation), int(stride / common),
+          int(dilation / common)};
 }
 
 // A Map's heads are the groups. logit = scale * similarity + depth() * saliency + prior inside the

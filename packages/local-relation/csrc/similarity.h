@@ -59,13 +59,20 @@ NEAROPS_HD Similarity<V> similarity(Method method, V q, V k) {
 template <class F>
 NEAROPS_HD void with_method(Method method, F&& f) {
   switch (method) {
-    case Method::None: return f.template operator()<Method::None>();
-    case Method::Dot: return f.template operator()<Method::Dot>();
-    case Method::Key: return f.template operator()<Method::Key>();
-    case Method::L1: return f.template operator()<Method::L1>();
-    case Method::RelativeL1: return f.template operator()<Method::RelativeL1>();
-    case Method::RelativeL2: return f.template operator()<Method::RelativeL2>();
-    case Method::L2: return f.template operator()<Method::L2>();
+    case Method::None:
+      return f.template operator()<Method::None>();
+    case Method::Dot:
+      return f.template operator()<Method::Dot>();
+    case Method::Key:
+      return f.template operator()<Method::Key>();
+    case Method::L1:
+      return f.template operator()<Method::L1>();
+    case Method::RelativeL1:
+      return f.template operator()<Method::RelativeL1>();
+    case Method::RelativeL2:
+      return f.template operator()<Method::RelativeL2>();
+    case Method::L2:
+      return f.template operator()<Method::L2>();
   }
 }
 

@@ -13,7 +13,8 @@ using torch::Shape;
 using torch::Tensor;
 
 inline int count_of(int64_t count) {
-  require(count >= 0 && count < 0x7fffff00, "the number of points, rows or channels must be below 2^31 - 256, got ", count);
+  require(count >= 0 && count < 0x7fffff00,
+          "the number of points, rows or channels must be below 2^31 - 256, got ", count);
   return int(count);
 }
 

@@ -12,7 +12,9 @@ struct Clouds {
   int points, count;
   Indices ends;  // absent for a single cloud
 
-  NEAROPS_HD int end(int cloud) const { return cloud < 0 ? 0 : ends ? int(clamp(ends[cloud], 0, points)) : points; }
+  NEAROPS_HD int end(int cloud) const {
+    return cloud < 0 ? 0 : ends ? int(clamp(ends[cloud], 0, points)) : points;
+  }
   NEAROPS_HD Span span(int cloud) const { return {end(cloud - 1), end(cloud)}; }
 
   NEAROPS_HD int cloud_of(int point) const {
@@ -29,7 +31,9 @@ template <class A>
 struct Point {
   A x, y, z;
 
-  NEAROPS_HD static Point of(const Clouds& clouds, int index) { return static_cast<const Point*>(clouds.xyz)[index]; }
+  NEAROPS_HD static Point of(const Clouds& clouds, int index) {
+    return static_cast<const Point*>(clouds.xyz)[index];
+  }
   NEAROPS_HD A operator[](int axis) const { return axis == 0 ? x : axis == 1 ? y : z; }
 };
 

@@ -22,9 +22,15 @@ struct GraphArguments : Arguments {
     count_of(graph.width());
   }
 
-  void* own_rows(const Tensor& rows) { return numbers("the query's rows", rows, {graph.own_count, graph.heads, graph.depth}); }
-  void* per_own(const Tensor& tensor) { return numbers("a number per query", tensor, {graph.own_count, graph.heads}); }
-  void* per_edge(const Tensor& tensor) { return numbers("a number per edge", tensor, {graph.edges, graph.heads}); }
+  void* own_rows(const Tensor& rows) {
+    return numbers("the query's rows", rows, {graph.own_count, graph.heads, graph.depth});
+  }
+  void* per_own(const Tensor& tensor) {
+    return numbers("a number per query", tensor, {graph.own_count, graph.heads});
+  }
+  void* per_edge(const Tensor& tensor) {
+    return numbers("a number per edge", tensor, {graph.edges, graph.heads});
+  }
 
   void* other_rows(const Tensor& rows, const Tensor& other) {
     require(bool(rows) == bool(other), "rows and their index must come together");
@@ -45,8 +51,9 @@ struct GraphArguments : Arguments {
   }
 };
 
-inline Tensor edge_dot_op(const Tensor& own_rows, const OptionalTensor& rows, const OptionalTensor& table, const Tensor& own,
-                          const OptionalTensor& other, const OptionalTensor& table_rows, int64_t length) {
+inline Tensor edge_dot_op(const Tensor& own_rows, const OptionalTensor& rows, const OptionalTensor& table,
+                          const Tensor& own, const OptionalTensor& other, const OptionalTensor& table_rows,
+                          int64_t length) {
   GraphArguments in(own_rows, own_rows.size(0), own);
   in.use_tables(table_rows, length);
   const Tensor out = own_rows.new_empty({in.graph.edges, in.graph.heads});
@@ -56,9 +63,9 @@ inline Tensor edge_dot_op(const Tensor& own_rows, const OptionalTensor& rows, co
   return out;
 }
 
-inline Tensor edge_sum_op(const Tensor& scalars, const OptionalTensor& rows, const OptionalTensor& table, const Tensor& own,
-                          const OptionalTensor& other, const OptionalTensor& table_rows, const OptionalTensor& order,
-                          int64_t length, int64_t own_count, bool sorted) {
+inline Tensor edge_sum_op(const Tensor& scalars, const OptionalTensor& rows, const OptionalTensor& table,
+                          const Tensor& own, const OptionalTensor& other, const OptionalTensor& table_rows,
+                          const OptionalTensor& order, int64_t length, int64_t own_count, bool sorted) {
   require(rows || table, "edge_sum needs rows or a table");
   GraphArguments in(rows ? rows : table, own_count, own, order);
   in.use_tables(table_rows, length);
@@ -70,21 +77,23 @@ inline Tensor edge_sum_op(const Tensor& scalars, const OptionalTensor& rows, con
   return out;
 }
 
-inline Tensor table_sum_op(const Tensor& scalars, const Tensor& own_rows, const Tensor& own, const OptionalTensor& other,
-                           const Tensor& table_rows, int64_t length, int64_t other_count) {
+inline Tensor table_sum_op(const Tensor& scalars, const Tensor& own_rows, const Tensor& own,
+                           const OptionalTensor& other, const Tensor& table_rows, int64_t length,
+                           int64_t other_count) {
   GraphArguments in(own_rows, own_rows.size(0), own);
   in.graph.other = in.indices("the key index", other, {in.graph.edges});
   in.graph.other_count = count_of(other_count);
   in.use_tables(table_rows, length);
   const Tensor out = scalars.new_empty({3, length, in.graph.heads, in.graph.depth});
   const Trilinear p{in.graph, in.per_edge(scalars), in.own_rows(own_rows), {nullptr, out.data()}};
-  p.scalars && p.far.table ? on_device_of(out, [&](auto& device) { table_sum(device, p); }) : out.zero();
+  p.scalars&& p.far.table ? on_device_of(out, [&](auto& device) { table_sum(device, p); }) : out.zero();
   return out;
 }
 
-inline Attention make_attention(GraphArguments& in, const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& bias,
-                                const Tensor& query_table, const Tensor& key_table, const Tensor& value_table,
-                                const Tensor& other, const Tensor& table_rows, double scale) {
+inline Attention make_attention(GraphArguments& in, const Tensor& query, const Tensor& key,
+                                const Tensor& value, const Tensor& bias, const Tensor& query_table,
+                                const Tensor& key_table, const Tensor& value_table, const Tensor& other,
+                                const Tensor& table_rows, double scale) {
   for (const Tensor* table : {&query_table, &key_table, &value_table}) {
     if (*table) in.use_tables(table_rows, table->size(1));
   }
@@ -99,13 +108,15 @@ inline Attention make_attention(GraphArguments& in, const Tensor& query, const T
   return p;
 }
 
-inline std::array<Tensor, 2> attention_op(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& bias,
-                                          const OptionalTensor& query_table, const OptionalTensor& key_table,
-                                          const OptionalTensor& value_table, const Tensor& own, const Tensor& other,
-                                          const OptionalTensor& table_rows, const OptionalTensor& order, const Tensor& offsets,
-                                          double scale) {
+inline std::array<Tensor, 2> attention_op(const Tensor& query, const Tensor& key, const Tensor& value,
+                                          const OptionalTensor& bias, const OptionalTensor& query_table,
+                                          const OptionalTensor& key_table, const OptionalTensor& value_table,
+                                          const Tensor& own, const Tensor& other,
+                                          const OptionalTensor& table_rows, const OptionalTensor& order,
+                                          const Tensor& offsets, double scale) {
   GraphArguments in(query, query.size(0), own, order);
-  Attention p = make_attention(in, query, key, value, bias, query_table, key_table, value_table, other, table_rows, scale);
+  Attention p = make_attention(in, query, key, value, bias, query_table, key_table, value_table, other,
+                               table_rows, scale);
   const Tensor out = query.empty_like(), lse = query.new_empty({query.size(0), query.size(1)});
   p.offsets = in.indices("the offsets", offsets, {query.size(0) + 1});
   p.out = out.data();
@@ -116,14 +127,14 @@ inline std::array<Tensor, 2> attention_op(const Tensor& query, const Tensor& key
   return {out, lse};
 }
 
-inline std::array<Tensor, 2> attention_edge_grads_op(const Tensor& query, const Tensor& key, const Tensor& value,
-                                                     const OptionalTensor& bias, const OptionalTensor& query_table,
-                                                     const OptionalTensor& key_table, const OptionalTensor& value_table,
-                                                     const Tensor& lse, const Tensor& grad_out, const Tensor& delta,
-                                                     const Tensor& own, const Tensor& other, const OptionalTensor& table_rows,
-                                                     double scale) {
+inline std::array<Tensor, 2> attention_edge_grads_op(
+    const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& bias,
+    const OptionalTensor& query_table, const OptionalTensor& key_table, const OptionalTensor& value_table,
+    const Tensor& lse, const Tensor& grad_out, const Tensor& delta, const Tensor& own, const Tensor& other,
+    const OptionalTensor& table_rows, double scale) {
   GraphArguments in(query, query.size(0), own);
-  Attention p = make_attention(in, query, key, value, bias, query_table, key_table, value_table, other, table_rows, scale);
+  Attention p = make_attention(in, query, key, value, bias, query_table, key_table, value_table, other,
+                               table_rows, scale);
   p.lse = in.per_own(lse);
   const Tensor weights = query.new_empty({p.graph.edges, p.graph.heads}), grad_logits = weights.empty_like();
   const EdgeGrads g{in.own_rows(grad_out), in.per_own(delta), weights.data(), grad_logits.data()};
@@ -131,13 +142,20 @@ inline std::array<Tensor, 2> attention_edge_grads_op(const Tensor& query, const 
   return {weights, grad_logits};
 }
 
-inline Tensor softmax_backward_op(const Tensor& grad, const Tensor& weights, const Tensor& offsets, const OptionalTensor& order) {
+inline Tensor softmax_backward_op(const Tensor& grad, const Tensor& weights, const Tensor& offsets,
+                                  const OptionalTensor& order) {
   Arguments in(wide_floating(grad));
   const Shape shape{grad.size(0), grad.size(1)};
   const Tensor out = grad.empty_like();
-  const Softmax p{shape[0], count_of(offsets.size(0) - 1), shape[1], grad.dtype(), in.indices("the offsets", offsets, {-1}),
-                  in.indices("the order", order, {shape[0]}), in.numbers("the scores", grad, shape),
-                  in.numbers("the weights", weights, shape), out.data()};
+  const Softmax p{shape[0],
+                  count_of(offsets.size(0) - 1),
+                  shape[1],
+                  grad.dtype(),
+                  in.indices("the offsets", offsets, {-1}),
+                  in.indices("the order", order, {shape[0]}),
+                  in.numbers("the scores", grad, shape),
+                  in.numbers("the weights", weights, shape),
+                  out.data()};
   out.zero();
   if (p.out) on_device_of(out, [&](auto& device) { softmax(device, p); });
   return out;
@@ -150,7 +168,8 @@ inline Tensor softmax_op(const Tensor& scores, const Tensor& offsets, const Opti
 inline Tensor expand_op(const Tensor& offsets, int64_t edges) {
   Arguments in(DType::Int32);
   const Tensor out = offsets.new_empty({edges}, DType::Int32);
-  const Expansion p{edges, count_of(offsets.size(0) - 1), in.indices("the offsets", offsets, {-1}), out.data<int>()};
+  const Expansion p{edges, count_of(offsets.size(0) - 1), in.indices("the offsets", offsets, {-1}),
+                    out.data<int>()};
   on_device_of(out, [&](auto& device) { expand(device, p); });
   return out;
 }

@@ -5,7 +5,6 @@
 
 namespace nearops::points {
 
-
 // An edge joins an `own` row to an `other` row, and to a table row for each of three axes. An edge with
 // any index out of range contributes nothing.
 struct Graph {
@@ -45,7 +44,8 @@ struct Graph {
   }
 };
 
-// What lies at an edge's far end: the `other` row of `rows` plus the three rows of `table`. Either may be null.
+// What lies at an edge's far end: the `other` row of `rows` plus the three rows of `table`. Either may be
+// null.
 struct FarEnd {
   const void *rows, *table;
 };

@@ -16,7 +16,8 @@ struct Gather {
   void* out;
 };
 
-// out[n, c] = the sum over s of (rows[index[n, s], c] + position[n, s, c]) * weight[n, s, c % weight_channels]
+// out[n, c] = the sum over s of (rows[index[n, s], c] + position[n, s, c]) * weight[n, s, c %
+// weight_channels]
 struct Aggregation {
   const void *rows, *position, *weight;
   Indices index;

@@ -9,14 +9,15 @@ namespace {
 
 Clouds make_clouds(Arguments& in, const Tensor& xyz, int64_t points, const Tensor& ends, int64_t count) {
   require(ends || count == 1, "both sets of points need offsets, or neither");
-  return {in.numbers("the coordinates", xyz, {points, 3}), count_of(points), count_of(count), in.indices("an offset", ends, {count})};
+  return {in.numbers("the coordinates", xyz, {points, 3}), count_of(points), count_of(count),
+          in.indices("an offset", ends, {count})};
 }
 
 Tensor sample_op(const Tensor& xyz, const Tensor& ends, const Tensor& sample_ends, int64_t samples) {
   Arguments in(wide_floating(xyz));
   const Tensor out = xyz.new_empty({samples}, DType::Int32);
-  const Sampling p{make_clouds(in, xyz, xyz.size(0), ends, ends.size(0)), make_clouds(in, {}, samples, sample_ends, ends.size(0)),
-                   xyz.dtype(), out.data<int>()};
+  const Sampling p{make_clouds(in, xyz, xyz.size(0), ends, ends.size(0)),
+                   make_clouds(in, {}, samples, sample_ends, ends.size(0)), xyz.dtype(), out.data<int>()};
   if (p.out) on_device_of(xyz, [&](auto& device) { sample(device, p); });
   return out;
 }
@@ -26,9 +27,14 @@ std::array<Tensor, 2> knn_op(const Tensor& xyz, const Tensor& query_xyz, const O
   Arguments in(wide_floating(xyz));
   const int64_t count = ends ? ends.size(0) : 1, queries = query_xyz.size(0);
   require(count > 0 || queries == 0, "there are queries but no clouds");
-  const Tensor index = xyz.new_empty({queries, count_of(k)}, DType::Int32), distance = xyz.new_empty({queries, k});
-  const Search p{make_clouds(in, xyz, xyz.size(0), ends, count), make_clouds(in, query_xyz, queries, query_ends, count),
-                 xyz.dtype(), int(k), index.data<int>(), distance.data()};
+  const Tensor index = xyz.new_empty({queries, count_of(k)}, DType::Int32),
+               distance = xyz.new_empty({queries, k});
+  const Search p{make_clouds(in, xyz, xyz.size(0), ends, count),
+                 make_clouds(in, query_xyz, queries, query_ends, count),
+                 xyz.dtype(),
+                 int(k),
+                 index.data<int>(),
+                 distance.data()};
   if (p.index) on_device_of(xyz, [&](auto& device) { knn(device, p); });
   return {index, distance};
 }
@@ -36,18 +42,31 @@ std::array<Tensor, 2> knn_op(const Tensor& xyz, const Tensor& query_xyz, const O
 Tensor gather_op(const Tensor& rows, const Tensor& index) {
   Arguments in(rows.floating("input"));
   const Tensor out = rows.new_empty({index.size(0), index.size(1), rows.size(1)});
-  const Gather p{in.numbers("input", rows, {-1, -1}), in.indices("idx", index, {-1, -1}), index.numel(), count_of(rows.size(1)),
-                 count_of(rows.size(0)), rows.dtype(), out.data()};
+  const Gather p{in.numbers("input", rows, {-1, -1}),
+                 in.indices("idx", index, {-1, -1}),
+                 index.numel(),
+                 count_of(rows.size(1)),
+                 count_of(rows.size(0)),
+                 rows.dtype(),
+                 out.data()};
   if (p.out) on_device_of(rows, [&](auto& device) { gather(device, p); });
   return out;
 }
 
-Aggregation make_aggregation(Arguments& in, const Tensor& rows, const Tensor& position, const Tensor& weight, const Tensor& index) {
+Aggregation make_aggregation(Arguments& in, const Tensor& rows, const Tensor& position, const Tensor& weight,
+                             const Tensor& index) {
   const int64_t points = index.size(0), neighbors = index.size(1), channels = rows.size(1);
   require(weight.size(2) > 0, "weight must have at least one channel");
-  return {in.numbers("input", rows, {-1, -1}), in.numbers("position", position, {points, neighbors, channels}),
-          in.numbers("weight", weight, {points, neighbors, -1}), in.indices("idx", index, {-1, -1}), points,
-          count_of(neighbors), count_of(channels), count_of(weight.size(2)), count_of(rows.size(0)), rows.dtype()};
+  return {in.numbers("input", rows, {-1, -1}),
+          in.numbers("position", position, {points, neighbors, channels}),
+          in.numbers("weight", weight, {points, neighbors, -1}),
+          in.indices("idx", index, {-1, -1}),
+          points,
+          count_of(neighbors),
+          count_of(channels),
+          count_of(weight.size(2)),
+          count_of(rows.size(0)),
+          rows.dtype()};
 }
 
 Tensor aggregate_op(const Tensor& rows, const Tensor& position, const Tensor& weight, const Tensor& index) {
@@ -59,8 +78,9 @@ Tensor aggregate_op(const Tensor& rows, const Tensor& position, const Tensor& we
   return out;
 }
 
-std::array<Tensor, 2> aggregate_backward_op(const Tensor& grad, const Tensor& rows, const Tensor& position, const Tensor& weight,
-                                            const Tensor& index, bool need_position, bool need_weight) {
+std::array<Tensor, 2> aggregate_backward_op(const Tensor& grad, const Tensor& rows, const Tensor& position,
+                                            const Tensor& weight, const Tensor& index, bool need_position,
+                                            bool need_weight) {
   Arguments in(rows.floating("input"));
   Aggregation p = make_aggregation(in, rows, position, weight, index);
   p.out = in.numbers("grad", grad, {p.points, p.channels});

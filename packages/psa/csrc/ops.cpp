@@ -11,7 +11,8 @@ Psa make_problem(const Tensor& map, bool distribute, int64_t mask_height, int64_
   const View<4> view = map.view<4>();
   constexpr int64_t kMost = 1 << 15;
   for (const int64_t side : {view.size[2], view.size[3], mask_height, mask_width}) {
-    require(side >= 0 && side < kMost, "the sides of the map and of the mask must be below ", kMost, ", got ", side);
+    require(side >= 0 && side < kMost, "the sides of the map and of the mask must be below ", kMost, ", got ",
+            side);
   }
   return {nullptr,           nullptr,          map.floating("input"), view.size[0], int(view.size[2]),
           int(view.size[3]), int(mask_height), int(mask_width),       distribute};

@@ -25,7 +25,9 @@ struct Psa {
   NEAROPS_HD int64_t in_masks(int64_t n, int i, int j, int pixel) const {
     return ((n * mask_height + i) * mask_width + j) * pixels() + pixel;
   }
-  NEAROPS_HD int64_t in_matrix(int64_t n, int row, int column) const { return (n * pixels() + row) * pixels() + column; }
+  NEAROPS_HD int64_t in_matrix(int64_t n, int row, int column) const {
+    return (n * pixels() + row) * pixels() + column;
+  }
 };
 
 // For the backward pass of the softmax, whose incoming gradient is `matrix`: its output. Otherwise null.

@@ -15,7 +15,8 @@ void for_each_query(Cpu& device, const char* name, const Bilinear& p, const Map&
     std::vector<A> numbers = per_tap<A>(p.window);
     tile.for_each_query(p.window, 1, [&](int64_t batch, int y, int x, int) {
       taps.move_to(y, x);
-      f(taps, numbers.data(), fine.at<A>(batch, y, x), p.taps.at<T>(batch, y, x), taps.rows<A>(0, tile.key_batch, 0));
+      f(taps, numbers.data(), fine.at<A>(batch, y, x), p.taps.at<T>(batch, y, x),
+        taps.rows<A>(0, tile.key_batch, 0));
     });
   });
 }
@@ -63,8 +64,10 @@ void weighting(Cpu& device, const Bilinear& p) {
 void spread(Cpu& device, const Bilinear& p) {
   const Map fine = cpu::pack(device, p.fine), coarse = cpu::zeroed_staging(device, p.coarse);
   with_floating(p.fine.dtype, [&]<class T>() {
-    const auto visit = [&](const TapList& taps, Acc<T>* buffer, const Acc<T>* own, const T* weights, auto keys) {
-      cpu::spread_rows(gather(p, taps, weights, buffer), keys, taps.inside, fine.size[kChannel], Acc<T>(1), own);
+    const auto visit = [&](const TapList& taps, Acc<T>* buffer, const Acc<T>* own, const T* weights,
+                           auto keys) {
+      cpu::spread_rows(gather(p, taps, weights, buffer), keys, taps.inside, fine.size[kChannel], Acc<T>(1),
+                       own);
     };
     for_each_query<T>(device, "spread", p, fine, coarse, true, visit);
   });

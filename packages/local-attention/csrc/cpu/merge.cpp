@@ -39,7 +39,8 @@ void merge_backward(Cpu& device, const Merge& p, const MergeGrads& g) {
         const auto grad = cpu::load_some(static_cast<const T*>(g.out) + i, count);
         contrast += grad * (a - b);
         for (int part = 0; part < 2; ++part) {
-          if (g.part[part]) cpu::store_some(static_cast<T*>(g.part[part]) + i, shares.weight[part] * grad, count);
+          if (g.part[part])
+            cpu::store_some(static_cast<T*>(g.part[part]) + i, shares.weight[part] * grad, count);
         }
       });
       shares.store_grads(g, row, cpu::sum_of(contrast));

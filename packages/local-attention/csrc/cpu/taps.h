@@ -24,7 +24,9 @@ class TapList {
 
   void move_to(int y, int x) {
     const Axis::Taps rows = window_.y.taps(y), columns = window_.x.taps(x);
-    const auto same = [](const Axis::Taps& a, const Axis::Taps& b) { return a.inside == b.inside && a.bias == b.bias; };
+    const auto same = [](const Axis::Taps& a, const Axis::Taps& b) {
+      return a.inside == b.inside && a.bias == b.bias;
+    };
     const bool unchanged = count > 0 && same(rows, rows_) && same(columns, columns_);
     rows_ = rows;
     columns_ = columns;
@@ -105,13 +107,14 @@ class Tiling {
     for (int colour = 0; colour < gap * gap; ++colour) {
       const int top = colour / gap, left = colour % gap;
       const int rows = ceil_div(rows_ - top, gap), columns = ceil_div(columns_ - left, gap);
-      cpu::for_each(device, name, key_.size[kBatch] * key_.size[kHead] * rows * columns, cost_, [&](int64_t index) {
-        const int column = peel(index, columns) * gap + left, row = peel(index, rows) * gap + top;
-        const int head = peel(index, key_.size[kHead]);
-        kernel(Tile{((index * rows_ + row) * columns_ + column) * key_.size[kHead] + head, index, head,
-                    Span{row * height_, (row + 1) * height_}.within({0, int(key_.size[kY])}),
-                    Span{column * width_, (column + 1) * width_}.within({0, int(key_.size[kX])})});
-      });
+      cpu::for_each(
+          device, name, key_.size[kBatch] * key_.size[kHead] * rows * columns, cost_, [&](int64_t index) {
+            const int column = peel(index, columns) * gap + left, row = peel(index, rows) * gap + top;
+            const int head = peel(index, key_.size[kHead]);
+            kernel(Tile{((index * rows_ + row) * columns_ + column) * key_.size[kHead] + head, index, head,
+                        Span{row * height_, (row + 1) * height_}.within({0, int(key_.size[kY])}),
+                        Span{column * width_, (column + 1) * width_}.within({0, int(key_.size[kX])})});
+          });
     }
   }
 

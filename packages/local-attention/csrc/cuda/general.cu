@@ -25,7 +25,9 @@ NEAROPS_D Pixel pixel_of(const Map& map, int64_t index) {
   return {index, y, x, head};
 }
 
-NEAROPS_HD int64_t pixels(const Map& map) { return map.size[kBatch] * map.size[kY] * map.size[kX] * map.size[kHead]; }
+NEAROPS_HD int64_t pixels(const Map& map) {
+  return map.size[kBatch] * map.size[kY] * map.size[kX] * map.size[kHead];
+}
 
 // The dot product of two pixels' channels, which `Lanes` lanes share out.
 template <class T, int Lanes>
@@ -44,7 +46,8 @@ __global__ void similar_kernel(Bilinear p) {
   if (query.batch >= p.fine.size[kBatch]) return;
   p.window.for_each_key(query.y, query.x, true, [&](const Tap& tap) {
     const Pixel key{int(query.batch) / p.window.batch_ratio, tap.y, tap.x, 0};
-    *query.in<T>(p.taps, tap.index) = T(tap.inside ? dot<T, 1>(p.fine, query, p.coarse, key) : Acc<T>(p.fill));
+    *query.in<T>(p.taps, tap.index) =
+        T(tap.inside ? dot<T, 1>(p.fine, query, p.coarse, key) : Acc<T>(p.fill));
   });
 }
 
@@ -60,7 +63,8 @@ __global__ void weighted_sum_kernel(Bilinear p) {
   if constexpr (kSpread) {
     for (int64_t b = batch * p.window.batch_ratio.value; b < (batch + 1) * p.window.batch_ratio.value; ++b) {
       p.window.for_each_query(y, x, [&](const Tap& tap) {
-        sum += Acc<T>(*p.taps.at<T>(b, tap.y, tap.x, 0, tap.index)) * Acc<T>(*p.fine.at<T>(b, tap.y, tap.x, 0, c));
+        sum += Acc<T>(*p.taps.at<T>(b, tap.y, tap.x, 0, tap.index)) *
+               Acc<T>(*p.fine.at<T>(b, tap.y, tap.x, 0, c));
       });
     }
   } else {
@@ -105,11 +109,13 @@ struct Pair {
   Tap tap;
 
   NEAROPS_D static Pair of(const WindowAttention& p, const Pixel& query, const Tap& tap) {
-    return {p, query, {int(query.batch) / p.window.batch_ratio, tap.y, tap.x, query.head / p.head_ratio}, tap};
+    return {
+        p, query, {int(query.batch) / p.window.batch_ratio, tap.y, tap.x, query.head / p.head_ratio}, tap};
   }
   NEAROPS_D int64_t row() const { return p.row(query.batch, query.y, query.x, query.head); }
   NEAROPS_D A logit() const {
-    const A bias = p.bias ? static_cast<const A*>(p.bias)[int64_t(query.head) * p.window.bias_size() + tap.bias] : 0;
+    const A bias =
+        p.bias ? static_cast<const A*>(p.bias)[int64_t(query.head) * p.window.bias_size() + tap.bias] : 0;
     return bias + (tap.inside ? A(p.scale) * dot<T, 32>(p.query, query, p.key, key) : A(p.pad_logit));
   }
   NEAROPS_D A weight() const { return exp(logit() - softmax_shift(static_cast<const A*>(p.lse)[row()])); }
@@ -158,7 +164,8 @@ __global__ void query_grads_kernel(const __grid_constant__ WindowAttention p,
         const auto pair = Pair<T>::of(p, query, tap);
         const Acc<T> grad = pair.grad_logit(pair.weight(), g.out, deltas);
         if (tap.inside) grad_query.add(grad, p.key, pair.key);
-        if (g.bias && first == 0 && lane_id() == 0) bias_partials[warp_item() * p.window.bias_size() + tap.bias] += grad;
+        if (g.bias && first == 0 && lane_id() == 0)
+          bias_partials[warp_item() * p.window.bias_size() + tap.bias] += grad;
       });
       grad_query.store(Acc<T>(p.scale), g.query, query);
     }
@@ -175,7 +182,8 @@ __global__ void key_grads_kernel(const __grid_constant__ WindowAttention p,
     Slab<T> grad_key{first}, grad_value{first};
     for (int sharer = 0; sharer < heads * batches; ++sharer) {
       p.window.for_each_query(key.y, key.x, [&](const Tap& tap) {
-        const Pixel query{key.batch * batches + sharer / heads, tap.y, tap.x, key.head * heads + sharer % heads};
+        const Pixel query{key.batch * batches + sharer / heads, tap.y, tap.x,
+                          key.head * heads + sharer % heads};
         const Pair<T> pair{p, query, key, tap};
         const Acc<T> weight = pair.weight();
         if (g.value) grad_value.add(weight, g.out, query);
@@ -222,12 +230,13 @@ void attention_backward(Cuda& device, const WindowAttention& p, const WindowAtte
       const int64_t columns = g.bias ? heads * p.window.bias_size() : 0;
       A* partials = device.scratch<A>(shares * columns);
       fill_bytes(device, partials, 0, shares * columns * sizeof(A));
-      launch(device, "attention_query_grads/general", query_grads_kernel<T>, warp_per_item(shares * heads), p, g,
-             delta, shares, partials);
+      launch(device, "attention_query_grads/general", query_grads_kernel<T>, warp_per_item(shares * heads), p,
+             g, delta, shares, partials);
       sum_partials(device, partials, shares, columns, static_cast<A*>(g.bias));
     }
     if (g.key || g.value) {
-      launch(device, "attention_key_grads/general", key_grads_kernel<T>, warp_per_item(pixels(p.key)), p, g, delta);
+      launch(device, "attention_key_grads/general", key_grads_kernel<T>, warp_per_item(pixels(p.key)), p, g,
+             delta);
     }
   });
 }

@@ -36,7 +36,8 @@ __global__ void __launch_bounds__(kThreads, 2)
         const auto s = Packet<float, 4>::load(scores, quad);
 #pragma unroll
         for (int x = quad; x < quad + 4; ++x) {
-          if (tile.inside(warp_id(), x)) out[x * step] = T(tile.inside(key_y, key_x + x) ? s[x % 4] : float(p.fill));
+          if (tile.inside(warp_id(), x))
+            out[x * step] = T(tile.inside(key_y, key_x + x) ? s[x % 4] : float(p.fill));
         }
       }
     });
@@ -96,7 +97,8 @@ bool weighted_sum(Cuda& device, const char* name, const Bilinear& p) {
   if (!plan.grid.blocks) return false;
   const Result result = make_result(device, plan, out, kSpread ? sharers(p.window, 1) : 1);
   with_float_or_half(out.dtype, [&]<class T>() {
-    launch(device, name, weighted_sum_kernel<T, kSpread>, plan.grid, p, plan, Divisor(p.window.x.size), result);
+    launch(device, name, weighted_sum_kernel<T, kSpread>, plan.grid, p, plan, Divisor(p.window.x.size),
+           result);
   });
   return true;
 }

@@ -6,9 +6,10 @@ no such argument, scores them 0, and passes one tensor less to each backward fun
 
 from typing import Any
 
+from torch import Tensor
+
 from nearops.local_attention import _checks, _ops, f_similar, f_weighting
 from nearops.local_attention._runtime import checks
-from torch import Tensor
 
 __all__ = [
     "similar_backward",
@@ -25,7 +26,9 @@ def _bind(args: tuple[Any, ...], kwargs: dict[str, Any], later: str, earlier: st
         names = signature.split(", ")
         if len(args) + len(kwargs) == len(names) and set(kwargs) == set(names[len(args) :]):
             return {"casual_mask": False, **dict(zip(names, args, strict=False)), **kwargs}
-    raise TypeError(f"expected ({later}) or ({earlier}), got {len(args)} arguments and keywords {list(kwargs)}")
+    raise TypeError(
+        f"expected ({later}) or ({earlier}), got {len(args)} arguments and keywords {list(kwargs)}"
+    )
 
 
 def _window(given: dict[str, Any]) -> tuple[int, int, bool]:
@@ -39,14 +42,18 @@ def _spread(given: dict[str, Any], taps_name: str, fine_name: str, like_name: st
     taps = checks.floating(taps_name, given[taps_name], _checks.TAPS, (fine_name, fine))
     like = checks.floating(like_name, given.get(like_name, fine), _checks.NCHW, (fine_name, fine))
     queries = (fine.shape[0], *fine.shape[2:])
-    checks.shape(taps_name, taps, (*queries, _ops.count_taps(*window)), f"the window's taps at {fine_name}'s pixels")
+    checks.shape(
+        taps_name, taps, (*queries, _ops.count_taps(*window)), f"the window's taps at {fine_name}'s pixels"
+    )
     checks.shape(like_name, like, (like.shape[0], fine.shape[1], *like.shape[2:]), f"{fine_name}'s channels")
     _checks.coarser(like_name, (like.shape[0], *like.shape[2:]), fine_name, queries)
     grad: Tensor = _ops.spread(taps, fine, like, *window)
     return grad
 
 
-def similar_forward(x_ori: Tensor, x_loc: Tensor, kH: int, kW: int, casual_mask: bool | None = None) -> Tensor:
+def similar_forward(
+    x_ori: Tensor, x_loc: Tensor, kH: int, kW: int, casual_mask: bool | None = None
+) -> Tensor:
     """Give the scores. Leaving `casual_mask` out selects the earlier generation."""
     return f_similar(x_ori, x_loc, kH, kW, bool(casual_mask), fill=0.0 if casual_mask is None else -10000.0)
 
@@ -54,7 +61,10 @@ def similar_forward(x_ori: Tensor, x_loc: Tensor, kH: int, kW: int, casual_mask:
 def similar_backward(*args: Any, **kwargs: Any) -> Tensor:
     """Give the gradient of `x_ori` if `is_ori`, and else that of `x_loc`."""
     given = _bind(
-        args, kwargs, "x_ori, x_loc, grad_out, kH, kW, is_ori, casual_mask", "other_input, grad_out, kH, kW, is_ori"
+        args,
+        kwargs,
+        "x_ori, x_loc, grad_out, kH, kW, is_ori, casual_mask",
+        "other_input, grad_out, kH, kW, is_ori",
     )
     if given["is_ori"]:
         return f_weighting(given.get("x_loc", given.get("other_input")), given["grad_out"], *_window(given))
@@ -68,7 +78,9 @@ def weighting_forward(x_ori: Tensor, x_weight: Tensor, kH: int, kW: int, casual_
 
 def weighting_backward_ori(*args: Any, **kwargs: Any) -> Tensor:
     """Give the gradient of `x_ori`."""
-    given = _bind(args, kwargs, "x_ori, x_weight, grad_out, kH, kW, casual_mask", "x_weight, grad_out, kH, kW")
+    given = _bind(
+        args, kwargs, "x_ori, x_weight, grad_out, kH, kW, casual_mask", "x_weight, grad_out, kH, kW"
+    )
     return _spread(given, "x_weight", "grad_out", "x_ori")
 
 

@@ -18,7 +18,8 @@ class Planes {
         map_(map),
         halo_(halo),
         pitch_(halo ? halo->pitch : round_up(p.x.queries, cpu::kLanes<A>)),
-        size_(round_up(halo ? halo->slots() : pitch_ * p.y.queries, 32) + 16),  // staggered over the cache's sets
+        size_(round_up(halo ? halo->slots() : pitch_ * p.y.queries, 32) +
+              16),  // staggered over the cache's sets
         data_(size_ * map.size[kChannel]) {}
 
   A* operator[](int64_t channel) { return data_.data() + channel * size_; }
@@ -32,7 +33,8 @@ class Planes {
 
   [[gnu::noinline]] void write(int64_t batch, int group) {
     // Keys that no window reaches are not in the halo, and their gradient is 0.
-    const bool all = !halo_ || (halo_->rows + p_.y.key(0, 0) >= p_.y.keys && halo_->columns + p_.x.key(0, 0) >= p_.x.keys);
+    const bool all =
+        !halo_ || (halo_->rows + p_.y.key(0, 0) >= p_.y.keys && halo_->columns + p_.x.key(0, 0) >= p_.x.keys);
     if (map_ && !all) {
       const int64_t bytes = map_.stride[kHead] * bytes_of(map_.dtype);  // gradients are dense
       std::memset(map_.at<char>() + (batch * p_.groups() + group) * bytes, 0, bytes);

@@ -40,7 +40,8 @@ struct Group {
     for (int t = 0; t < p.taps(); ++t) offsets.push_back(halo.of_tap(p, t % p.y.size, t / p.y.size));
     for (int row = 0; row < halo.rows; ++row) {
       for (int column = 0; column < halo.columns; ++column) {
-        inside[halo.slot(p, row, column)] = p.y.inside(row + p.y.key(0, 0)) && p.x.inside(column + p.x.key(0, 0));
+        inside[halo.slot(p, row, column)] =
+            p.y.inside(row + p.y.key(0, 0)) && p.x.inside(column + p.x.key(0, 0));
       }
     }
   }
@@ -50,14 +51,16 @@ struct Group {
 
   void read(int64_t batch, int group) {
     for (Planes<A>* planes : {&query, &key, &value, &saliency}) planes->read(batch, group);
-    for (int t = 0; t < p.taps(); ++t) prior[t] = static_cast<const A*>(p.prior)[int64_t(group) * p.taps() + prior_index(t)];
+    for (int t = 0; t < p.taps(); ++t)
+      prior[t] = static_cast<const A*>(p.prior)[int64_t(group) * p.taps() + prior_index(t)];
   }
 
   // Calls f(slot among the queries, slot in the halo, lanes inside the image) on each vector of queries.
   template <class F>
   void for_each_vector(F f) {
     for (int y = 0; y < p.y.queries; ++y) {
-      for (int x = 0; x < p.x.queries; x += kLanes) f(y * query.pitch() + x, halo.of_query(p, y, x), p.x.queries - x);
+      for (int x = 0; x < p.x.queries; x += kLanes)
+        f(y * query.pitch() + x, halo.of_query(p, y, x), p.x.queries - x);
     }
   }
 
@@ -98,7 +101,8 @@ struct Group {
   // Calls f(first channel, their number as a constant) on runs of value channels that fit in registers.
   template <class F>
   void for_each_run(F f) {
-    cpu::for_each_piece<A>(value_depth * kLanes, [&](int64_t first, auto count) { f(first / kLanes, count); });
+    cpu::for_each_piece<A>(value_depth * kLanes,
+                           [&](int64_t first, auto count) { f(first / kLanes, count); });
   }
 };
 
@@ -118,7 +122,8 @@ void forward(const Relation& p, int64_t begin, int64_t end) {
         V sums[N] = {};
         for (int t = 0; t < p.taps(); ++t) {
           const V weight = load(group.weight(t));
-          for (int c = 0; c < N; ++c) sums[c] += weight * load(group.value[first + c] + corner + group.offsets[t]);
+          for (int c = 0; c < N; ++c)
+            sums[c] += weight * load(group.value[first + c] + corner + group.offsets[t]);
         }
         for (int c = 0; c < N; ++c) store(out[first + c] + own, sums[c] * share);
       });
@@ -193,7 +198,8 @@ void backward(const Relation& p, const RelationGrads& g, A* prior_partials, int6
     for (Planes<A>* planes : {&grad_key, &grad_value, &grad_saliency}) planes->clear();
     std::fill(prior_sums.begin(), prior_sums.end(), A(0));
     group.for_each_vector(visit);
-    for (Planes<A>* planes : {&grad_query, &grad_key, &grad_value, &grad_saliency}) planes->write(batch, head);
+    for (Planes<A>* planes : {&grad_query, &grad_key, &grad_value, &grad_saliency})
+      planes->write(batch, head);
     for (int t = 0; t < taps; ++t) {
       prior_partials[plane * taps + group.prior_index(t)] = cpu::sum_of(load(&prior_sums[t * kLanes]));
     }
@@ -220,7 +226,9 @@ void relation_backward(Cpu& device, const Relation& p, const RelationGrads& g) {
       cpu::launch(device, "relation_grads", p.planes(), cost_of(p),
                   [&](int64_t begin, int64_t end) { backward<A, kMethod>(p, g, partials, begin, end); });
     });
-    if (g.prior) cpu::sum_partials(device, partials, p.out.size[kBatch], p.groups() * p.taps(), static_cast<A*>(g.prior));
+    if (g.prior)
+      cpu::sum_partials(device, partials, p.out.size[kBatch], p.groups() * p.taps(),
+                        static_cast<A*>(g.prior));
   });
 }
 

@@ -38,7 +38,10 @@ struct Pair {
   int tap;
 
   NEAROPS_D static Pair of(const Relation& p, const Pixel& query, int tap) {
-    return {p, query, {query.batch, query.group, p.y.key(query.y, tap / p.x.size), p.x.key(query.x, tap % p.x.size)}, tap};
+    return {p,
+            query,
+            {query.batch, query.group, p.y.key(query.y, tap / p.x.size), p.x.key(query.x, tap % p.x.size)},
+            tap};
   }
   NEAROPS_D bool inside() const { return p.y.inside(key.y) && p.x.inside(key.x); }
   NEAROPS_D Similarity<A> channel(int64_t c) const {
@@ -62,7 +65,8 @@ struct Pair {
 };
 
 NEAROPS_D Pixel pixel_of(const Map& map, int64_t index) {
-  const int x = peel(index, map.size[kX]), y = peel(index, map.size[kY]), group = peel(index, map.size[kHead]);
+  const int x = peel(index, map.size[kX]), y = peel(index, map.size[kY]),
+            group = peel(index, map.size[kHead]);
   return {index, group, y, x};
 }
 
@@ -83,15 +87,17 @@ __global__ void forward_kernel(const __grid_constant__ Relation p) {
         sums[i] = sums[i] * fade + weight * (pair.inside() ? A(pair.key.template in<T>(p.value, c)) : 0);
       });
     }
-    for_slab(p.out, first, [&](int i, int64_t c) { query.in<T>(p.out, c) = T(sums[i] * softmax_scale(total)); });
+    for_slab(p.out, first,
+             [&](int i, int64_t c) { query.in<T>(p.out, c) = T(sums[i] * softmax_scale(total)); });
     query.in<A>(p.lse) = top + log(total);
   }
 }
 
 // A warp stays within one group's image, so that it can sum the prior's gradient over its lanes.
 template <class T>
-__global__ void query_grads_kernel(const __grid_constant__ Relation p, const __grid_constant__ RelationGrads g,
-                                   Map deltas, int64_t warps_per_image, Acc<T>* prior_partials) {
+__global__ void query_grads_kernel(const __grid_constant__ Relation p,
+                                   const __grid_constant__ RelationGrads g, Map deltas,
+                                   int64_t warps_per_image, Acc<T>* prior_partials) {
   using A = Acc<T>;
   int64_t batch = warp_item();
   const int group = peel(batch, p.groups());
@@ -100,24 +106,28 @@ __global__ void query_grads_kernel(const __grid_constant__ Relation p, const __g
   const bool real = place / p.x.queries < p.y.queries;
   const Pixel query{batch, group, real ? int(place / p.x.queries) : 0, int(place % p.x.queries)};
   A delta = 0;
-  for (int64_t c = 0; c < p.out.size[kChannel]; ++c) delta += A(query.in<T>(g.out, c)) * A(query.in<T>(p.out, c));
+  for (int64_t c = 0; c < p.out.size[kChannel]; ++c)
+    delta += A(query.in<T>(g.out, c)) * A(query.in<T>(p.out, c));
   if (real) query.in<A>(deltas) = delta;
   for (int64_t first = 0; first < (g.query ? p.query.size[kChannel] : g.prior ? 1 : 0); first += kSlab) {
     A sums[kSlab] = {};
     for (int tap = 0; tap < p.taps(); ++tap) {
       const auto pair = Pair<T>::of(p, query, tap);
       const A grad = real ? pair.grad_logit(pair.weight(), g.out, delta) : 0;
-      if (pair.inside()) for_slab(g.query, first, [&](int i, int64_t c) { sums[i] += grad * pair.channel(c).by_query; });
+      if (pair.inside())
+        for_slab(g.query, first, [&](int i, int64_t c) { sums[i] += grad * pair.channel(c).by_query; });
       if (!g.prior || first > 0) continue;
       const A total = warp_sum(grad);
       if (lane_id() == 0) prior_partials[warp_item() * p.taps() + tap] = total;
     }
-    if (real) for_slab(g.query, first, [&](int i, int64_t c) { query.in<T>(g.query, c) = T(sums[i] * A(p.scale)); });
+    if (real)
+      for_slab(g.query, first, [&](int i, int64_t c) { query.in<T>(g.query, c) = T(sums[i] * A(p.scale)); });
   }
 }
 
 template <class T>
-__global__ void key_grads_kernel(const __grid_constant__ Relation p, const __grid_constant__ RelationGrads g, Map deltas) {
+__global__ void key_grads_kernel(const __grid_constant__ Relation p, const __grid_constant__ RelationGrads g,
+                                 Map deltas) {
   using A = Acc<T>;
   const Pixel key = pixel_of(p.key, thread_item());
   if (key.batch >= p.key.size[kBatch]) return;
@@ -126,8 +136,10 @@ __global__ void key_grads_kernel(const __grid_constant__ Relation p, const __gri
     A key_sums[kSlab] = {}, value_sums[kSlab] = {}, saliency_sum = 0;
     for (int n = 0; n < rows.count * columns.count; ++n) {
       const int i = n / columns.count, j = n % columns.count;
-      const Pixel query{key.batch, key.group, rows.query - i * p.y.query_step, columns.query - j * p.x.query_step};
-      const Pair<T> pair{p, query, key, (rows.tap + i * p.y.tap_step) * p.x.size + columns.tap + j * p.x.tap_step};
+      const Pixel query{key.batch, key.group, rows.query - i * p.y.query_step,
+                        columns.query - j * p.x.query_step};
+      const Pair<T> pair{p, query, key,
+                         (rows.tap + i * p.y.tap_step) * p.x.size + columns.tap + j * p.x.tap_step};
       const A weight = pair.weight(), grad = pair.grad_logit(weight, g.out, query.in<A>(deltas));
       for_slab(g.value, first, [&](int k, int64_t c) { value_sums[k] += weight * A(query.in<T>(g.out, c)); });
       for_slab(g.key, first, [&](int k, int64_t c) { key_sums[k] += grad * pair.channel(c).by_key; });
@@ -152,10 +164,11 @@ void backward(Cuda& device, const Relation& p, const RelationGrads& g) {
     using A = Acc<T>;
     const Map deltas = device.scratch_like(p.lse, p.lse.dtype);
     const int64_t warps_per_image = ceil_div(int64_t(p.y.queries) * p.x.queries, 32);
-    const int64_t rows = p.query.size[kBatch] * warps_per_image, columns = g.prior ? p.groups() * p.taps() : 0;
+    const int64_t rows = p.query.size[kBatch] * warps_per_image,
+                  columns = g.prior ? p.groups() * p.taps() : 0;
     A* partials = device.scratch<A>(rows * columns);
-    launch(device, "relation_query_grads/general", query_grads_kernel<T>, warp_per_item(rows * p.groups()), p, g,
-           deltas, warps_per_image, partials);
+    launch(device, "relation_query_grads/general", query_grads_kernel<T>, warp_per_item(rows * p.groups()), p,
+           g, deltas, warps_per_image, partials);
     sum_partials(device, partials, rows, columns, static_cast<A*>(g.prior));
     if (!g.key && !g.value && !g.saliency) return;
     launch(device, "relation_key_grads/general", key_grads_kernel<T>,

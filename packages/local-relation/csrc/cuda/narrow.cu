@@ -8,7 +8,7 @@
 namespace nearops::local_relation::narrow {
 namespace {
 
-constexpr int kRun = 7;                   // taps in flight at a time
+constexpr int kRun = 7;                    // taps in flight at a time
 constexpr unsigned kOutside = 0xffffffff;  // in place of a key; a NaN that arithmetic never gives
 
 // The keys and values that a tile of queries sees, and its table of taps.
@@ -42,7 +42,8 @@ struct Keys {
         scale(float(p.scale) * kLog2E),
         pad_logit(float(p.pad_logit) * kLog2E) {
     tile.for_each_slot(tiling, [&](int row, int column) {
-      const int y = p.y.key(tile.top, 0) + row, x = p.x.key(tile.left, 0) + column, slot = int(halo.slot(p, row, column));
+      const int y = p.y.key(tile.top, 0) + row, x = p.x.key(tile.left, 0) + column,
+                slot = int(halo.slot(p, row, column));
       const bool inside = p.y.inside(y) && p.x.inside(x);
       float channels[Channels];
       tile.read(channels, p.value, y, x, inside);
@@ -128,7 +129,8 @@ NEAROPS_D float sum_each(float (&values)[8]) {
     const bool upper = lane_id() & 4 * half;
 #pragma unroll
     for (int i = 0; i < half; ++i) {
-      values[i] = (upper ? values[i + half] : values[i]) + exchange(upper ? values[i] : values[i + half], 4 * half);
+      values[i] =
+          (upper ? values[i + half] : values[i]) + exchange(upper ? values[i] : values[i + half], 4 * half);
     }
   }
   return warp_sum<4>(values[0]);
@@ -144,7 +146,8 @@ __global__ void __launch_bounds__(kMostThreads)
   float grad_out[Channels], out[Channels];
   tile.read(grad_out, g.out, y, x);
   tile.read(out, p.out, y, x);
-  const float shift = softmax_shift(tile.template read<float>(p.lse, y, x)) * kLog2E, delta = dot(grad_out, out);
+  const float shift = softmax_shift(tile.template read<float>(p.lse, y, x)) * kLog2E,
+              delta = dot(grad_out, out);
   tile.template write<float>(deltas, delta);
   if (!g.query && !g.prior) return;
 
@@ -165,7 +168,8 @@ __global__ void __launch_bounds__(kMostThreads)
     if (!g.prior) continue;
     const float sum = sum_each(grads);
     const int tap = first + lane_id() / 4;
-    if (lane_id() % 4 == 0 && tap < lesser(first + kRun, p.taps())) warp_sums[warp_id() * p.taps() + tap] = sum;
+    if (lane_id() % 4 == 0 && tap < lesser(first + kRun, p.taps()))
+      warp_sums[warp_id() * p.taps() + tap] = sum;
   }
   tile.write(g.query, grad_query * float(p.scale));
   if (!g.prior) return;
@@ -268,7 +272,9 @@ bool forward(Cuda& device, const Relation& p) {
   return with_types(device, p, [&]<class T, int Channels>() {
     Tiling tiling(p, p.y.queries, p.x.queries);
     const Halo halo(p, tiling.height, tiling.width.value);
-    if (!fit(device, tiling, halo.rows, halo.columns, halo.slots(), Keys<T, Channels>::bytes(p, halo.slots()))) return false;
+    if (!fit(device, tiling, halo.rows, halo.columns, halo.slots(),
+             Keys<T, Channels>::bytes(p, halo.slots())))
+      return false;
     launch(device, "relation/narrow", forward_kernel<T, Channels>, tiling.grid, p, tiling, halo);
     return true;
   });
@@ -284,19 +290,23 @@ bool backward(Cuda& device, const Relation& p, const RelationGrads& g) {
     const int64_t rows = seers(p.y, by_key.height), columns = seers(p.x, by_key.width.value), taps = p.taps();
     if (!fit(device, by_query, halo.rows, halo.columns, halo.slots(),
              Keys<T, Channels>::bytes(p, halo.slots()) + by_query.grid.threads / 32 * taps * 4) ||
-        !fit(device, by_key, rows, columns, rows * columns, rows * columns * (Channels * sizeof(T) + sizeof(Query)) + taps * 4)) {
+        !fit(device, by_key, rows, columns, rows * columns,
+             rows * columns * (Channels * sizeof(T) + sizeof(Query)) + taps * 4)) {
       return false;
     }
-    const View<4> planar{nullptr, DType::Float32, {p.query.size[kBatch], p.groups(), p.y.queries, p.x.queries}};
+    const View<4> planar{
+        nullptr, DType::Float32, {p.query.size[kBatch], p.groups(), p.y.queries, p.x.queries}};
     const Map deltas = as_map(device.scratch_like(planar, DType::Float32), p.groups());
     float* partials = g.prior ? device.scratch<float>(by_query.grid.blocks * taps) : nullptr;
-    launch(device, "relation_query_grads/narrow", query_grads_kernel<T, Channels>, by_query.grid, p, g, by_query, halo,
-           deltas, partials);
+    launch(device, "relation_query_grads/narrow", query_grads_kernel<T, Channels>, by_query.grid, p, g,
+           by_query, halo, deltas, partials);
     if (g.prior) {
-      sum_partials(device, partials, by_query.grid.blocks / p.groups(), p.groups() * taps, static_cast<float*>(g.prior));
+      sum_partials(device, partials, by_query.grid.blocks / p.groups(), p.groups() * taps,
+                   static_cast<float*>(g.prior));
     }
     if (g.key || g.value || g.saliency) {
-      launch(device, "relation_key_grads/narrow", key_grads_kernel<T, Channels>, by_key.grid, p, g, by_key, deltas);
+      launch(device, "relation_key_grads/narrow", key_grads_kernel<T, Channels>, by_key.grid, p, g, by_key,
+             deltas);
     }
     return true;
   });

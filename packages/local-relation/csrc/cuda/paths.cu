@@ -12,13 +12,20 @@ namespace fma = cuda::window_fma;
 namespace mma = cuda::window_mma;
 
 std::optional<WindowAttention> as_attention(const Relation& p) {
-  const auto plain = [](const StridedAxis& axis) { return axis.stride.value == 1 && axis.queries == axis.keys; };
+  const auto plain = [](const StridedAxis& axis) {
+    return axis.stride.value == 1 && axis.queries == axis.keys;
+  };
   const Map dense = p.lse.dense(p.lse.data, p.lse.dtype);
-  bool fits = p.method == Method::Dot && !p.saliency && p.query.size[kChannel] > 1 && plain(p.y) && plain(p.x);
-  for (const int axis : {kBatch, kY, kX, kHead}) fits &= dense.size[axis] == 1 || dense.stride[axis] == p.lse.stride[axis];
+  bool fits =
+      p.method == Method::Dot && !p.saliency && p.query.size[kChannel] > 1 && plain(p.y) && plain(p.x);
+  for (const int axis : {kBatch, kY, kX, kHead})
+    fits &= dense.size[axis] == 1 || dense.stride[axis] == p.lse.stride[axis];
   if (!fits) return {};
-  const auto axis = [](const StridedAxis& a) { return nearops::make_axis(a.queries, a.keys, a.size, a.dilation, false); };
-  return WindowAttention{p.query, p.key, p.value, p.out, p.lse.data, p.prior, {axis(p.y), axis(p.x)}, 1, p.scale, true, p.pad_logit};
+  const auto axis = [](const StridedAxis& a) {
+    return nearops::make_axis(a.queries, a.keys, a.size, a.dilation, false);
+  };
+  return WindowAttention{p.query, p.key,   p.value, p.out,      p.lse.data, p.prior, {axis(p.y), axis(p.x)},
+                         1,       p.scale, true,    p.pad_logit};
 }
 
 }  // namespace

@@ -26,7 +26,8 @@ struct Reader {
 
   template <class F>
   void for_each_piece(int head, F f) const {
-    for (int c = 0; c < graph.depth; c += kLanes) f(Piece{head * graph.depth + c, kWhole ? kLanes : graph.depth - c});
+    for (int c = 0; c < graph.depth; c += kLanes)
+      f(Piece{head * graph.depth + c, kWhole ? kLanes : graph.depth - c});
   }
 
   V get(const void* rows, int64_t row, Piece piece) const {
@@ -74,10 +75,11 @@ template <class F>
 void launch(Cpu& device, const char* name, const Graph& graph, int64_t count, F kernel) {
   with_accumulator(graph.dtype, [&]<class A>() {
     with_flag(graph.depth % cpu::kLanes<A> == 0, [&](auto whole) {
-      cpu::launch(device, name, count, graph.edges * graph.width() / greater(count, 1), [&](int64_t begin, int64_t end) {
-        const Reader<A, whole> reader{graph};
-        kernel(reader, begin, end);
-      });
+      cpu::launch(device, name, count, graph.edges * graph.width() / greater(count, 1),
+                  [&](int64_t begin, int64_t end) {
+                    const Reader<A, whole> reader{graph};
+                    kernel(reader, begin, end);
+                  });
     });
   });
 }
@@ -92,7 +94,8 @@ void edge_dot(Cpu& device, const Trilinear& problem) {
              in.prefetch(p.far.rows, p.graph.other, i);
              const Edge e = p.graph.edge(i);
              A* out = static_cast<A*>(p.scalars) + i * p.graph.heads;
-             for (int head = 0; head < p.graph.heads; ++head) out[head] = e.valid ? in.dot(p.own_rows, p.far, e, head) : 0;
+             for (int head = 0; head < p.graph.heads; ++head)
+               out[head] = e.valid ? in.dot(p.own_rows, p.far, e, head) : 0;
            }
          });
 }
@@ -102,55 +105,61 @@ void edge_dot(Cpu& device, const Trilinear& problem) {
 void edge_sum(Cpu& device, const Trilinear& problem) {
   Graph graph = problem.graph;
   graph.order = {};
-  launch(device, "edge_sum", graph, graph.own_count, [&]<class A, bool kWhole>(const Reader<A, kWhole>& in, int64_t begin, int64_t end) {
-    const Trilinear p = problem;
-    constexpr int kBatch = 256;
-    int64_t mine[kBatch];
-    for (int64_t next = 0; next < in.graph.edges;) {
-      int count = 0;
-      for (; next < in.graph.edges && count < kBatch; ++next) {
-        mine[count] = next;
-        count += uint64_t(in.graph.own[next] - begin) < uint64_t(end - begin);
-      }
-      for (int i = 0; i < count; ++i) {
-        in.prefetch(p.far.rows, in.graph.other, mine[lesser(i + 8, count - 1)] - 8);
-        in.prefetch(p.own_rows, in.graph.own, mine[lesser(i + 8, count - 1)] - 8);
-        const Edge e = in.graph.edge(mine[i]);
-        for (int head = 0; e.valid && head < in.graph.heads; ++head) {
-          const A weight = static_cast<const A*>(p.scalars)[e.number * in.graph.heads + head];
-          in.for_each_piece(head, [&](auto piece) { in.add(p.own_rows, e.own, piece, weight * in.get(p.far, e, piece)); });
-        }
-      }
-    }
-  });
+  launch(device, "edge_sum", graph, graph.own_count,
+         [&]<class A, bool kWhole>(const Reader<A, kWhole>& in, int64_t begin, int64_t end) {
+           const Trilinear p = problem;
+           constexpr int kBatch = 256;
+           int64_t mine[kBatch];
+           for (int64_t next = 0; next < in.graph.edges;) {
+             int count = 0;
+             for (; next < in.graph.edges && count < kBatch; ++next) {
+               mine[count] = next;
+               count += uint64_t(in.graph.own[next] - begin) < uint64_t(end - begin);
+             }
+             for (int i = 0; i < count; ++i) {
+               in.prefetch(p.far.rows, in.graph.other, mine[lesser(i + 8, count - 1)] - 8);
+               in.prefetch(p.own_rows, in.graph.own, mine[lesser(i + 8, count - 1)] - 8);
+               const Edge e = in.graph.edge(mine[i]);
+               for (int head = 0; e.valid && head < in.graph.heads; ++head) {
+                 const A weight = static_cast<const A*>(p.scalars)[e.number * in.graph.heads + head];
+                 in.for_each_piece(head, [&](auto piece) {
+                   in.add(p.own_rows, e.own, piece, weight * in.get(p.far, e, piece));
+                 });
+               }
+             }
+           }
+         });
 }
 
 // Each run of edges adds to a table of its own.
 void table_sum(Cpu& device, const Trilinear& problem) {
   const Graph& graph = problem.graph;
   const int64_t size = 3 * graph.table_length * graph.width();
-  const int64_t runs = clamp(graph.edges / (64 * int64_t(graph.table_length)), 1, 256), run = ceil_div(graph.edges, runs);
+  const int64_t runs = clamp(graph.edges / (64 * int64_t(graph.table_length)), 1, 256),
+                run = ceil_div(graph.edges, runs);
   void* partials = device.scratch<char>(runs * size * bytes_of(graph.dtype));
-  launch(device, "table_sum", graph, runs, [&]<class A, bool kWhole>(const Reader<A, kWhole>& in, int64_t begin, int64_t end) {
-    const Trilinear p = problem;
-    for (int64_t part = begin; part < end; ++part) {
-      A* table = static_cast<A*>(partials) + part * size;
-      std::fill_n(table, size, A(0));
-      for (int64_t i = part * run; i < (part + 1) * run; ++i) {
-        in.prefetch(p.own_rows, p.graph.own, i);
-        const Edge e = p.graph.edge(i);
-        for (int head = 0; e.valid && head < p.graph.heads; ++head) {
-          const A weight = static_cast<const A*>(p.scalars)[i * p.graph.heads + head];
-          in.for_each_piece(head, [&](auto piece) {
-            const auto amount = weight * in.get(p.own_rows, e.own, piece);
-            for (const int row : e.table_row) in.add(table, row, piece, amount);
-          });
-        }
-      }
-    }
-  });
+  launch(device, "table_sum", graph, runs,
+         [&]<class A, bool kWhole>(const Reader<A, kWhole>& in, int64_t begin, int64_t end) {
+           const Trilinear p = problem;
+           for (int64_t part = begin; part < end; ++part) {
+             A* table = static_cast<A*>(partials) + part * size;
+             std::fill_n(table, size, A(0));
+             for (int64_t i = part * run; i < (part + 1) * run; ++i) {
+               in.prefetch(p.own_rows, p.graph.own, i);
+               const Edge e = p.graph.edge(i);
+               for (int head = 0; e.valid && head < p.graph.heads; ++head) {
+                 const A weight = static_cast<const A*>(p.scalars)[i * p.graph.heads + head];
+                 in.for_each_piece(head, [&](auto piece) {
+                   const auto amount = weight * in.get(p.own_rows, e.own, piece);
+                   for (const int row : e.table_row) in.add(table, row, piece, amount);
+                 });
+               }
+             }
+           }
+         });
   with_accumulator(graph.dtype, [&]<class A>() {
-    cpu::sum_partials(device, static_cast<A*>(partials), runs, size, static_cast<A*>(const_cast<void*>(problem.far.table)));
+    cpu::sum_partials(device, static_cast<A*>(partials), runs, size,
+                      static_cast<A*>(const_cast<void*>(problem.far.table)));
   });
 }
 
@@ -162,7 +171,8 @@ void attention(Cpu& device, const Attention& problem) {
            std::vector<Edge> edges;
            std::vector<A> weights;
            for (int64_t query = begin; query < end; ++query) {
-             const int64_t first = clamp(p.offsets[query], 0, p.graph.edges), last = clamp(p.offsets[query + 1], first, p.graph.edges);
+             const int64_t first = clamp(p.offsets[query], 0, p.graph.edges),
+                           last = clamp(p.offsets[query + 1], first, p.graph.edges);
              const int64_t pitch = last - first + cpu::kLanes<A>;
              weights.resize(greater(weights.size(), heads * pitch));
              edges.clear();
@@ -171,12 +181,14 @@ void attention(Cpu& device, const Attention& problem) {
                in.prefetch(p.value.rows, p.graph.other, place);
                const Edge e = p.graph.edge(place);
                if (!e.valid) continue;
-               for (int head = 0; head < heads; ++head) weights[head * pitch + edges.size()] = in.logit(p, e, head);
+               for (int head = 0; head < heads; ++head)
+                 weights[head * pitch + edges.size()] = in.logit(p, e, head);
                edges.push_back(e);
              }
              for (int head = 0; head < heads && !edges.empty(); ++head) {
                A* mine = weights.data() + head * pitch;
-               const A top = cpu::largest(mine, edges.size()), total = cpu::exponentiate(mine, edges.size(), top);
+               const A top = cpu::largest(mine, edges.size()),
+                       total = cpu::exponentiate(mine, edges.size(), top);
                static_cast<A*>(p.lse)[query * heads + head] = softmax_shift(top + std::log(total));
                in.for_each_piece(head, [&](auto piece) {
                  cpu::Vec<A> sum = {};
@@ -201,8 +213,10 @@ void attention_edge_grads(Cpu& device, const Attention& problem, const EdgeGrads
              const Edge e = p.graph.edge(i);
              for (int head = 0; head < heads; ++head) {
                const int64_t at = i * heads + head, row = int64_t(e.own) * heads + head;
-               weights[at] = e.valid ? in.logit(p, e, head) - static_cast<const A*>(p.lse)[row] : -infinity<A>();
-               grad_logits[at] = e.valid ? in.dot(g.grad_out, p.value, e, head) - static_cast<const A*>(g.delta)[row] : 0;
+               weights[at] =
+                   e.valid ? in.logit(p, e, head) - static_cast<const A*>(p.lse)[row] : -infinity<A>();
+               grad_logits[at] =
+                   e.valid ? in.dot(g.grad_out, p.value, e, head) - static_cast<const A*>(g.delta)[row] : 0;
              }
            }
            for (int64_t at = begin * heads; at < end * heads; at += cpu::kLanes<A>) {

@@ -19,13 +19,15 @@ class KdTree {
     int index[kLeafSize], count;
 
     cpu::Vec<A> distances(int first, const Point<A>& p) const {
-      return squared_length(cpu::load(x + first) - p.x, cpu::load(y + first) - p.y, cpu::load(z + first) - p.z);
+      return squared_length(cpu::load(x + first) - p.x, cpu::load(y + first) - p.y,
+                            cpu::load(z + first) - p.z);
     }
   };
 
   // Node 1 is the root, and node n has the children 2n and 2n + 1. The nodes are still to be built.
   KdTree(const Clouds& clouds, Span span) : entries_(greater(span.size(), 0)) {
-    for (int i = 0; i < span.size(); ++i) entries_[i] = {Point<A>::of(clouds, span.begin + i), span.begin + i};
+    for (int i = 0; i < span.size(); ++i)
+      entries_[i] = {Point<A>::of(clouds, span.begin + i), span.begin + i};
     leaves_.resize(std::bit_ceil(greater(ceil_div(entries_.size(), kLeafSize), 1)));
     boxes_.resize(2 * leaves_.size());
   }
@@ -51,7 +53,10 @@ class KdTree {
     if (dx == 0 && dy == 0 && dz == 0) {  // duplicates: the lowest indices go together
       std::nth_element(begin, middle, end, [](const Entry& a, const Entry& b) { return a.index < b.index; });
     } else {
-      select(&*begin, &*middle, &*begin + (end - begin), dx >= dy && dx >= dz ? &Point<A>::x : dy >= dz ? &Point<A>::y : &Point<A>::z);
+      select(&*begin, &*middle, &*begin + (end - begin),
+             dx >= dy && dx >= dz ? &Point<A>::x
+             : dy >= dz           ? &Point<A>::y
+                                  : &Point<A>::z);
     }
   }
 
@@ -86,9 +91,14 @@ class KdTree {
   }
 
   // Quickselect. Pivots are pseudo-random, so no ordering of the input makes it slow.
-  static void select(Entry* begin, Entry* middle, Entry* end, A Point<A>::*axis) {
+  static void select(Entry* begin, Entry* middle, Entry* end, A Point<A>::* axis) {
     for (uint64_t state = 1; end - begin > 1;) {
-      const auto draw = [&] { return begin[((state = state * 6364136223846793005 + 1442695040888963407) >> 32) * (end - begin) >> 32].at.*axis; };
+      const auto draw = [&] {
+        return begin[((state = state * 6364136223846793005 + 1442695040888963407) >> 32) * (end - begin) >>
+                     32]
+                   .at.*
+               axis;
+      };
       const A a = draw(), b = draw(), c = draw(), pivot = greater(lesser(a, b), lesser(greater(a, b), c));
       Entry* cut = partition(begin, end, [&](const Entry& e) { return e.at.*axis < pivot; });
       if (cut == begin) {  // the pivot is the least, or a NaN: take its equals off

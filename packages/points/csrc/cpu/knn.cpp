@@ -30,7 +30,8 @@ void search(const KdTree<A>& tree, const Point<A>& query, std::vector<Ranked<A>>
 
     const auto& leaf = tree.leaf(next.node);
     A distances[KdTree<A>::kLeafSize];
-    for (int i = 0; i < KdTree<A>::kLeafSize; i += cpu::kLanes<A>) cpu::store(distances + i, leaf.distances(i, query));
+    for (int i = 0; i < KdTree<A>::kLeafSize; i += cpu::kLanes<A>)
+      cpu::store(distances + i, leaf.distances(i, query));
     int hopeful[KdTree<A>::kLeafSize], count = 0;
     for (int i = 0; i < leaf.count; ++i) hopeful[count] = i, count += distances[i] <= worst.distance;
     for (int i = 0; i < count; ++i) {

@@ -41,45 +41,51 @@ void gather(Cpu& device, const Gather& p) {
   cpu::for_each(device, "gather", p.count, p.channels, [&](int64_t i) {
     char* to = static_cast<char*>(p.out) + i * bytes;
     const int row = p.index.below(i, p.row_count);
-    row < 0 ? std::memset(to, 0, bytes) : std::memcpy(to, static_cast<const char*>(p.rows) + row * bytes, bytes);
+    row < 0 ? std::memset(to, 0, bytes)
+            : std::memcpy(to, static_cast<const char*>(p.rows) + row * bytes, bytes);
   });
 }
 
 void aggregate(Cpu& device, const Aggregation& p) {
   with_floating(p.dtype, [&]<class T>() {
-    cpu::launch(device, "aggregate", p.points, int64_t(p.neighbors) * p.channels, [&](int64_t begin, int64_t end) {
-      std::vector<Acc<T>> sums;
-      for (int64_t n = begin; n < end; ++n) {
-        sums.assign(p.channels, 0);
-        for (int s = 0; s < p.neighbors; ++s) {
-          const Slot<T> slot(p, n * p.neighbors + s);
-          if (slot.valid) for_each_channel(p, [&](int c, int w) { sums[c] += slot.value(c) * Acc<T>(slot.weight[w]); });
-        }
-        for (int c = 0; c < p.channels; ++c) static_cast<T*>(p.out)[n * p.channels + c] = T(sums[c]);
-      }
-    });
+    cpu::launch(
+        device, "aggregate", p.points, int64_t(p.neighbors) * p.channels, [&](int64_t begin, int64_t end) {
+          std::vector<Acc<T>> sums;
+          for (int64_t n = begin; n < end; ++n) {
+            sums.assign(p.channels, 0);
+            for (int s = 0; s < p.neighbors; ++s) {
+              const Slot<T> slot(p, n * p.neighbors + s);
+              if (slot.valid)
+                for_each_channel(p, [&](int c, int w) { sums[c] += slot.value(c) * Acc<T>(slot.weight[w]); });
+            }
+            for (int c = 0; c < p.channels; ++c) static_cast<T*>(p.out)[n * p.channels + c] = T(sums[c]);
+          }
+        });
   });
 }
 
 void aggregate_backward(Cpu& device, const Aggregation& p, const AggregationGrads& g) {
   with_floating(p.dtype, [&]<class T>() {
     using A = Acc<T>;
-    cpu::launch(device, "aggregate_grads", p.points * p.neighbors, p.channels, [&](int64_t begin, int64_t end) {
-      std::vector<A> sums;
-      for (int64_t i = begin; i < end; ++i) {
-        const Slot<T> slot(p, i);
-        const T* grad = static_cast<const T*>(p.out) + i / p.neighbors * p.channels;
-        if (g.position) {
-          T* to = static_cast<T*>(g.position) + i * p.channels;
-          slot.valid ? for_each_channel(p, [&](int c, int w) { to[c] = T(A(grad[c]) * A(slot.weight[w])); })
-                     : void(std::fill_n(to, p.channels, T{}));
-        }
-        if (!g.weight) continue;
-        sums.assign(p.weight_channels, 0);
-        if (slot.valid) for_each_channel(p, [&](int c, int w) { sums[w] += A(grad[c]) * slot.value(c); });
-        for (int w = 0; w < p.weight_channels; ++w) static_cast<T*>(g.weight)[i * p.weight_channels + w] = T(sums[w]);
-      }
-    });
+    cpu::launch(
+        device, "aggregate_grads", p.points * p.neighbors, p.channels, [&](int64_t begin, int64_t end) {
+          std::vector<A> sums;
+          for (int64_t i = begin; i < end; ++i) {
+            const Slot<T> slot(p, i);
+            const T* grad = static_cast<const T*>(p.out) + i / p.neighbors * p.channels;
+            if (g.position) {
+              T* to = static_cast<T*>(g.position) + i * p.channels;
+              slot.valid
+                  ? for_each_channel(p, [&](int c, int w) { to[c] = T(A(grad[c]) * A(slot.weight[w])); })
+                  : void(std::fill_n(to, p.channels, T{}));
+            }
+            if (!g.weight) continue;
+            sums.assign(p.weight_channels, 0);
+            if (slot.valid) for_each_channel(p, [&](int c, int w) { sums[w] += A(grad[c]) * slot.value(c); });
+            for (int w = 0; w < p.weight_channels; ++w)
+              static_cast<T*>(g.weight)[i * p.weight_channels + w] = T(sums[w]);
+          }
+        });
   });
 }
 

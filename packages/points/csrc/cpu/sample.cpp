@@ -46,13 +46,15 @@ class Sampler {
     A* mine = distances(node);
     cpu::Vec<A> tops = cpu::splat(A(-1));
     for (int i = 0; i < kLeafSize; i += cpu::kLanes<A>) {
-      const cpu::Vec<A> fresh = leaf.distances(i, sample), old = cpu::load(mine + i), least = fresh < old ? fresh : old;
+      const cpu::Vec<A> fresh = leaf.distances(i, sample), old = cpu::load(mine + i),
+                        least = fresh < old ? fresh : old;
       cpu::store(mine + i, least);
       tops = cpu::max(tops, least);
     }
     const A top = cpu::max_of(tops);
     int index = kNoIndex;
-    for (int i = 0; i < kLeafSize; ++i) index = lesser(index, leaf.index[i] | (mine[i] == top ? 0 : kNoIndex));
+    for (int i = 0; i < kLeafSize; ++i)
+      index = lesser(index, leaf.index[i] | (mine[i] == top ? 0 : kNoIndex));
     farthest_[node] = {top, index};
   }
 
@@ -66,15 +68,16 @@ class Sampler {
 void sample(Cpu& device, const Sampling& p) {
   std::fill_n(p.out, p.samples.points, -1);
   with_accumulator(p.dtype, [&]<class A>() {
-    cpu::for_each(device, "sample", p.clouds.count, 64 * int64_t(p.clouds.points) / greater(p.clouds.count, 1), [&](int64_t cloud) {
-      const Span points = p.clouds.span(int(cloud)), samples = p.samples.span(int(cloud));
-      if (points.size() <= 0 || samples.size() <= 0) return;
-      Sampler<A> sampler(p.clouds, points);
-      for (int i = samples.begin; i < samples.end; ++i) {
-        p.out[i] = sampler.farthest();
-        sampler.add(Point<A>::of(p.clouds, sampler.farthest()), i == samples.begin);
-      }
-    });
+    cpu::for_each(device, "sample", p.clouds.count,
+                  64 * int64_t(p.clouds.points) / greater(p.clouds.count, 1), [&](int64_t cloud) {
+                    const Span points = p.clouds.span(int(cloud)), samples = p.samples.span(int(cloud));
+                    if (points.size() <= 0 || samples.size() <= 0) return;
+                    Sampler<A> sampler(p.clouds, points);
+                    for (int i = samples.begin; i < samples.end; ++i) {
+                      p.out[i] = sampler.farthest();
+                      sampler.add(Point<A>::of(p.clouds, sampler.farthest()), i == samples.begin);
+                    }
+                  });
   });
 }
 

@@ -12,12 +12,14 @@ void softmax(Cpu& device, const Softmax& p) {
     const auto kernel = [&](int64_t begin, int64_t end) {
       std::vector<A> numbers, weights;
       for (int64_t query = begin; query < end; ++query) {
-        const int64_t first = clamp(p.offsets[query], 0, p.edges), count = clamp(p.offsets[query + 1], first, p.edges) - first;
+        const int64_t first = clamp(p.offsets[query], 0, p.edges),
+                      count = clamp(p.offsets[query + 1], first, p.edges) - first;
         for (int64_t head = 0; head < p.heads; ++head) {
           const auto read = [&](std::vector<A>& to, const void* from) {
             to.assign(round_up(count, cpu::kLanes<A>), 0);
             for (int64_t i = 0; i < count; ++i) {
-              if (const int64_t at = p.index(first + i, head); at >= 0) to[i] = static_cast<const A*>(from)[at];
+              if (const int64_t at = p.index(first + i, head); at >= 0)
+                to[i] = static_cast<const A*>(from)[at];
             }
           };
           read(numbers, p.in);
@@ -26,15 +28,18 @@ void softmax(Cpu& device, const Softmax& p) {
             read(weights, p.weights);
             cpu::softmax_backward(weights.data(), numbers.data(), count, A(0));
           } else {
-            scale = softmax_scale(cpu::exponentiate(numbers.data(), count, cpu::largest(numbers.data(), count)));
+            scale =
+                softmax_scale(cpu::exponentiate(numbers.data(), count, cpu::largest(numbers.data(), count)));
           }
           for (int64_t i = 0; i < count; ++i) {
-            if (const int64_t at = p.index(first + i, head); at >= 0) static_cast<A*>(p.out)[at] = numbers[i] * scale;
+            if (const int64_t at = p.index(first + i, head); at >= 0)
+              static_cast<A*>(p.out)[at] = numbers[i] * scale;
           }
         }
       }
     };
-    cpu::launch(device, p.weights ? "softmax_grads" : "softmax", p.queries, 8 * p.edges * p.heads / greater(p.queries, 1), kernel);
+    cpu::launch(device, p.weights ? "softmax_grads" : "softmax", p.queries,
+                8 * p.edges * p.heads / greater(p.queries, 1), kernel);
   });
 }
 

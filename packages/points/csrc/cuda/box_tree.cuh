@@ -46,10 +46,12 @@ struct ZOrder {
   }
 
   NEAROPS_D bool operator()(const Entry<A>& a, const Entry<A>& b) const {
-    const int x = split_level(a.at.x, b.at.x), y = split_level(a.at.y, b.at.y), z = split_level(a.at.z, b.at.z);
+    const int x = split_level(a.at.x, b.at.x), y = split_level(a.at.y, b.at.y),
+              z = split_level(a.at.z, b.at.z);
     const int axis = x >= y && x >= z ? 0 : y >= z ? 1 : 2;
     if (a.cloud != b.cloud) return a.cloud < b.cloud;
-    return ordered(a.at[axis]) < ordered(b.at[axis]);  // the sort is stable, so duplicates stay in index order
+    return ordered(a.at[axis]) <
+           ordered(b.at[axis]);  // the sort is stable, so duplicates stay in index order
   }
 };
 
@@ -79,12 +81,14 @@ BoxTree<A> build_box_tree(Cuda& device, const Clouds& clouds) {
   launch(device, "knn_entries", entries_kernel<A>, thread_per_item(clouds.points), clouds, tree.entries);
   size_t bytes = 0;
   const auto sort = [&](void* scratch) {
-    check(cub::DeviceMergeSort::StableSortKeys(scratch, bytes, tree.entries, clouds.points, ZOrder<A>{}, cudaStream_t(device.stream)),
+    check(cub::DeviceMergeSort::StableSortKeys(scratch, bytes, tree.entries, clouds.points, ZOrder<A>{},
+                                               cudaStream_t(device.stream)),
           "sorting the points");
   };
   sort(nullptr);
   sort(device.scratch<char>(bytes));
-  for (int count = clouds.points; tree.levels == 0 || count > 32; count = ceil_div(count, 32), ++tree.levels) {
+  for (int count = clouds.points; tree.levels == 0 || count > 32;
+       count = ceil_div(count, 32), ++tree.levels) {
     tree.boxes[tree.levels] = device.scratch<Box<A>>(ceil_div(count, 32));
     launch(device, "knn_boxes", boxes_kernel<A>, thread_per_item(count), tree.entries,
            tree.levels ? tree.boxes[tree.levels - 1] : nullptr, count, tree.boxes[tree.levels]);

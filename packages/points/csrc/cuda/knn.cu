@@ -25,7 +25,8 @@ struct Nearest {
   A* distance;
   Ranked<A> mine = nothing<A>(), worst = nothing<A>();
 
-  NEAROPS_D Nearest(const Search& p, int64_t query) : k(p.k), index(p.index + query * k), distance(static_cast<A*>(p.distance) + query * k) {}
+  NEAROPS_D Nearest(const Search& p, int64_t query)
+      : k(p.k), index(p.index + query * k), distance(static_cast<A*>(p.distance) + query * k) {}
 
   // Each lane offers a point.
   NEAROPS_D void offer(const Ranked<A>& found) {
@@ -57,18 +58,21 @@ struct Nearest {
   }
 
   NEAROPS_D void finish() const {
-    for (int i = filled + lane_id(); i < k; i += 32) distance[i] = mine.distance, index[i] = mine.index == kNoIndex ? -1 : mine.index;
+    for (int i = filled + lane_id(); i < k; i += 32)
+      distance[i] = mine.distance, index[i] = mine.index == kNoIndex ? -1 : mine.index;
   }
 };
 
 // Visits the 32 boxes of `Level` under one parent, nearest first. At level -1 they are points.
 template <int Level, class A, bool kLong>
-NEAROPS_D void visit(const BoxTree<A>& tree, int parent, Span points, const Point<A>& query, Nearest<A, kLong>& nearest) {
+NEAROPS_D void visit(const BoxTree<A>& tree, int parent, Span points, const Point<A>& query,
+                     Nearest<A, kLong>& nearest) {
   const int child = 32 * parent + lane_id();
   constexpr int kShift = 5 * (Level + 1);
   const bool real = child >= points.begin >> kShift && child <= (points.end - 1) >> kShift;
   if constexpr (Level < 0) {
-    nearest.offer(real ? Ranked<A>{squared_distance(tree.entries[child].at, query), tree.entries[child].index} : nothing<A>());
+    nearest.offer(real ? Ranked<A>{squared_distance(tree.entries[child].at, query), tree.entries[child].index}
+                       : nothing<A>());
   } else {
     Ranked<A> bound = real ? tree.boxes[Level][child].bound(query) : nothing<A>();
     while (true) {
@@ -84,7 +88,8 @@ NEAROPS_D void visit(const BoxTree<A>& tree, int parent, Span points, const Poin
 
 // With no tree, it looks at every point of the cloud.
 template <class A, bool kLong>
-__global__ void __launch_bounds__(256) knn_kernel(const __grid_constant__ Search p, const __grid_constant__ BoxTree<A> tree) {
+__global__ void __launch_bounds__(256)
+    knn_kernel(const __grid_constant__ Search p, const __grid_constant__ BoxTree<A> tree) {
   if (warp_item() >= p.queries.points) return;
   const Point<A> query = Point<A>::of(p.queries, int(warp_item()));
   const Span points = p.clouds.span(p.queries.cloud_of(int(warp_item())));
@@ -92,10 +97,12 @@ __global__ void __launch_bounds__(256) knn_kernel(const __grid_constant__ Search
   if (tree.levels == 0 || points.size() <= 0) {
     for (int first = points.begin; first < points.end; first += 32) {
       const int i = first + lane_id();
-      nearest.offer(i < points.end ? Ranked<A>{squared_distance(Point<A>::of(p.clouds, i), query), i} : nothing<A>());
+      nearest.offer(i < points.end ? Ranked<A>{squared_distance(Point<A>::of(p.clouds, i), query), i}
+                                   : nothing<A>());
     }
   } else {
-    with_ceiling<0, 1, 2, 3, 4, 5>(tree.levels - 1, [&](auto top) { visit<top>(tree, 0, points, query, nearest); });
+    with_ceiling<0, 1, 2, 3, 4, 5>(tree.levels - 1,
+                                   [&](auto top) { visit<top>(tree, 0, points, query, nearest); });
   }
   nearest.finish();
 }
@@ -106,9 +113,11 @@ void knn(Cuda& device, const Search& p) {
   with_accumulator(p.dtype, [&]<class A>() {
     // Building costs more than it saves for small clouds.
     const int64_t average = p.clouds.points / p.clouds.count;
-    const bool indexed = may_run_tuned(device) && p.clouds.points > 2048 && (average > 256 || p.clouds.points > 1 << 16);
+    const bool indexed =
+        may_run_tuned(device) && p.clouds.points > 2048 && (average > 256 || p.clouds.points > 1 << 16);
     const BoxTree<A> tree = indexed ? build_box_tree<A>(device, p.clouds) : BoxTree<A>{};
-    launch(device, indexed ? "knn/tree" : "knn/general", p.k > 32 ? knn_kernel<A, true> : knn_kernel<A, false>, warp_per_item(p.queries.points), p, tree);
+    launch(device, indexed ? "knn/tree" : "knn/general",
+           p.k > 32 ? knn_kernel<A, true> : knn_kernel<A, false>, warp_per_item(p.queries.points), p, tree);
   });
 }
 

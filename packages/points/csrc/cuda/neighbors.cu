@@ -110,13 +110,15 @@ void with_aggregation_packets(const Aggregation& p, F f) {
 
 void gather(Cuda& device, const Gather& p) {
   with_packets(p.dtype, p.channels, {p.rows}, [&]<class T, int N>() {
-    launch(device, "gather/general", gather_kernel<T, N>, thread_per_item(ceil_div(p.count, kRows) * (p.channels / N)), p, Divisor(p.channels / N));
+    launch(device, "gather/general", gather_kernel<T, N>,
+           thread_per_item(ceil_div(p.count, kRows) * (p.channels / N)), p, Divisor(p.channels / N));
   });
 }
 
 void aggregate(Cuda& device, const Aggregation& p) {
   with_aggregation_packets(p, [&]<class T, int N>() {
-    launch(device, "aggregate/general", aggregate_kernel<T, N>, thread_per_item(p.points * (p.channels / N)), p, Divisor(p.channels / N));
+    launch(device, "aggregate/general", aggregate_kernel<T, N>, thread_per_item(p.points * (p.channels / N)),
+           p, Divisor(p.channels / N));
   });
 }
 
@@ -124,12 +126,12 @@ void aggregate_backward(Cuda& device, const Aggregation& p, const AggregationGra
   with_aggregation_packets(p, [&]<class T, int N>() {
     const int packets = p.channels / N, weight_packets = p.weight_channels / N;
     if (g.weight) {
-      launch(device, "aggregate_weight_grads/general", weight_grads_kernel<T, N>, thread_per_item(p.points * p.neighbors * weight_packets), p,
-             g.weight, Divisor(weight_packets));
+      launch(device, "aggregate_weight_grads/general", weight_grads_kernel<T, N>,
+             thread_per_item(p.points * p.neighbors * weight_packets), p, g.weight, Divisor(weight_packets));
     }
     if (g.position) {
-      launch(device, "aggregate_position_grads/general", position_grads_kernel<T, N>, thread_per_item(p.points * packets), p, g.position,
-             Divisor(packets));
+      launch(device, "aggregate_position_grads/general", position_grads_kernel<T, N>,
+             thread_per_item(p.points * packets), p, g.position, Divisor(packets));
     }
   });
 }

@@ -6,7 +6,8 @@ namespace nearops::points {
 namespace {
 
 template <class A, int N, bool kTables>
-__global__ void __launch_bounds__(256) edge_dot_kernel(const __grid_constant__ Trilinear p, const __grid_constant__ Teams teams) {
+__global__ void __launch_bounds__(256)
+    edge_dot_kernel(const __grid_constant__ Trilinear p, const __grid_constant__ Teams teams) {
   const Team<A, N, kTables> team(p.graph, teams);
   Edge edges[kInFlight];
   A sums[kInFlight];
@@ -21,7 +22,8 @@ __global__ void __launch_bounds__(256) edge_dot_kernel(const __grid_constant__ T
 
 template <class A, int N, bool kTables>
 __global__ void __launch_bounds__(256)
-    edge_grads_kernel(const __grid_constant__ Attention p, const __grid_constant__ EdgeGrads g, const __grid_constant__ Teams teams) {
+    edge_grads_kernel(const __grid_constant__ Attention p, const __grid_constant__ EdgeGrads g,
+                      const __grid_constant__ Teams teams) {
   const Team<A, N, kTables> team(p.graph, teams);
   Edge edges[kInFlight];
   A logits[kInFlight], grads[kInFlight];
@@ -34,7 +36,8 @@ __global__ void __launch_bounds__(256)
     if (team.lane != (i & (team.lanes - 1)) || edge >= p.graph.edges) continue;
     const A weight = edges[i].valid ? fast_exp(logits[i] - static_cast<const A*>(p.lse)[row]) : 0;
     static_cast<A*>(g.weights)[team.in_scalars(edge)] = weight;
-    static_cast<A*>(g.grad_logits)[team.in_scalars(edge)] = edges[i].valid ? weight * (grads[i] - static_cast<const A*>(g.delta)[row]) : 0;
+    static_cast<A*>(g.grad_logits)[team.in_scalars(edge)] =
+        edges[i].valid ? weight * (grads[i] - static_cast<const A*>(g.delta)[row]) : 0;
   }
 }
 
@@ -44,15 +47,19 @@ void edge_dot(Cuda& device, const Trilinear& p) {
   with_team(device, p.graph, {p.own_rows, p.far.rows, p.far.table}, "edge_dot/packed", "edge_dot/general",
             [&]<class A, int N, bool kTables>(const char* name) {
               const Teams teams(p.graph, N, kInFlight, false);
-              launch(device, name, edge_dot_kernel<A, N, kTables>, thread_per_item(teams.threads()), p, teams);
+              launch(device, name, edge_dot_kernel<A, N, kTables>, thread_per_item(teams.threads()), p,
+                     teams);
             });
 }
 
 void attention_edge_grads(Cuda& device, const Attention& p, const EdgeGrads& g) {
-  with_team(device, p.graph, {p.query, p.key.rows, p.key.table, p.key_table, p.value.rows, p.value.table, g.grad_out},
-            "attention_edge_grads/packed", "attention_edge_grads/general", [&]<class A, int N, bool kTables>(const char* name) {
+  with_team(device, p.graph,
+            {p.query, p.key.rows, p.key.table, p.key_table, p.value.rows, p.value.table, g.grad_out},
+            "attention_edge_grads/packed", "attention_edge_grads/general",
+            [&]<class A, int N, bool kTables>(const char* name) {
               const Teams teams(p.graph, N, kInFlight, false);
-              launch(device, name, edge_grads_kernel<A, N, kTables>, thread_per_item(teams.threads()), p, g, teams);
+              launch(device, name, edge_grads_kernel<A, N, kTables>, thread_per_item(teams.threads()), p, g,
+                     teams);
             });
 }
 

@@ -24,10 +24,12 @@ struct alignas(sizeof(A) * N) Sum {
   }
 
   template <class Team>
-  NEAROPS_D static void read(Sum (&parts)[kInFlight], const Edge (&edges)[kInFlight], const Trilinear& p, const Team& team) {
+  NEAROPS_D static void read(Sum (&parts)[kInFlight], const Edge (&edges)[kInFlight], const Trilinear& p,
+                             const Team& team) {
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const A weight = edges[i].valid ? static_cast<const A*>(p.scalars)[team.in_scalars(edges[i].number)] : 0;
+      const A weight =
+          edges[i].valid ? static_cast<const A*>(p.scalars)[team.in_scalars(edges[i].number)] : 0;
       parts[i].row = team.get(p.far, edges[i], team.channel, edges[i].valid && team.has_channel());
       parts[i].row.scale(weight);
     }
@@ -40,7 +42,8 @@ struct alignas(sizeof(A) * 2) WeightedMean {
   A top = -infinity<A>(), total = 0;
 
   NEAROPS_D void join(const WeightedMean& other) {
-    const A shift = softmax_shift(fmax(top, other.top)), fade = fast_exp(top - shift), weight = fast_exp(other.top - shift);
+    const A shift = softmax_shift(fmax(top, other.top)), fade = fast_exp(top - shift),
+            weight = fast_exp(other.top - shift);
     row.scale(fade);
     row.add(weight, other.row);
     total = total * fade + other.total * weight;
@@ -55,9 +58,11 @@ struct alignas(sizeof(A) * 2) WeightedMean {
   }
 
   template <class Team>
-  NEAROPS_D static void read(WeightedMean (&parts)[kInFlight], const Edge (&edges)[kInFlight], const Attention& p, const Team& team) {
+  NEAROPS_D static void read(WeightedMean (&parts)[kInFlight], const Edge (&edges)[kInFlight],
+                             const Attention& p, const Team& team) {
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) parts[i].row = team.get(p.value, edges[i], team.channel, edges[i].valid && team.has_channel());
+    for (int i = 0; i < kInFlight; ++i)
+      parts[i].row = team.get(p.value, edges[i], team.channel, edges[i].valid && team.has_channel());
     A logits[kInFlight];
     team.logits(logits, edges, p);
 #pragma unroll
@@ -66,7 +71,9 @@ struct alignas(sizeof(A) * 2) WeightedMean {
 };
 
 // The query at a place in the order, or -1.
-NEAROPS_D int own_at(const Graph& graph, int64_t place) { return place < 0 ? -1 : graph.edge<false>(place).own; }
+NEAROPS_D int own_at(const Graph& graph, int64_t place) {
+  return place < 0 ? -1 : graph.edge<false>(place).own;
+}
 
 // Per thread, the part of a query that began in an earlier run, and of one that goes on in a later run.
 template <class Part>
@@ -76,7 +83,8 @@ struct SetAside {
 
 template <class Part, class Team, class Problem>
 __global__ void __launch_bounds__(256)
-    reduce_kernel(const __grid_constant__ Problem p, const __grid_constant__ Teams teams, SetAside<Part> aside) {
+    reduce_kernel(const __grid_constant__ Problem p, const __grid_constant__ Teams teams,
+                  SetAside<Part> aside) {
   const Team team(p.graph, teams);
   const int64_t first = team.run * kRun;
   const bool stores = team.has_channel() && team.run < teams.runs;
@@ -110,11 +118,14 @@ __global__ void __launch_bounds__(256)
 }
 
 template <class Part, class Team, class Problem>
-__global__ void join_kernel(const __grid_constant__ Problem p, const __grid_constant__ Teams teams, SetAside<Part> aside) {
+__global__ void join_kernel(const __grid_constant__ Problem p, const __grid_constant__ Teams teams,
+                            SetAside<Part> aside) {
   const Team team(p.graph, teams);
   const auto begins_with = [&](int64_t run) { return own_at(p.graph, run * kRun); };
   const int own = own_at(p.graph, (team.run + 1) * kRun - 1);
-  if (own < 0 || !team.has_channel() || begins_with(team.run + 1) != own || own_at(p.graph, team.run * kRun - 1) == own) return;
+  if (own < 0 || !team.has_channel() || begins_with(team.run + 1) != own ||
+      own_at(p.graph, team.run * kRun - 1) == own)
+    return;
   int64_t runs = 1, step = 1;  // finds how many more runs the query reaches into
   for (; begins_with(team.run + runs + step) == own; step *= 2) runs += step;
   for (step /= 2; step > 0; step /= 2) runs += begins_with(team.run + runs + step) == own ? step : 0;
@@ -132,20 +143,25 @@ void reduce(Cuda& device, const char* name, const Problem& p, int packet, bool s
   SetAside<Part> aside{};
   if (sorted) aside = {device.scratch<Part>(teams.threads()), device.scratch<Part>(teams.threads())};
   launch(device, name, reduce_kernel<Part, Team, Problem>, thread_per_item(teams.threads()), p, teams, aside);
-  if (sorted) launch(device, "join", join_kernel<Part, Team, Problem>, thread_per_item(teams.threads()), p, teams, aside);
+  if (sorted)
+    launch(device, "join", join_kernel<Part, Team, Problem>, thread_per_item(teams.threads()), p, teams,
+           aside);
 }
 
 }  // namespace
 
 void edge_sum(Cuda& device, const Trilinear& p) {
   with_team(device, p.graph, {p.far.rows, p.far.table}, "edge_sum/packed", "edge_sum/general",
-            [&]<class A, int N, bool kTables>(const char* name) { reduce<Sum<A, N>, Team<A, N, kTables>>(device, name, p, N, p.sorted); });
+            [&]<class A, int N, bool kTables>(const char* name) {
+              reduce<Sum<A, N>, Team<A, N, kTables>>(device, name, p, N, p.sorted);
+            });
 }
 
 void attention(Cuda& device, const Attention& p) {
-  with_team(device, p.graph, {p.query, p.key.rows, p.key.table, p.key_table, p.value.rows, p.value.table}, "attention/packed",
-            "attention/general",
-            [&]<class A, int N, bool kTables>(const char* name) { reduce<WeightedMean<A, N>, Team<A, N, kTables>>(device, name, p, N, true); });
+  with_team(device, p.graph, {p.query, p.key.rows, p.key.table, p.key_table, p.value.rows, p.value.table},
+            "attention/packed", "attention/general", [&]<class A, int N, bool kTables>(const char* name) {
+              reduce<WeightedMean<A, N>, Team<A, N, kTables>>(device, name, p, N, true);
+            });
 }
 
 }  // namespace nearops::points

@@ -11,7 +11,8 @@ NEAROPS_D int warp_extreme(int value) {
 #if __CUDA_ARCH__ >= 800
   return kMax ? __reduce_max_sync(cuda::kAllLanes, value) : __reduce_min_sync(cuda::kAllLanes, value);
 #else
-  for (int step = 16; step > 0; step /= 2) value = (kMax ? greater<int> : lesser<int>)(value, cuda::exchange(value, step));
+  for (int step = 16; step > 0; step /= 2)
+    value = (kMax ? greater<int> : lesser<int>)(value, cuda::exchange(value, step));
   return value;
 #endif
 }

@@ -21,7 +21,8 @@ using Farthest = BlockFarthest<A, kThreads / 32>;
 
 // Samples among candidate(0), candidate(1)... into out[begin] and on. Returns where it stopped.
 template <class A, int PerThread, bool kAscending, class Candidate>
-NEAROPS_D int sample_among(const Sampling& p, Farthest<A>& farthest, Candidate candidate, Ranked<A> bound, Span wanted) {
+NEAROPS_D int sample_among(const Sampling& p, Farthest<A>& farthest, Candidate candidate, Ranked<A> bound,
+                           Span wanted) {
   Ranked<A> mine[PerThread];
   Point<A> at[PerThread];
 #pragma unroll
@@ -37,7 +38,8 @@ NEAROPS_D int sample_among(const Sampling& p, Farthest<A>& farthest, Candidate c
     for (int step = 1; step < PerThread; step *= 2) {
 #pragma unroll
       for (int i = 0; i < PerThread; i += 2 * step) {
-        if (kAscending ? best[i + step].distance > best[i].distance : best[i + step].farther(best[i])) best[i] = best[i + step];
+        if (kAscending ? best[i + step].distance > best[i].distance : best[i + step].farther(best[i]))
+          best[i] = best[i + step];
       }
     }
     const Ranked<A> pick = farthest(best[0]);
@@ -46,7 +48,8 @@ NEAROPS_D int sample_among(const Sampling& p, Farthest<A>& farthest, Candidate c
     const Point<A> sample = Point<A>::of(p.clouds, pick.index);
     if (threadIdx.x == 0) p.out[next] = pick.index;
 #pragma unroll
-    for (int i = 0; i < PerThread; ++i) mine[i].distance = fmin(mine[i].distance, squared_distance(at[i], sample));
+    for (int i = 0; i < PerThread; ++i)
+      mine[i].distance = fmin(mine[i].distance, squared_distance(at[i], sample));
   }
   return wanted.end;
 }
@@ -56,7 +59,9 @@ __global__ void __launch_bounds__(kThreads) small_kernel(const __grid_constant__
   const Span points = p.clouds.span(blockIdx.x);
   if (points.size() > kSmall) return;
   Farthest<A> farthest;
-  const auto candidate = [&](int i) { return i < points.size() ? Ranked<A>{infinity<A>(), points.begin + i} : no_point<A>(); };
+  const auto candidate = [&](int i) {
+    return i < points.size() ? Ranked<A>{infinity<A>(), points.begin + i} : no_point<A>();
+  };
   with_ceiling<2, 4, 8, 16>(ceil_div(points.size(), kThreads), [&](auto per_thread) {
     sample_among<A, per_thread, true>(p, farthest, candidate, no_point<A>(), p.samples.span(blockIdx.x));
   });
@@ -77,16 +82,20 @@ NEAROPS_D bool is_unfinished(const Sampling& p, int cloud, int next) {
 }
 
 template <class A>
-NEAROPS_D void update_part(const Sampling& p, const Rounds<A>& r, Farthest<A>& farthest, int cloud, int part, Span picked) {
+NEAROPS_D void update_part(const Sampling& p, const Rounds<A>& r, Farthest<A>& farthest, int cloud, int part,
+                           Span picked) {
   constexpr int kDeal = 4, kHeld = 4;
-  __shared__ struct alignas(4 * sizeof(A)) { Point<A> at; } samples[kCandidates];
+  __shared__ struct alignas(4 * sizeof(A)) {
+    Point<A> at;
+  } samples[kCandidates];
   const Span points = p.clouds.span(cloud);
   const int64_t step = int64_t(r.parts) * kThreads;
   const int64_t first = points.begin + (threadIdx.x / kDeal * r.parts + part) * kDeal + threadIdx.x % kDeal;
   const int count = lesser(picked.size(), kCandidates);  // any more repeat a point
   __syncthreads();
   for (int i = threadIdx.x; i < count; i += kThreads) {
-    samples[i].at = Point<A>::of(p.clouds, clamp(__ldcg(p.out + picked.begin + i), points.begin, points.end - 1));
+    samples[i].at =
+        Point<A>::of(p.clouds, clamp(__ldcg(p.out + picked.begin + i), points.begin, points.end - 1));
   }
   __syncthreads();
 
@@ -117,7 +126,9 @@ NEAROPS_D void update_part(const Sampling& p, const Rounds<A>& r, Farthest<A>& f
   const int share = kCandidates / r.parts;
   for (int i = 0; i <= share; ++i) {
     const Ranked<A> top = farthest(best);
-    if (threadIdx.x == 0) (i < share ? r.candidates[int64_t(cloud) * kCandidates + part * share + i] : r.bounds[int64_t(cloud) * r.parts + part]) = top;
+    if (threadIdx.x == 0)
+      (i < share ? r.candidates[int64_t(cloud) * kCandidates + part * share + i]
+                 : r.bounds[int64_t(cloud) * r.parts + part]) = top;
     if (top.index != best.index) continue;
     best = no_point<A>();
 #pragma unroll 4
@@ -129,7 +140,8 @@ NEAROPS_D void update_part(const Sampling& p, const Rounds<A>& r, Farthest<A>& f
 
 // A cooperative launch: all its blocks are resident, so they can wait for each other.
 template <class A>
-__global__ void __launch_bounds__(kThreads) rounds_kernel(const __grid_constant__ Sampling p, const __grid_constant__ Rounds<A> r) {
+__global__ void __launch_bounds__(kThreads)
+    rounds_kernel(const __grid_constant__ Sampling p, const __grid_constant__ Rounds<A> r) {
   const auto grid = cooperative_groups::this_grid();
   Farthest<A> farthest;
   for (int64_t cloud = thread_item(); cloud < p.clouds.count; cloud += grid.size()) {
@@ -138,11 +150,13 @@ __global__ void __launch_bounds__(kThreads) rounds_kernel(const __grid_constant_
   while (true) {
     grid.sync();
     bool unfinished = false;
-    for (int cloud = threadIdx.x; cloud < p.clouds.count; cloud += kThreads) unfinished |= is_unfinished(p, cloud, r.picked[cloud].end);
+    for (int cloud = threadIdx.x; cloud < p.clouds.count; cloud += kThreads)
+      unfinished |= is_unfinished(p, cloud, r.picked[cloud].end);
     if (!__syncthreads_or(unfinished)) return;
     for (int64_t item = blockIdx.x; item < int64_t(p.clouds.count) * r.parts; item += gridDim.x) {
       const int cloud = int(item / r.parts);
-      if (is_unfinished(p, cloud, r.picked[cloud].end)) update_part(p, r, farthest, cloud, int(item % r.parts), r.picked[cloud]);
+      if (is_unfinished(p, cloud, r.picked[cloud].end))
+        update_part(p, r, farthest, cloud, int(item % r.parts), r.picked[cloud]);
     }
     grid.sync();
     for (int cloud = blockIdx.x; cloud < p.clouds.count; cloud += gridDim.x) {
@@ -150,7 +164,8 @@ __global__ void __launch_bounds__(kThreads) rounds_kernel(const __grid_constant_
       if (!is_unfinished(p, cloud, next)) continue;
       const Ranked<A> bound = farthest(r.bounds[int64_t(cloud) * r.parts + threadIdx.x % r.parts]);
       const auto candidate = [&](int i) { return r.candidates[int64_t(cloud) * kCandidates + i]; };
-      const int end = sample_among<A, kCandidates / kThreads, false>(p, farthest, candidate, bound, {next, p.samples.end(cloud)});
+      const int end = sample_among<A, kCandidates / kThreads, false>(p, farthest, candidate, bound,
+                                                                     {next, p.samples.end(cloud)});
       if (threadIdx.x == 0) r.picked[cloud] = {next, end};
     }
   }
@@ -166,7 +181,8 @@ __global__ void __launch_bounds__(1024) general_kernel(const __grid_constant__ S
     const Point<A> sample = Point<A>::of(p.clouds, pick);
     Ranked<A> best = no_point<A>();
     for (int64_t i = points.begin + threadIdx.x; i < points.end; i += blockDim.x) {
-      const A least = fmin(next == wanted.begin ? infinity<A>() : distances[i], squared_distance(Point<A>::of(p.clouds, int(i)), sample));
+      const A least = fmin(next == wanted.begin ? infinity<A>() : distances[i],
+                           squared_distance(Point<A>::of(p.clouds, int(i)), sample));
       distances[i] = least;
       if (least > best.distance) best = {least, int(i)};
     }
@@ -180,15 +196,20 @@ void sample(Cuda& device, const Sampling& p) {
   fill_bytes(device, p.out, 0xff, p.samples.points * sizeof(int));
   with_accumulator(p.dtype, [&]<class A>() {
     const int64_t count = p.clouds.count;
-    if (!may_run_tuned(device)) return launch(device, "sample/general", general_kernel<A>, {count, 1024}, p, device.scratch<A>(p.clouds.points));
+    if (!may_run_tuned(device))
+      return launch(device, "sample/general", general_kernel<A>, {count, 1024}, p,
+                    device.scratch<A>(p.clouds.points));
     // The host does not know the clouds' sizes, so each kernel passes over those that are the other's.
     launch(device, "sample/registers", small_kernel<A>, {count, kThreads}, p);
     if (p.clouds.points <= kSmall || count == 0) return;
     const int blocks = resident_blocks(device, rounds_kernel<A>, kThreads, 0, 2);
-    const int parts = int(clamp(std::bit_floor(uint64_t(blocks / count)), 32, p.clouds.points / count > 100000 ? 256 : 64));
-    const Rounds<A> rounds{parts, device.scratch<A>(p.clouds.points), device.scratch<Ranked<A>>(count * kCandidates),
+    const int parts =
+        int(clamp(std::bit_floor(uint64_t(blocks / count)), 32, p.clouds.points / count > 100000 ? 256 : 64));
+    const Rounds<A> rounds{parts, device.scratch<A>(p.clouds.points),
+                           device.scratch<Ranked<A>>(count * kCandidates),
                            device.scratch<Ranked<A>>(count * parts), device.scratch<Span>(count)};
-    launch(device, "sample/rounds", rounds_kernel<A>, {.blocks = lesser(count * parts, blocks), .threads = kThreads, .cooperative = true}, p, rounds);
+    launch(device, "sample/rounds", rounds_kernel<A>,
+           {.blocks = lesser(count * parts, blocks), .threads = kThreads, .cooperative = true}, p, rounds);
   });
 }
 

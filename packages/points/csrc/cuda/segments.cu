@@ -31,13 +31,15 @@ struct Segment {
   int64_t begin, end, head;
 
   NEAROPS_D Segment(const Softmax& p, int64_t query) : begin(0), end(0), head(peel(query, p.heads)) {
-    if (query < p.queries) begin = clamp(p.offsets[query], 0, p.edges), end = clamp(p.offsets[query + 1], 0, p.edges);
+    if (query < p.queries)
+      begin = clamp(p.offsets[query], 0, p.edges), end = clamp(p.offsets[query + 1], 0, p.edges);
   }
 };
 
 template <class A, int Lanes>
 NEAROPS_D void softmax_segment(const Softmax& p, const Segment& segment) {
-  const A *__restrict__ in = static_cast<const A*>(p.in), *__restrict__ weights = static_cast<const A*>(p.weights);
+  const A* __restrict__ in = static_cast<const A*>(p.in), * __restrict__ weights =
+                                                              static_cast<const A*>(p.weights);
   A* __restrict__ out = static_cast<A*>(p.out);
   const auto for_each = [&](auto f) {
 #pragma unroll 4
@@ -78,7 +80,8 @@ __global__ void expand_kernel(Expansion p) {
   int query = -1;
   for (int64_t edge = 8 * thread_item(); edge < lesser(8 * thread_item() + 8, p.edges); ++edge) {
     if (query < 0 || p.offsets[query + 1] <= edge) {
-      query = query >= 0 && query + 1 < p.queries && p.offsets[query + 2] > edge ? query + 1 : p.query_of(edge);
+      query =
+          query >= 0 && query + 1 < p.queries && p.offsets[query + 2] > edge ? query + 1 : p.query_of(edge);
     }
     p.out[edge] = query;
   }

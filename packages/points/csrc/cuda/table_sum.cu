@@ -11,7 +11,8 @@ namespace {
 using namespace cuda;
 
 template <class A, bool kOnChip>
-__global__ void __launch_bounds__(32) table_sum_kernel(const __grid_constant__ Trilinear p, int64_t run, A* partials) {
+__global__ void __launch_bounds__(32)
+    table_sum_kernel(const __grid_constant__ Trilinear p, int64_t run, A* partials) {
   __shared__ int4 batch[32];  // per edge: its row, or -1, and its three table rows
   const Graph& graph = p.graph;
   const int width = int(graph.width()), rows = 3 * graph.table_length;
@@ -39,13 +40,15 @@ __global__ void __launch_bounds__(32) table_sum_kernel(const __grid_constant__ T
     for (int i = 0; i < 32; ++i) {
       edges[i] = batch[i];
       const bool valid = edges[i].x >= 0;
-      amounts[i] = (valid ? scalars[i * graph.heads] : 0) * (valid ? own_rows[int64_t(edges[i].x) * width] : 0);
+      amounts[i] =
+          (valid ? scalars[i * graph.heads] : 0) * (valid ? own_rows[int64_t(edges[i].x) * width] : 0);
     }
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
       if (edges[i].x < 0) continue;
       const A x = entry(edges[i].y), y = entry(edges[i].z), z = entry(edges[i].w);  // three different rows
-      entry(edges[i].y) = x + amounts[i], entry(edges[i].z) = y + amounts[i], entry(edges[i].w) = z + amounts[i];
+      entry(edges[i].y) = x + amounts[i], entry(edges[i].z) = y + amounts[i],
+      entry(edges[i].w) = z + amounts[i];
     }
   }
   for (int row = 0; kOnChip && real && row < rows; ++row) result[int64_t(row) * width] = entry(row);
@@ -56,7 +59,8 @@ __global__ void __launch_bounds__(32) table_sum_kernel(const __grid_constant__ T
 void table_sum(Cuda& device, const Trilinear& p) {
   with_accumulator(p.graph.dtype, [&]<class A>() {
     const Graph& graph = p.graph;
-    const int64_t rows = 3 * graph.table_length, bytes = rows * 32 * sizeof(A), slabs = ceil_div(graph.width(), 32);
+    const int64_t rows = 3 * graph.table_length, bytes = rows * 32 * sizeof(A),
+                  slabs = ceil_div(graph.width(), 32);
     const int64_t fit = (gpu(device).shared_bytes + 1024) / (bytes + 1536);
     const bool on_chip = may_run_tuned(device) && fit >= 2;
     // One wave of blocks, each with edges enough to pay for its table.
@@ -64,7 +68,8 @@ void table_sum(Cuda& device, const Trilinear& p) {
     const int64_t run = round_up(ceil_div(graph.edges, greater(lesser(wave, graph.edges / rows), 1)), 32);
     const int64_t parts = ceil_div(graph.edges, run), size = rows * graph.width();
     A* partials = device.scratch<A>(parts * size);
-    launch(device, on_chip ? "table_sum/on_chip" : "table_sum/general", on_chip ? table_sum_kernel<A, true> : table_sum_kernel<A, false>,
+    launch(device, on_chip ? "table_sum/on_chip" : "table_sum/general",
+           on_chip ? table_sum_kernel<A, true> : table_sum_kernel<A, false>,
            {parts * slabs, 32, on_chip ? bytes : 0}, p, run, partials);
     sum_partials(device, partials, parts, size, static_cast<A*>(const_cast<void*>(p.far.table)));
   });

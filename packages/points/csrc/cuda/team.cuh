@@ -20,7 +20,8 @@ struct Teams {
   Divisor heads, slabs;  // a head too deep for one team's packets is summed in several slabs
   int64_t runs;
 
-  Teams(const Graph& graph, int packet, int run, bool with_slabs) : heads(graph.heads), runs(ceil_div(graph.edges, run)) {
+  Teams(const Graph& graph, int packet, int run, bool with_slabs)
+      : heads(graph.heads), runs(ceil_div(graph.edges, run)) {
     log_lanes = lesser(int(std::bit_width(unsigned(greater(graph.depth / packet, 1) - 1))), 5);
     slabs = with_slabs ? ceil_div(graph.depth, packet << log_lanes) : 1;
   }
@@ -36,7 +37,10 @@ struct Team {
   int channel;  // in the lane's slab
 
   NEAROPS_D Team(const Graph& graph, const Teams& teams)
-      : graph(graph), run(thread_item() >> teams.log_lanes), lanes(1 << teams.log_lanes), lane(threadIdx.x & (lanes - 1)) {
+      : graph(graph),
+        run(thread_item() >> teams.log_lanes),
+        lanes(1 << teams.log_lanes),
+        lane(threadIdx.x & (lanes - 1)) {
     int slab;
     if (run >> 31 == 0) {
       int rest = int(run);
@@ -48,7 +52,9 @@ struct Team {
   }
 
   NEAROPS_D bool has_channel() const { return channel < graph.depth; }
-  NEAROPS_D int64_t in_rows(int row, int c) const { return int64_t(row) * int(graph.width()) + (head * graph.depth + c); }
+  NEAROPS_D int64_t in_rows(int row, int c) const {
+    return int64_t(row) * int(graph.width()) + (head * graph.depth + c);
+  }
   NEAROPS_D int64_t in_scalars(int64_t row) const { return row * graph.heads + head; }
 
   NEAROPS_D void read_edges(Edge (&edges)[kInFlight], int64_t first) const {
@@ -88,15 +94,19 @@ struct Team {
     }
   }
 
-  NEAROPS_D void dots(A (&sums)[kInFlight], const Edge (&edges)[kInFlight], const void* own_rows, const FarEnd& far) const {
-    sum_over_head(sums, edges, [&](const Edge& e, int c) { return get(own_rows, e.own, c, e.valid).dot(get(far, e, c, e.valid)); });
+  NEAROPS_D void dots(A (&sums)[kInFlight], const Edge (&edges)[kInFlight], const void* own_rows,
+                      const FarEnd& far) const {
+    sum_over_head(sums, edges, [&](const Edge& e, int c) {
+      return get(own_rows, e.own, c, e.valid).dot(get(far, e, c, e.valid));
+    });
   }
 
   // Those of invalid edges are -inf.
   NEAROPS_D void logits(A (&sums)[kInFlight], const Edge (&edges)[kInFlight], const Attention& p) const {
     sum_over_head(sums, edges, [&](const Edge& e, int c) {
       const Row key = get(p.key.rows, e.other, c, e.valid);
-      const A sum = A(p.scale) * get(p.query, e.own, c, e.valid).dot(add_table(key, p.key.table, e, c, e.valid));
+      const A sum =
+          A(p.scale) * get(p.query, e.own, c, e.valid).dot(add_table(key, p.key.table, e, c, e.valid));
       return kTables && p.key_table ? sum + key.dot(add_table({}, p.key_table, e, c, e.valid)) : sum;
     });
 #pragma unroll
@@ -109,13 +119,14 @@ struct Team {
 
 // Calls f.operator()<A, N, kTables>(name), where the name is `packed` if 16-byte packets can be used.
 template <class F>
-void with_team(Cuda& device, const Graph& graph, std::initializer_list<const void*> arrays, const char* packed,
-               const char* general, F f) {
+void with_team(Cuda& device, const Graph& graph, std::initializer_list<const void*> arrays,
+               const char* packed, const char* general, F f) {
   bool aligned = may_run_tuned(device) && graph.depth * bytes_of(graph.dtype) % 16 == 0;
   for (const void* array : arrays) aligned &= uintptr_t(array) % 16 == 0;
   with_accumulator(graph.dtype, [&]<class A>() {
     if (!aligned) return f.template operator()<A, 1, true>(general);
-    with_flag(bool(graph.table_rows), [&](auto tables) { f.template operator()<A, 16 / sizeof(A), tables>(packed); });
+    with_flag(bool(graph.table_rows),
+              [&](auto tables) { f.template operator()<A, 16 / sizeof(A), tables>(packed); });
   });
 }
 

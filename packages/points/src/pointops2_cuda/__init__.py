@@ -39,7 +39,9 @@ def _raw(signature: str, compute: Callable[[dict[str, Any]], Sequence[Tensor]]) 
     return function
 
 
-def _pair(sizes: str, inputs: str, backward: str, call: Callable[..., Tensor], rows: bool = False) -> tuple[Raw, Raw]:
+def _pair(
+    sizes: str, inputs: str, backward: str, call: Callable[..., Tensor], rows: bool = False
+) -> tuple[Raw, Raw]:
     """Make the forward and the backward function of `call(*inputs)`.
 
     With `rows`, `call` is told how many rows the output has. In `backward`, `g` is the output's gradient and
@@ -49,7 +51,9 @@ def _pair(sizes: str, inputs: str, backward: str, call: Callable[..., Tensor], r
 
     def run(given: dict[str, Any], out: str) -> Tensor:
         checks.tensor(out, given[out])
-        return call(*[given[name] for name in inputs.split()], **({"num_queries": len(given[out])} if rows else {}))
+        return call(
+            *[given[name] for name in inputs.split()], **({"num_queries": len(given[out])} if rows else {})
+        )
 
     def gradients(given: dict[str, Any]) -> Sequence[Tensor]:
         for name in leaves:
@@ -60,7 +64,9 @@ def _pair(sizes: str, inputs: str, backward: str, call: Callable[..., Tensor], r
         checks.shape("g", given["g"], out.shape, "that of the output")
         return torch.autograd.grad(out, [given[name] for name in leaves], given["g"])
 
-    return _raw(f"{sizes} {inputs} | out", lambda given: [run(given, "out")]), _raw(f"{sizes} {backward}", gradients)
+    return _raw(f"{sizes} {inputs} | out", lambda given: [run(given, "out")]), _raw(
+        f"{sizes} {backward}", gradients
+    )
 
 
 def _interpolate(input: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
@@ -77,25 +83,40 @@ furthestsampling_cuda = _raw(
 )
 knnquery_cuda = _raw(
     "m nsample xyz new_xyz offset new_offset | idx dist2",
-    lambda given: search.padded_knn(given["nsample"], given["xyz"], given["new_xyz"], given["offset"], given["new_offset"], check=True),
+    lambda given: search.padded_knn(
+        given["nsample"], given["xyz"], given["new_xyz"], given["offset"], given["new_offset"], check=True
+    ),
 )
-grouping_forward_cuda, grouping_backward_cuda = _pair("m nsample c", "input idx", "g idx | d_input", points.grouping)
-interpolation_forward_cuda, interpolation_backward_cuda = _pair("n c k", "input idx weight", "g idx weight | d_input", _interpolate)
+grouping_forward_cuda, grouping_backward_cuda = _pair(
+    "m nsample c", "input idx", "g idx | d_input", points.grouping
+)
+interpolation_forward_cuda, interpolation_backward_cuda = _pair(
+    "n c k", "input idx weight", "g idx weight | d_input", _interpolate
+)
 subtraction_forward_cuda, subtraction_backward_cuda = _pair(
     "n nsample c", "input1 input2 idx", "idx g | d_input1 d_input2", points.subtraction
 )
 aggregation_forward_cuda, aggregation_backward_cuda = _pair(
-    "n nsample c w_c", "input position weight idx", "input position weight idx g | d_input d_position d_weight", points.aggregation
+    "n nsample c w_c",
+    "input position weight idx",
+    "input position weight idx g | d_input d_position d_weight",
+    points.aggregation,
 )
 attention_step1_forward_cuda, attention_step1_backward_cuda = _pair(
     "N M h C", "q k index0 index1", "g index0 index1 q k | d_q d_k", points.attention_step1
 )
 attention_step1_forward_cuda_v2, attention_step1_backward_cuda_v2 = _pair(
-    "N M h C n_max", "q k offsets index1", "g offsets index1 q k | d_q d_k",
+    "N M h C n_max",
+    "q k offsets index1",
+    "g offsets index1 q k | d_q d_k",
     lambda q, k, offsets, index1: points.attention_step1_v2(q, k, index1, offsets),
 )
 attention_step2_forward_cuda, attention_step2_backward_cuda = _pair(
-    "N M h C", "attn v index0 index1", "g index0 index1 attn v | d_attn d_v", points.attention_step2, rows=True
+    "N M h C",
+    "attn v index0 index1",
+    "g index0 index1 attn v | d_attn d_v",
+    points.attention_step2,
+    rows=True,
 )
 attention_step2_forward_cuda_v2 = attention_step2_forward_cuda
 attention_step2_backward_cuda_v2 = attention_step2_backward_cuda
@@ -121,9 +142,13 @@ attention_step2_with_rel_pos_value_forward_cuda, attention_step2_with_rel_pos_va
     points.attention_step2_with_rel_pos_value,
     rows=True,
 )
-attention_step2_with_rel_pos_value_forward_cuda_v2, attention_step2_with_rel_pos_value_backward_cuda_v2 = _pair(
-    "N M h d n_max",
-    "attn v offsets index1 table rel_idx",
-    "g offsets index1 attn v table rel_idx | d_attn d_v d_table",
-    lambda attn, v, offsets, *rest: points.attention_step2_with_rel_pos_value_v2(attn, v, offsets, None, *rest),
+attention_step2_with_rel_pos_value_forward_cuda_v2, attention_step2_with_rel_pos_value_backward_cuda_v2 = (
+    _pair(
+        "N M h d n_max",
+        "attn v offsets index1 table rel_idx",
+        "g offsets index1 attn v table rel_idx | d_attn d_v d_table",
+        lambda attn, v, offsets, *rest: points.attention_step2_with_rel_pos_value_v2(
+            attn, v, offsets, None, *rest
+        ),
+    )
 )

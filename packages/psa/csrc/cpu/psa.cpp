@@ -24,7 +24,10 @@ class Square {
   const int lanes;  // in use in a vector
 
   explicit Square(const Psa& p)
-      : lanes(lesser(p.width, kLanes)), p_(p), pitch_(p.width + 4 * kLanes), data_(int64_t(pitch_) * greater(p.width, kLanes)) {}
+      : lanes(lesser(p.width, kLanes)),
+        p_(p),
+        pitch_(p.width + 4 * kLanes),
+        data_(int64_t(pitch_) * greater(p.width, kLanes)) {}
 
   // Calls f(x) on vectors that cover a row. The last one overlaps its neighbour rather than be short.
   template <class F>
@@ -39,7 +42,8 @@ class Square {
         const int j = other - x + p_.half_width();
         const T* from = static_cast<const T*>(p_.masks) + p_.in_masks(n, i, j, y * p_.width + x);
         V v[kLanes];
-        for (int k = 0; k < kLanes; ++k) v[k] = p_.covers(i, j + k) ? load_some(from + int64_t(k) * p_.pixels(), lanes) : V{};
+        for (int k = 0; k < kLanes; ++k)
+          v[k] = p_.covers(i, j + k) ? load_some(from + int64_t(k) * p_.pixels(), lanes) : V{};
         cpu::transpose(v);
         for (int k = 0; k < kLanes; ++k) store(row(x + k) + other + k, v[k]);
       }
@@ -136,7 +140,8 @@ void fill_matrix(const Psa& p, bool softmax, int64_t begin, int64_t end) {
     }
     for (int64_t r = 0; r < p.pixels(); ++r) {
       T* to = static_cast<T*>(p.matrix) + p.in_matrix(n, r, fixed * p.width);
-      square.for_each_vector([&](int c) { store_some(to + c, load(&logits[r * pitch + c]) * load(&shares[c]), lanes); });
+      square.for_each_vector(
+          [&](int c) { store_some(to + c, load(&logits[r * pitch + c]) * load(&shares[c]), lanes); });
     }
   }
 }
@@ -153,7 +158,8 @@ const Acc<T>* column_deltas(Cpu& device, const Psa& p, const T* weights) {
     A sums[kStrip] = {};
     for (int r = 0; r < p.pixels(); ++r) {
       const int64_t at = p.in_matrix(n, r, first);
-      for (int c = 0; c < count; ++c) sums[c] += A(weights[at + c]) * A(static_cast<const T*>(p.matrix)[at + c]);
+      for (int c = 0; c < count; ++c)
+        sums[c] += A(weights[at + c]) * A(static_cast<const T*>(p.matrix)[at + c]);
     }
     std::copy_n(sums, count, deltas + n * p.pixels() + first);
   });
@@ -176,7 +182,8 @@ void fill_masks(const Psa& p, const T* weights, const Acc<T>* deltas, int64_t be
           const int64_t at = p.in_matrix(n, row + r, column + c);
           const auto grad = load_some(static_cast<const T*>(p.matrix) + at, lanes);
           if (!weights) return grad;
-          return load_some(weights + at, lanes) * (grad - load_some(deltas + n * p.pixels() + column + c, lanes));
+          return load_some(weights + at, lanes) *
+                 (grad - load_some(deltas + n * p.pixels() + column + c, lanes));
         });
       }
       square.write_masks(n, y, i, live);

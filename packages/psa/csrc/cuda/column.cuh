@@ -14,7 +14,10 @@ struct Column {
   const T* const masks;
 
   NEAROPS_D Column(const Psa& p, int64_t n, int column)
-      : p(p), y(column / p.width), x(column % p.width), real(column < p.pixels()),
+      : p(p),
+        y(column / p.width),
+        x(column % p.width),
+        real(column < p.pixels()),
         masks(static_cast<const T*>(p.masks) + p.in_masks(n, 0, 0, 0)) {}
 
   // The numbers of one image row of matrix rows lie evenly apart, and the mask covers a span of them.

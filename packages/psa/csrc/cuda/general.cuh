@@ -24,7 +24,8 @@ __global__ void to_matrix_kernel(const __grid_constant__ Psa p) {
   if constexpr (kSoftmax) for_each_row([&](int, A logit) { softmax.add(logit, 1); });
   const A shift = softmax_shift(softmax.top), share = softmax_scale(softmax.total);
   for_each_row([&](int row, T number) {
-    static_cast<T*>(p.matrix)[p.in_matrix(n, row, index)] = kSoftmax ? T(cuda::fast_exp(A(number) - shift) * share) : number;
+    static_cast<T*>(p.matrix)[p.in_matrix(n, row, index)] =
+        kSoftmax ? T(cuda::fast_exp(A(number) - shift) * share) : number;
   });
 }
 
@@ -33,7 +34,8 @@ template <class T, bool kSoftmax>
 __global__ void to_masks_kernel(Psa p, Gradient<T> gradient) {
   int64_t n = cuda::thread_item();
   const int x = peel(n, p.width), y = peel(n, p.height);
-  const int other_x = x + peel(n, p.mask_width) - p.half_width(), other_y = y + peel(n, p.mask_height) - p.half_height();
+  const int other_x = x + peel(n, p.mask_width) - p.half_width(),
+            other_y = y + peel(n, p.mask_height) - p.half_height();
   if (n >= p.batch) return;
   const int pixel = y * p.width + x, other = other_y * p.width + other_x;
   const int row = p.distribute ? pixel : other, column = p.distribute ? other : pixel;

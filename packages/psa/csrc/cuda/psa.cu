@@ -15,7 +15,8 @@ __global__ void deltas_kernel(Psa p, const T* weights, Acc<T>* deltas) {
   using A = Acc<T>;
   __shared__ A sums[kDeltaWarps][32];
   int64_t n = blockIdx.x;
-  const int column = peel(n, ceil_div(p.pixels(), 32)) * 32 + lane_id(), rows = column < p.pixels() ? p.pixels() : 0;
+  const int column = peel(n, ceil_div(p.pixels(), 32)) * 32 + lane_id(),
+            rows = column < p.pixels() ? p.pixels() : 0;
   A sum = 0;
 #pragma unroll 8
   for (int row = warp_id(); row < rows; row += kDeltaWarps) {
@@ -50,13 +51,15 @@ void to_matrix(Cuda& device, const Psa& p, bool softmax) {
              softmax ? general::to_matrix_kernel<T, true> : general::to_matrix_kernel<T, false>,
              thread_per_item(p.batch * p.pixels()), p);
     } else if (!softmax) {
-      launch(device, "to_matrix/sheared", sheared::to_matrix_kernel<T>, sheared_grid<T>(p, strips(p) * p.height), p);
+      launch(device, "to_matrix/sheared", sheared::to_matrix_kernel<T>,
+             sheared_grid<T>(p, strips(p) * p.height), p);
     } else {
       const int per_warp = sheared::strip_bytes<T>(p) + 32 * sizeof(RunningSoftmax<Acc<T>>);
       int most = lesser(gpu(device).shared_bytes / per_warp, 16);
       if (const char* e = getenv("NS")) most = atoi(e);  // TUNING
       const int warps = ceil_div(p.height, ceil_div(p.height, most));
-      launch(device, "softmax/sheared", sheared::softmax_kernel<T>, {strips(p), 32 * warps, warps * per_warp}, p);
+      launch(device, "softmax/sheared", sheared::softmax_kernel<T>, {strips(p), 32 * warps, warps * per_warp},
+             p);
     }
   });
 }
@@ -65,7 +68,8 @@ void to_masks(Cuda& device, const Psa& p, Weights weights) {
   with_floating(p.dtype, [&]<class T>() {
     Acc<T>* deltas = weights ? device.scratch<Acc<T>>(p.batch * p.pixels()) : nullptr;
     const Gradient<T> gradient{static_cast<const T*>(p.matrix), static_cast<const T*>(weights), deltas};
-    if (weights) launch(device, "deltas", deltas_kernel<T>, {strips(p), 32 * kDeltaWarps}, p, gradient.weights, deltas);
+    if (weights)
+      launch(device, "deltas", deltas_kernel<T>, {strips(p), 32 * kDeltaWarps}, p, gradient.weights, deltas);
     with_flag(weights, [&](auto softmax) {
       if (can_shear<T>(device, p)) {
         launch(device, "to_masks/sheared", sheared::to_masks_kernel<T, softmax>,

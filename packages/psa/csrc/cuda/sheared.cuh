@@ -28,12 +28,15 @@ NEAROPS_D void read_line(const Column<T>& column, int row_y, T* strip) {
   if constexpr (sizeof(T) >= 4) {
 #pragma unroll 4
     for (int step = 0, x = column.x; step < width; ++step, x = x + 1 == width ? 0 : x + 1) {
-      copy_async<sizeof(T)>(shared_address(strip + 32 * x), line.first + x * line.step, line.covered.contains(x));
+      copy_async<sizeof(T)>(shared_address(strip + 32 * x), line.first + x * line.step,
+                            line.covered.contains(x));
     }
     wait_for_copies();
   } else {
     for (int first = 0; first < width; first += 8) {
-      const auto place = [&](int k) { return column.x + first + k - (column.x + first + k >= width ? width : 0); };
+      const auto place = [&](int k) {
+        return column.x + first + k - (column.x + first + k >= width ? width : 0);
+      };
       T numbers[8];
 #pragma unroll
       for (int k = 0; k < 8; ++k) numbers[k] = first + k < width ? line[place(k)] : T{};
@@ -85,7 +88,8 @@ __global__ void softmax_kernel(const __grid_constant__ Psa p) {
   parts[threadIdx.x] = softmax;
   __syncthreads();
   softmax = {};
-  for (int warp = 0; warp < warps; ++warp) softmax.add(parts[32 * warp + lane_id()].top, parts[32 * warp + lane_id()].total);
+  for (int warp = 0; warp < warps; ++warp)
+    softmax.add(parts[32 * warp + lane_id()].top, parts[32 * warp + lane_id()].total);
   if (!column.real) return;
 
   const A shift = softmax_shift(softmax.top), share = softmax_scale(softmax.total);
@@ -102,7 +106,8 @@ __global__ void softmax_kernel(const __grid_constant__ Psa p) {
 template <class T, bool kSoftmax>
 __global__ void to_masks_kernel(const __grid_constant__ Psa p, Gradient<T> gradient, Divisor width) {
   int64_t n = warp_item();
-  const int first = peel(n, ceil_div(p.pixels(), 32)) * 32, i = peel(n, p.mask_height), pixel = first + lane_id();
+  const int first = peel(n, ceil_div(p.pixels(), 32)) * 32, i = peel(n, p.mask_height),
+            pixel = first + lane_id();
   if (n >= p.batch) return;
   // The first of the others that a pixel meets in this row of the mask, or -1.
   const auto first_other = [&](int of) {
@@ -129,11 +134,17 @@ __global__ void to_masks_kernel(const __grid_constant__ Psa p, Gradient<T> gradi
     return gradient.template get<kSoftmax>(p.in_matrix(n, row, column), n * p.pixels() + column);
   };
   if (!p.distribute) {
-    if (others >= 0) fill(p.width, [&](int x) { return get(others + x, pixel); }, [&](int x) { return 32 * x + lane_id(); });
-  } else if (__any_sync(kAllLanes, others >= 0)) {  // a pixel's numbers are contiguous: the lanes run along them
+    if (others >= 0)
+      fill(p.width, [&](int x) { return get(others + x, pixel); }, [&](int x) { return 32 * x + lane_id(); });
+  } else if (__any_sync(kAllLanes,
+                        others >= 0)) {  // a pixel's numbers are contiguous: the lanes run along them
     for (int x = lane_id(); x < p.width; x += 32) {
-      fill(32, [&](int k) { return first_other(first + k) < 0 ? T{} : get(first + k, first_other(first + k) + x); },
-           [&](int k) { return k * lane_step + x; });
+      fill(
+          32,
+          [&](int k) {
+            return first_other(first + k) < 0 ? T{} : get(first + k, first_other(first + k) + x);
+          },
+          [&](int k) { return k * lane_step + x; });
     }
     __syncwarp();
   }

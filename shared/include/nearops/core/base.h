@@ -10,8 +10,10 @@
 #ifdef __CUDACC__
 #define NEAROPS_HD __host__ __device__ __forceinline__
 #define NEAROPS_D __device__ __forceinline__
+#define NEAROPS_UNROLL _Pragma("unroll")
 #else
 #define NEAROPS_HD inline
+#define NEAROPS_UNROLL
 #endif
 
 namespace nearops {

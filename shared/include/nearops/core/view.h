@@ -60,7 +60,8 @@ enum MapAxis { kBatch, kY, kX, kHead, kChannel };
 inline Map as_map(const View<4>& nchw, int64_t heads = 1) {
   const auto &n = nchw.size, &s = nchw.stride;
   const int64_t channels = n[1] / heads;
-  return {nchw.data, nchw.dtype, {n[0], n[2], n[3], heads, channels}, {s[0], s[2], s[3], channels * s[1], s[1]}};
+  return {
+      nchw.data, nchw.dtype, {n[0], n[2], n[3], heads, channels}, {s[0], s[2], s[3], channels * s[1], s[1]}};
 }
 
 }  // namespace nearops

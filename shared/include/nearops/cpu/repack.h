@@ -9,7 +9,8 @@ namespace nearops::cpu {
 namespace detail {
 
 inline bool is_packed(const Map& map) {
-  return !is_half(map.dtype) && map.stride[kChannel] == 1 && map.size[kChannel] * bytes_of(map.dtype) % 32 == 0;
+  return !is_half(map.dtype) && map.stride[kChannel] == 1 &&
+         map.size[kChannel] * bytes_of(map.dtype) % 32 == 0;
 }
 
 // Copies one image row of one head. Where `map` is planar, it moves squares of pixels and channels.
@@ -27,7 +28,8 @@ inline void move_row(const Map& map, const Map& packed, int64_t batch, int y, in
       A* rows = packed.at<A>(batch, y, x, head, c);
       Vec<A> square[kSide];
       if constexpr (kPack) {
-        for (int i = 0; i < kSide; ++i) square[i] = i < channels ? load_some(plain + i * step, kSide) : Vec<A>{};
+        for (int i = 0; i < kSide; ++i)
+          square[i] = i < channels ? load_some(plain + i * step, kSide) : Vec<A>{};
         transpose(square);
         for (int i = 0; i < kSide; ++i) store(rows + i * packed.stride[kX], square[i]);
       } else {

@@ -100,7 +100,8 @@ inline A exponentiate(A* logits, int64_t count, A top) {
 template <class A>
 inline void softmax_backward(const A* weights, A* grads, int64_t count, A grad_lse) {
   const A delta = dot(weights, grads, count) - grad_lse;
-  for (int64_t i = 0; i < count; i += kLanes<A>) store(grads + i, load(weights + i) * (load(grads + i) - delta));
+  for (int64_t i = 0; i < count; i += kLanes<A>)
+    store(grads + i, load(weights + i) * (load(grads + i) - delta));
 }
 
 }  // namespace nearops::cpu

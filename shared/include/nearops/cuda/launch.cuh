@@ -14,7 +14,8 @@ inline void check(cudaError_t status, const char* action) {
   cudaGetLastError();
   std::string message = std::string("nearops: ") + action + ": " + cudaGetErrorString(status);
   if (status == cudaErrorNoKernelImageForDevice) {
-    message += ". This build is for " NEAROPS_ARCHITECTURES ": add this GPU to TORCH_CUDA_ARCH_LIST and rebuild.";
+    message +=
+        ". This build is for " NEAROPS_ARCHITECTURES ": add this GPU to TORCH_CUDA_ARCH_LIST and rebuild.";
   }
   throw std::runtime_error(message);
 }
@@ -44,7 +45,9 @@ inline const Gpu& gpu(const Cuda& device) {
                                 attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
 }
 
-inline bool may_run_tuned(const Cuda& device) { return !paths.general_only && gpu(device).architecture >= 80; }
+inline bool may_run_tuned(const Cuda& device) {
+  return !paths.general_only && gpu(device).architecture >= 80;
+}
 
 constexpr int64_t kMostBlocks = 0x7fffffff;
 
@@ -73,13 +76,15 @@ template <class... Parameters, class... Arguments>
 void launch(Cuda& device, const char* name, void (*kernel)(Parameters...), Grid grid,
             const Arguments&... arguments) {
   if (grid.blocks == 0) return;
-  require(grid.blocks <= kMostBlocks, name, " is limited to ", kMostBlocks, " blocks, and needs ", grid.blocks);
+  require(grid.blocks <= kMostBlocks, name, " is limited to ", kMostBlocks, " blocks, and needs ",
+          grid.blocks);
   allow_shared_memory(device, kernel, grid.shared_bytes);
   paths.record(name);
   cudaLaunchAttribute cooperative{cudaLaunchAttributeCooperative};
   cooperative.val.cooperative = 1;
-  const cudaLaunchConfig_t configuration{unsigned(grid.blocks), unsigned(grid.threads), size_t(grid.shared_bytes),
-                                         cudaStream_t(device.stream), &cooperative, grid.cooperative};
+  const cudaLaunchConfig_t configuration{
+      unsigned(grid.blocks),       unsigned(grid.threads), size_t(grid.shared_bytes),
+      cudaStream_t(device.stream), &cooperative,           grid.cooperative};
   check(cudaLaunchKernelEx(&configuration, kernel, arguments...), name);
 }
 
@@ -88,7 +93,8 @@ template <class Kernel>
 int resident_blocks(Cuda& device, Kernel kernel, int threads, int64_t shared_bytes, int most) {
   allow_shared_memory(device, kernel, shared_bytes);
   int each;
-  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads, shared_bytes), "sizing a launch");
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads, shared_bytes),
+        "sizing a launch");
   return lesser(each, most) * gpu(device).multiprocessors;
 }
 

@@ -32,8 +32,8 @@ void sum_partials(Cuda& device, const A* partials, int64_t rows, int64_t columns
   while (rows > 2 * kShare) {
     const int64_t parts = ceil_div(rows, kShare);
     A* fewer = device.scratch<A>(parts * columns);
-    launch(device, "sum_partials", sum_rows_kernel<A, A>, {strips * parts, 512}, partials, rows, columns, kShare,
-           fewer);
+    launch(device, "sum_partials", sum_rows_kernel<A, A>, {strips * parts, 512}, partials, rows, columns,
+           kShare, fewer);
     partials = fewer;
     rows = parts;
   }

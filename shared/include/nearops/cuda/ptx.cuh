@@ -18,34 +18,35 @@ NEAROPS_D uint32_t shared_address(const void* pointer) { return uint32_t(__cvta_
 template <int Bytes>
 NEAROPS_D void copy_async(uint32_t to, const void* from, bool real = true) {
   if constexpr (Bytes == 16) {
-    NEAROPS_SM80(
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(real ? 16 : 0)));
+    NEAROPS_SM80(asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                              "r"(real ? 16 : 0)));
   } else {
-    NEAROPS_SM80(asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(Bytes),
-                              "r"(real ? Bytes : 0)));
+    NEAROPS_SM80(asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from),
+                              "n"(Bytes), "r"(real ? Bytes : 0)));
   }
 }
 
 // Waits for this thread's copies. Other threads see them after the next barrier.
-NEAROPS_D void wait_for_copies() { NEAROPS_SM80(asm volatile("cp.async.wait_all;" ::: "memory")); }
+NEAROPS_D void wait_for_copies() { NEAROPS_SM80(asm volatile("cp.async.wait_all;" :: : "memory")); }
 
 // Loads four 8x8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
 template <bool kTransposed = false>
 NEAROPS_D void load_matrices(uint32_t (&m)[4], uint32_t address) {
   if constexpr (kTransposed) {
-    NEAROPS_SM80(asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                              : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address)));
+    NEAROPS_SM80(
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(m[0]),
+                     "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address)));
   } else {
-    NEAROPS_SM80(asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                              : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address)));
+    NEAROPS_SM80(asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(m[0]),
+                              "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address)));
   }
 }
 
-#define NEAROPS_MMA(shape, type)                                                           \
-  NEAROPS_SM80(asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 "         \
-                   "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                 \
-                   : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                        \
-                   : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1)))
+#define NEAROPS_MMA(shape, type)                                                                             \
+  NEAROPS_SM80(asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 "                           \
+                   "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" : "+f"(c[0]),                     \
+                   "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), \
+                   "r"(b1)))
 
 // c (16x8) += a (16xK) b (Kx8) on the tensor cores, where K is 32 bytes of T and float means TF32.
 // With g = lane / 4 and t = lane % 4, a lane holds
@@ -94,7 +95,10 @@ NEAROPS_D uint32_t round_to_tf32(uint32_t bits) {
 // Accesses that other blocks see, or that see theirs, without a fence. Each word moves whole.
 NEAROPS_D uint4 load_relaxed(const void* from) {
   uint4 v;
-  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from) : "memory");
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(from)
+               : "memory");
   return v;
 }
 
@@ -102,7 +106,9 @@ NEAROPS_D void store_relaxed(void* to, uint32_t word) {
   asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
 }
 
-NEAROPS_D void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+NEAROPS_D void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 // One special-function instruction each, good to 2 ulp.
 NEAROPS_D float fast_exp2(float x) {

@@ -56,7 +56,9 @@ template <bool kPack>
 void repack(Cuda& device, const Map& map, const Map& packed) {
   const auto &n = map.size, &s = map.stride;
   const int64_t pixels = n[kY] * n[kX], chunks = packed.size[kChannel] / 8;
-  const View<4> planes{map.data, map.dtype, {n[kBatch], n[kHead], n[kChannel], pixels},
+  const View<4> planes{map.data,
+                       map.dtype,
+                       {n[kBatch], n[kHead], n[kChannel], pixels},
                        {s[kBatch], s[kHead], s[kChannel], s[kX]}};
   with_flag(s[kY] == n[kX] && planes.has_aligned_rows(16), [&](auto planar) {
     constexpr int kPixels = planar ? 8 : 1;

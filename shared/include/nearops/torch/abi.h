@@ -25,8 +25,8 @@ int32_t aoti_torch_empty_strided(int64_t rank, const int64_t* sizes, const int64
 int32_t aoti_torch_copy_(AtenTensorOpaque* to, AtenTensorOpaque* from, int32_t non_blocking);
 int32_t aoti_torch_zero_(AtenTensorOpaque*);
 int32_t aoti_torch_mm_out(AtenTensorOpaque* out, AtenTensorOpaque* a, AtenTensorOpaque* b);
-int32_t aoti_torch__reinterpret_tensor(AtenTensorOpaque*, int64_t rank, const int64_t* sizes, const int64_t* strides,
-                                       int64_t offset_increment, AtenTensorOpaque**);
+int32_t aoti_torch__reinterpret_tensor(AtenTensorOpaque*, int64_t rank, const int64_t* sizes,
+                                       const int64_t* strides, int64_t offset_increment, AtenTensorOpaque**);
 
 int32_t aoti_torch_library_init_impl(const char* space, const char* key, const char* file, uint32_t line,
                                      TorchLibraryOpaque**);

@@ -17,7 +17,9 @@ class DenseArguments {
     return kept_.emplace_back(tensor.contiguous());
   }
 
-  void* numbers(const char* name, const Tensor& tensor, const Shape& shape) { return take(name, tensor, shape, dtype_).data(); }
+  void* numbers(const char* name, const Tensor& tensor, const Shape& shape) {
+    return take(name, tensor, shape, dtype_).data();
+  }
 
  private:
   const DType dtype_;

@@ -57,13 +57,16 @@ void call(Result (*function)(Parameters...), uint64_t* stack, uint64_t count) {
 class Library {
  public:
   explicit Library(const char* dispatch_key) {
-    check(aoti_torch_library_init_impl("nearops_" NEAROPS_FAMILY, dispatch_key, __FILE__, __LINE__, &handle_));
+    check(
+        aoti_torch_library_init_impl("nearops_" NEAROPS_FAMILY, dispatch_key, __FILE__, __LINE__, &handle_));
   }
 
   // The function's parameters mirror the schema in _ops.py, and the first is a Tensor.
   template <auto Function>
   void add(const char* name) {
-    const auto boxed = [](uint64_t* stack, uint64_t count, uint64_t) { detail::call(Function, stack, count); };
+    const auto boxed = [](uint64_t* stack, uint64_t count, uint64_t) {
+      detail::call(Function, stack, count);
+    };
     check(torch_library_impl(handle_, name, boxed, kAbiVersion));
   }
 

@@ -60,9 +60,7 @@ class Tensor {
     const int64_t* sizes = get(aoti_torch_get_sizes);
     return Shape(sizes, sizes + rank());
   }
-  int64_t numel() const {
-    return get(aoti_torch_get_numel);
-  }
+  int64_t numel() const { return get(aoti_torch_get_numel); }
   DType dtype() const {
     const auto& codes = dtype_codes();
     return DType(std::find(codes.begin(), codes.end(), get(aoti_torch_get_dtype)) - codes.begin());
@@ -118,8 +116,9 @@ class Tensor {
       step *= greater(sizes[axis], 1);
     }
     AtenTensorOpaque* result;
-    if (aoti_torch_empty_strided(int64_t(sizes.size()), sizes.data(), strides.data(), dtype_codes()[int(type)],
-                                 get(aoti_torch_get_device_type), device_index(), &result) != 0) {
+    if (aoti_torch_empty_strided(int64_t(sizes.size()), sizes.data(), strides.data(),
+                                 dtype_codes()[int(type)], get(aoti_torch_get_device_type), device_index(),
+                                 &result) != 0) {
       throw std::runtime_error("nearops: out of memory, allocating a tensor of shape " + describe(sizes));
     }
     return Tensor(result);
@@ -141,7 +140,8 @@ class Tensor {
   // Another view of this tensor's memory, `offset` elements further on.
   Tensor strided(const Shape& sizes, const Shape& strides, int64_t offset = 0) const {
     AtenTensorOpaque* result;
-    check(aoti_torch__reinterpret_tensor(handle_, int64_t(sizes.size()), sizes.data(), strides.data(), offset, &result));
+    check(aoti_torch__reinterpret_tensor(handle_, int64_t(sizes.size()), sizes.data(), strides.data(), offset,
+                                         &result));
     return Tensor(result);
   }
 

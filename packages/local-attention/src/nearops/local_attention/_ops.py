@@ -80,7 +80,9 @@ _OPTIONS = "int kh, int kw, int dh, int dw, bool causal, int border, float scale
 
 def _new_map(like: Tensor, channels: int, planar: bool) -> Tensor:
     order = (0, 3, 4, 1, 2) if planar else range(5)
-    return torch.empty_permuted((*like.shape[:4], channels), tuple(order), dtype=like.dtype, device=like.device)
+    return torch.empty_permuted(
+        (*like.shape[:4], channels), tuple(order), dtype=like.dtype, device=like.device
+    )
 
 
 def _attention_fake(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -90,14 +92,21 @@ def _attention_fake(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tu
 
 def _attention_backward_fake(*args: Any) -> tuple[Tensor, ...]:
     (*maps, bias), (planar, *needs) = args[2:6], args[-5:]
-    grads = [_new_map(x, x.shape[4], planar) if need else x.new_empty(0) for x, need in zip(maps, needs, strict=False)]
+    grads = [
+        _new_map(x, x.shape[4], planar) if need else x.new_empty(0)
+        for x, need in zip(maps, needs, strict=False)
+    ]
     return (*grads, empty_like_if(needs[3], bias, maps[0]))
 
 
-def _attention_composite(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, *options: Any) -> Any:
+def _attention_composite(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, *options: Any
+) -> Any:
     kh, kw, dh, dw, causal, border, scale, _ = options
     window: dict[str, Any] = {"dilation": (dh, dw), "causal": causal, "border": BORDERS[border]}
-    return reference.local_attention(query, key, value, (kh, kw), bias=bias, scale=scale, return_lse=True, **window)
+    return reference.local_attention(
+        query, key, value, (kh, kw), bias=bias, scale=scale, return_lse=True, **window
+    )
 
 
 def _attention_backward(saved: Saved, grad_out: Tensor | None, grad_lse: Tensor | None) -> Any:

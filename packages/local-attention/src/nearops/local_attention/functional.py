@@ -140,7 +140,9 @@ def local_attention(
 
 
 @overload
-def merge_attention(outputs: Sequence[Tensor], lses: Sequence[Tensor], *, return_lse: Literal[False] = ...) -> Tensor: ...
+def merge_attention(
+    outputs: Sequence[Tensor], lses: Sequence[Tensor], *, return_lse: Literal[False] = ...
+) -> Tensor: ...
 @overload
 def merge_attention(
     outputs: Sequence[Tensor], lses: Sequence[Tensor], *, return_lse: Literal[True]
@@ -159,7 +161,9 @@ def merge_attention(
         The joint output, and if asked the joint log-sum-exp.
     """
     if len(outputs) != len(lses) or len(outputs) == 0:
-        raise ValueError(f"outputs and lses must be equally many and not empty, got {len(outputs)} and {len(lses)}")
+        raise ValueError(
+            f"outputs and lses must be equally many and not empty, got {len(outputs)} and {len(lses)}"
+        )
     first = checks.floating("outputs[0]", outputs[0])
     if first.dim() == 0:
         raise ValueError("outputs[0] must have shape (..., Dv), got ()")

@@ -41,7 +41,9 @@ class LocalAttention(_Projections):
         border: As in `local_attention`. Models trained on the earlier `localAttention` need `"zero"`.
     """
 
-    def __init__(self, inp_channels: Int, out_channels: Int, kH: Int, kW: Int, *, border: str = "mask") -> None:
+    def __init__(
+        self, inp_channels: Int, out_channels: Int, kH: Int, kW: Int, *, border: str = "mask"
+    ) -> None:
         super().__init__(inp_channels, out_channels, kH, kW)
         self.border = _checks.border(border)
 
@@ -68,4 +70,6 @@ class TorchLocalAttention(_Projections):
     def forward(self, x: Tensor) -> Tensor:
         """Map `(B, inp_channels, H, W)` to `(B, out_channels, H, W)`."""
         query, key, value = self._project(x)
-        return self.f_weighting(value, self.f_similar(query, key, self.kH, self.kW).softmax(-1), self.kH, self.kW)
+        return self.f_weighting(
+            value, self.f_similar(query, key, self.kH, self.kW).softmax(-1), self.kH, self.kW
+        )

@@ -60,7 +60,9 @@ class _Window:
         (kh, kw), dy, dx = self.size, self.dilation[0] * ratios[1], self.dilation[1] * ratios[2]
         margins = (kw // 2 * dx, (kw - 1) // 2 * dx, kh // 2 * dy, (kh - 1) // 2 * dy)
         padded = F.pad(keys, (0, 0) * (keys.dim() - 3) + margins)
-        return (padded.narrow(1, i * dy, keys.shape[1]).narrow(2, j * dx, keys.shape[2]) for i, j in self.taps)
+        return (
+            padded.narrow(1, i * dy, keys.shape[1]).narrow(2, j * dx, keys.shape[2]) for i, j in self.taps
+        )
 
     def scores(self, query: Tensor, key: Tensor) -> Tensor:
         """Take the dot product with each tap, along a new last axis."""

@@ -39,7 +39,9 @@ relation = Operator(
 relation_backward = Operator(
     f"relation_backward(Tensor grad_out, {_INPUTS}, Tensor out, Tensor lse, {_OPTIONS}, {_NEEDS})"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    fake=lambda *args: tuple(empty_like_if(need, x, args[1]) for need, x in zip(args[-5:], args[1:6], strict=True)),
+    fake=lambda *args: tuple(
+        empty_like_if(need, x, args[1]) for need, x in zip(args[-5:], args[1:6], strict=True)
+    ),
     composite=backward_composite(reference.relation, grads=1, inputs=5, outputs=2, needs=5),
     batched=lambda *args: () if args[-2] else (0, 1, 2, 3, 5, 6, 7),  # the prior's gradient has no batch axis
 )

@@ -54,7 +54,9 @@ def local_relation(
     batch, channels = query.shape[:2]
     for name, count in (("query", channels), ("value", value.shape[1])):
         if count == 0 or count % groups != 0:
-            raise ValueError(f"{name}'s channels must be a positive multiple of groups, {groups}, got {count}")
+            raise ValueError(
+                f"{name}'s channels must be a positive multiple of groups, {groups}, got {count}"
+            )
     if key.shape[0] != batch or key.shape[1] < channels:
         raise ValueError(
             f"key must have query's batch, {batch}, and at least its {channels} channels, got {tuple(key.shape)}"

@@ -50,7 +50,9 @@ class LocalRelation(nn.Module):
         self.query = nn.Conv2d(self.channels, self.groups, 1, self.stride)
         self.key = nn.Conv2d(self.channels, self.groups, 1)
         # A last bias would add the same to every tap, which a softmax ignores.
-        self.prior = nn.Sequential(nn.Conv2d(2, hidden, 1), nn.ReLU(), nn.Conv2d(hidden, self.groups, 1, bias=False))
+        self.prior = nn.Sequential(
+            nn.Conv2d(2, hidden, 1), nn.ReLU(), nn.Conv2d(hidden, self.groups, 1, bias=False)
+        )
         self.proj = nn.Conv2d(self.channels, outputs, 1)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -62,7 +64,9 @@ class LocalRelation(nn.Module):
         axes = [torch.arange(k, dtype=like.dtype, device=like.device) - k // 2 for k in self.kernel_size]
         prior = self.prior(torch.stack(torch.meshgrid(axes, indexing="ij"))[None])
         window = (self.kernel_size, self.groups, self.stride, self.dilation)
-        out: Tensor = self.proj(local_relation(self.query(x), self.key(x), x, prior, *window, sim_method=self.similarity))
+        out: Tensor = self.proj(
+            local_relation(self.query(x), self.key(x), x, prior, *window, sim_method=self.similarity)
+        )
         return out
 
     def extra_repr(self) -> str:

@@ -42,7 +42,9 @@ def relation(
         """Give, for each tap, what lies under it for every query: (B, groups, channels, H, W)."""
         below = max(height * sy + (kh - 1) // 2 * dy - x.shape[2], 0)
         right = max(width * sx + (kw - 1) // 2 * dx - x.shape[3], 0)
-        padded = F.pad(x, (kw // 2 * dx, right, kh // 2 * dy, below)).unflatten(1, (groups, x.shape[1] // groups))
+        padded = F.pad(x, (kw // 2 * dx, right, kh // 2 * dy, below)).unflatten(
+            1, (groups, x.shape[1] // groups)
+        )
         for i in range(kh):
             for j in range(kw):
                 yield padded[..., i * dy : i * dy + height * sy : sy, j * dx : j * dx + width * sx : sx]

@@ -1,7 +1,6 @@
 """Checks of indices, offsets and coordinates, whose values are on the device."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,14 +8,6 @@ from torch import Tensor
 from ._runtime import checks
 
 FEATURES = ("N", "heads", "d")
-
-
-def can_read_values(x: Tensor) -> bool:
-    """Tell whether waiting for a tensor's values is possible at this point."""
-    if torch.compiler.is_compiling() or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return False
-    functorch: Any = torch._C._functorch
-    return all(level.key() != functorch.TransformType.Vmap for level in functorch.get_interpreter_stack() or ())
 
 
 class Inspection:
@@ -30,7 +21,7 @@ class Inspection:
 
     def __init__(self, name: str, anchor: Tensor, enabled: bool) -> None:
         self.like = name, anchor
-        self.enabled = enabled and can_read_values(anchor)
+        self.enabled = enabled and checks.can_read_values(anchor)
         self._faults: list[tuple[Tensor, Callable[[], Exception]]] = []
 
     def fail_if(self, wrong: Tensor, error: Callable[[], Exception]) -> None:
@@ -41,7 +32,9 @@ class Inspection:
         """Raise the first fault. The same wait answers `question`, a count that is not negative."""
         if not self.enabled or (not self._faults and question is None):
             return None
-        answer = torch.zeros((), dtype=torch.int64, device=self.like[1].device) if question is None else question
+        answer = (
+            torch.zeros((), dtype=torch.int64, device=self.like[1].device) if question is None else question
+        )
         if self._faults:
             answer = torch.where(torch.stack([wrong for wrong, _ in self._faults]).any(), -1, answer)
         if (result := int(answer)) < 0:
@@ -57,7 +50,13 @@ class Inspection:
         return value
 
     def index(
-        self, name: str, value: Tensor, axes: tuple[str, ...], limit: int | None, count: int | None = None, least: int = 0
+        self,
+        name: str,
+        value: Tensor,
+        axes: tuple[str, ...],
+        limit: int | None,
+        count: int | None = None,
+        least: int = 0,
     ) -> Tensor:
         """Take indices below `limit`, with `count` along their first axis."""
         self.integers(name, value, axes)
@@ -67,7 +66,9 @@ class Inspection:
             low, high = torch.aminmax(value)
             self.fail_if(
                 low < least if limit is None else (low < least) | (high >= limit),
-                lambda: IndexError(f"{name} must be in [{least}, {'inf' if limit is None else limit}), got {int(low)} to {int(high)}"),
+                lambda: IndexError(
+                    f"{name} must be in [{least}, {'inf' if limit is None else limit}), got {int(low)} to {int(high)}"
+                ),
             )
         return value
 
@@ -81,7 +82,9 @@ class Inspection:
         """Take the end of each cloud among `total` points."""
         self.integers(name, value, ("clouds",))
         if clouds is not None and value.shape[0] != clouds:
-            raise ValueError(f"{name} must have an entry for each of the {clouds} clouds, got {value.shape[0]}")
+            raise ValueError(
+                f"{name} must have an entry for each of the {clouds} clouds, got {value.shape[0]}"
+            )
         if self.enabled:
             bounds = torch.nn.functional.pad(value, (1, 0))
             wrong = (bounds.diff() < 0).any()
@@ -103,7 +106,9 @@ class Inspection:
         if self.enabled:
             self.fail_if(
                 (value.diff() < 0).any() | (value[0] != 0) | (value[-1] != edges),
-                lambda: ValueError(f"{name} must rise from 0 to the number of edges, {edges}, got {_sample(value)}"),
+                lambda: ValueError(
+                    f"{name} must rise from 0 to the number of edges, {edges}, got {_sample(value)}"
+                ),
             )
         return value
 
@@ -114,7 +119,12 @@ class Inspection:
         checks.same_device(name, value, *self.like)
         if self.enabled:
             wrong = ~value.isfinite()
-            self.fail_if(wrong, lambda: ValueError(f"{name} must be finite, got {int(wrong.sum())} NaN or infinite coordinates"))
+            self.fail_if(
+                wrong,
+                lambda: ValueError(
+                    f"{name} must be finite, got {int(wrong.sum())} NaN or infinite coordinates"
+                ),
+            )
         return wide(value)
 
 
@@ -132,7 +142,9 @@ def features(name: str, value: Tensor, like: tuple[str, Tensor], count: int | No
     """Take `(count, heads, d)` features with the heads and depth of `like`."""
     value = checks.floating(name, value, FEATURES, like)
     rows = value.shape[0] if count is None else count
-    checks.shape(name, value, (rows, *like[1].shape[1:]), f"a row per point, with {like[0]}'s heads and depth")
+    checks.shape(
+        name, value, (rows, *like[1].shape[1:]), f"a row per point, with {like[0]}'s heads and depth"
+    )
     return wide(value)
 
 
@@ -140,7 +152,12 @@ def per_edge(name: str, value: Tensor, like: tuple[str, Tensor], edges: int | No
     """Take a number per edge and head, in any floating-point dtype."""
     checks.floating(name, value, ("M", "heads"), autocast=False)
     checks.same_device(name, value, *like)
-    checks.shape(name, value, (value.shape[0] if edges is None else edges, like[1].shape[1]), "a number per edge and head")
+    checks.shape(
+        name,
+        value,
+        (value.shape[0] if edges is None else edges, like[1].shape[1]),
+        "a number per edge and head",
+    )
     return value.to(checks.accumulator(like[1].dtype))
 
 
@@ -149,5 +166,10 @@ def table(name: str, value: Tensor, like: tuple[str, Tensor], length: int | None
     checks.floating(name, value, ("L", "heads", "d", "3"), autocast=False)
     checks.same_device(name, value, *like)
     rows = value.shape[0] if length is None else length
-    checks.shape(name, value, (rows, *like[1].shape[1:], 3), f"one length for all tables, and {like[0]}'s heads and depth")
+    checks.shape(
+        name,
+        value,
+        (rows, *like[1].shape[1:], 3),
+        f"one length for all tables, and {like[0]}'s heads and depth",
+    )
     return value.to(checks.accumulator(like[1].dtype)).permute(3, 0, 1, 2).contiguous()

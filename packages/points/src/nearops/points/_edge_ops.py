@@ -71,7 +71,9 @@ def _dot_backward(saved: Saved, grad: Tensor) -> Grads:
 def _sum_backward(saved: Saved, grad: Tensor) -> Grads:
     scalars, rows, table, own, other, table_rows, _ = saved.inputs
     graph, grad = Graph(own, other, table_rows, saved.options[0]), grad.contiguous()
-    return graph.dot(grad, rows, table) if saved.needs[0] else None, *graph.far_grads(scalars, grad, rows, saved.needs[1:])
+    return graph.dot(grad, rows, table) if saved.needs[0] else None, *graph.far_grads(
+        scalars, grad, rows, saved.needs[1:]
+    )
 
 
 def _table_sum_backward(saved: Saved, grad: Tensor) -> Grads:
@@ -93,7 +95,9 @@ edge_dot = Operator(
 )
 edge_sum = Operator(
     f"edge_sum(Tensor scalars, {_FAR}, Tensor? order, SymInt length, SymInt count, bool sorted) -> Tensor",
-    fake=lambda scalars, rows, table, *rest: scalars.new_empty(rest[-2], *(table if rows is None else rows).shape[-2:]),
+    fake=lambda scalars, rows, table, *rest: scalars.new_empty(
+        rest[-2], *(table if rows is None else rows).shape[-2:]
+    ),
     backward=_sum_backward,
     linear=(0, (1, 2)),
 )
@@ -130,8 +134,14 @@ def _per_edge(graph: Graph, per_query: Tensor) -> Tensor:
 
 def _exponentials(graph: Graph, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Give the softmax and each query's log-sum-exp, which is 0 for a query with no edge."""
-    slot = torch.where((graph.own >= 0) & (graph.own < count), graph.own, count).long()[:, None].expand_as(logits)
-    top = logits.new_full((count + 1, logits.shape[1]), -torch.inf).scatter_reduce(0, slot, logits.detach(), "amax")
+    slot = (
+        torch.where((graph.own >= 0) & (graph.own < count), graph.own, count)
+        .long()[:, None]
+        .expand_as(logits)
+    )
+    top = logits.new_full((count + 1, logits.shape[1]), -torch.inf).scatter_reduce(
+        0, slot, logits.detach(), "amax"
+    )
     top = top[:count].masked_fill(top[:count] == -torch.inf, 0)
     weights = (logits - _per_edge(graph, top)).masked_fill(slot == count, -torch.inf).exp()
     total = _per_query_sum(graph, weights, count)
@@ -143,7 +153,9 @@ def _softmax_composite(scores: Tensor, offsets: Tensor, order: Tensor | None) ->
     return _exponentials(_softmax_graph(scores.shape[0], offsets, order), scores, offsets.shape[0] - 1)[0]
 
 
-def _softmax_backward_composite(grad: Tensor, weights: Tensor, offsets: Tensor, order: Tensor | None) -> Tensor:
+def _softmax_backward_composite(
+    grad: Tensor, weights: Tensor, offsets: Tensor, order: Tensor | None
+) -> Tensor:
     graph = _softmax_graph(grad.shape[0], offsets, order)
     return weights * (grad - _per_edge(graph, _per_query_sum(graph, grad * weights, offsets.shape[0] - 1)))
 
@@ -164,13 +176,13 @@ softmax = Operator(
 
 # Fused attention. Its backward pass recomputes two numbers per edge and head, and sums by them.
 
-_INPUTS = (
-    "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? query_table, Tensor? key_table, Tensor? value_table"
-)
+_INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? query_table, Tensor? key_table, Tensor? value_table"
 
 
 def _attention_graph(inputs: Sequence[Any], own: Tensor, other: Tensor, table_rows: Tensor | None) -> Graph:
-    return Graph(own, other, table_rows, next((table.shape[1] for table in inputs[4:7] if table is not None), 0))
+    return Graph(
+        own, other, table_rows, next((table.shape[1] for table in inputs[4:7] if table is not None), 0)
+    )
 
 
 def _logits(graph: Graph, inputs: Sequence[Any], scale: float) -> Tensor:
@@ -210,7 +222,9 @@ def _attention_backward(saved: Saved, grad_out: Tensor | None, grad_lse: Tensor 
 
     def total(edges: Graph, scalars: Tensor, rows: Tensor, table: Tensor | None, like: Tensor) -> Tensor:
         # Invalid edges have scalars of 0 by now, so the table index is read only where a table needs it.
-        return (edges._replace(table_rows=None) if table is None else edges).sum(scalars, rows, table, like.shape[0])
+        return (edges._replace(table_rows=None) if table is None else edges).sum(
+            scalars, rows, table, like.shape[0]
+        )
 
     return (
         scale * total(graph, grads, key, query_table, query) if needs[0] else None,

@@ -49,7 +49,9 @@ def _aggregate_composite(rows: Tensor, position: Tensor, weight: Tensor, index: 
 
 def _aggregate_backward(saved: Saved, grad: Tensor) -> Grads:
     rows, _, _, index = saved.inputs
-    by_slot, grad_weight = aggregate_backward(grad, *saved.inputs, saved.needs[0] or saved.needs[1], saved.needs[2])
+    by_slot, grad_weight = aggregate_backward(
+        grad, *saved.inputs, saved.needs[0] or saved.needs[1], saved.needs[2]
+    )
     return scatter(by_slot, index, rows.shape[0]) if saved.needs[0] else None, by_slot, grad_weight
 
 

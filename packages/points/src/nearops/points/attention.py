@@ -31,7 +31,10 @@ def edge_dot(query: Tensor, key: Tensor, edges: Edges) -> Tensor:
     """
     query = checks.floating("query", query, FEATURES)
     graph, like = _graph(edges, "query", query), ("query", query)
-    rows = _checks.features("query", query, like, edges.num_queries), _checks.features("key", key, like, edges.num_keys)
+    rows = (
+        _checks.features("query", query, like, edges.num_queries),
+        _checks.features("key", key, like, edges.num_keys),
+    )
     return graph.dot(*rows).to(query.dtype)
 
 
@@ -58,7 +61,9 @@ def edge_sum(weights: Tensor, value: Tensor, edges: Edges) -> Tensor:
     value = checks.floating("value", value, FEATURES)
     graph, like = _graph(edges, "value", value), ("value", value)
     scalars = _checks.per_edge("weights", weights, like, graph.own.shape[0])
-    return graph.sum(scalars, _checks.features("value", value, like, edges.num_keys), None, edges.num_queries).to(value.dtype)
+    return graph.sum(
+        scalars, _checks.features("value", value, like, edges.num_keys), None, edges.num_queries
+    ).to(value.dtype)
 
 
 def edge_attention(

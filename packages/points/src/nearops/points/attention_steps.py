@@ -34,7 +34,9 @@ class _Step(Inspection):
         self.finish()
         return Graph(own, other).dot(self.rows, key).to(self.dtype)
 
-    def table_dots(self, key: Tensor, own: Tensor, other: Tensor, table_q: Tensor, table_k: Tensor, rel_idx: Tensor) -> Tensor:
+    def table_dots(
+        self, key: Tensor, own: Tensor, other: Tensor, table_q: Tensor, table_k: Tensor, rel_idx: Tensor
+    ) -> Tensor:
         table_q = _checks.table("table_q", table_q, self.like)
         length = table_q.shape[1]
         table_k = _checks.table("table_k", table_k, self.like, length)
@@ -42,13 +44,17 @@ class _Step(Inspection):
         self.finish()
         return (graph.dot(self.rows, None, table_q) + graph.reversed().dot(key, None, table_k)).to(self.dtype)
 
-    def sum(self, attn: Tensor, graph: Graph, count: int | None, table: Tensor | None = None, rel_idx: Any = None) -> Tensor:
+    def sum(
+        self, attn: Tensor, graph: Graph, count: int | None, table: Tensor | None = None, rel_idx: Any = None
+    ) -> Tensor:
         """Sum into `count` rows, or into as many as the graph's queries reach."""
         edges = graph.own.shape[0]
         attn = _checks.per_edge("attn", attn, self.like, edges)
         if table is not None:
             table = _checks.table("table", table, self.like)
-            graph = graph._replace(table_rows=self.table_index("rel_idx", rel_idx, table.shape[1], edges), length=table.shape[1])
+            graph = graph._replace(
+                table_rows=self.table_index("rel_idx", rel_idx, table.shape[1], edges), length=table.shape[1]
+            )
         if count is None:
             reach = graph.own.max().clamp(min=-1) + 1 if edges else graph.own.new_zeros(())
             count = self.finish(reach) if self.enabled else int(reach)
@@ -56,10 +62,14 @@ class _Step(Inspection):
             self.finish()
         return graph.sum(attn, self.rows, table, count or 0).to(self.dtype)
 
-    def sum_by_index(self, attn: Tensor, index0: Tensor, index1: Tensor, num_queries: Int | None, *table: Tensor) -> Tensor:
+    def sum_by_index(
+        self, attn: Tensor, index0: Tensor, index1: Tensor, num_queries: Int | None, *table: Tensor
+    ) -> Tensor:
         count = None if num_queries is None else checks.integer("num_queries", num_queries, 0)
         other = self.edge_index("index1", index1, self.rows)
-        return self.sum(attn, Graph(self.index("index0", index0, ("M",), count, other.shape[0]), other), count, *table)
+        return self.sum(
+            attn, Graph(self.index("index0", index0, ("M",), count, other.shape[0]), other), count, *table
+        )
 
 
 def attention_step1(q: Tensor, k: Tensor, index0: Tensor, index1: Tensor, *, check: bool = True) -> Tensor:
@@ -69,7 +79,9 @@ def attention_step1(q: Tensor, k: Tensor, index0: Tensor, index1: Tensor, *, che
     return step.dot(k, own, step.edge_index("index1", index1, k, own.shape[0]))
 
 
-def attention_step1_v2(q: Tensor, k: Tensor, index1: Tensor, index0_offsets: Tensor, n_max: Any = None, *, check: bool = True) -> Tensor:
+def attention_step1_v2(
+    q: Tensor, k: Tensor, index1: Tensor, index0_offsets: Tensor, n_max: Any = None, *, check: bool = True
+) -> Tensor:
     """Do `attention_step1` where query `n` has the edges from `index0_offsets[n]` to the next offset."""
     step = _Step("q", q, check)
     k = _checks.features("k", k, step.like)
@@ -78,7 +90,13 @@ def attention_step1_v2(q: Tensor, k: Tensor, index1: Tensor, index0_offsets: Ten
 
 
 def attention_step2(
-    attn: Tensor, v: Tensor, index0: Tensor, index1: Tensor, *, num_queries: Int | None = None, check: bool = True
+    attn: Tensor,
+    v: Tensor,
+    index0: Tensor,
+    index1: Tensor,
+    *,
+    num_queries: Int | None = None,
+    check: bool = True,
 ) -> Tensor:
     """Sum `attn * v[index1]` by `index0`, into `num_queries` rows or else `max(index0) + 1`."""
     return _Step("v", v, check).sum_by_index(attn, index0, index1, num_queries)
@@ -87,27 +105,49 @@ def attention_step2(
 attention_step2_v2 = attention_step2
 
 
-def dot_prod_with_idx(q: Tensor, index: Tensor, table: Tensor, rel_idx: Tensor, *, check: bool = True) -> Tensor:
+def dot_prod_with_idx(
+    q: Tensor, index: Tensor, table: Tensor, rel_idx: Tensor, *, check: bool = True
+) -> Tensor:
     """Give the dot product of `q[index]` with the sum of each edge's three table rows."""
     step = _Step("q", q, check)
     table, own = _checks.table("table", table, step.like), step.edge_index("index", index, q)
-    graph = Graph(own, None, step.table_index("rel_idx", rel_idx, table.shape[1], own.shape[0]), table.shape[1])
+    graph = Graph(
+        own, None, step.table_index("rel_idx", rel_idx, table.shape[1], own.shape[0]), table.shape[1]
+    )
     step.finish()
     return graph.dot(step.rows, None, table).to(step.dtype)
 
 
 def dot_prod_with_idx_v2(
-    q: Tensor, index_q: Tensor, k: Tensor, index_k: Tensor, table_q: Tensor, table_k: Tensor, rel_idx: Tensor, *, check: bool = True
+    q: Tensor,
+    index_q: Tensor,
+    k: Tensor,
+    index_k: Tensor,
+    table_q: Tensor,
+    table_k: Tensor,
+    rel_idx: Tensor,
+    *,
+    check: bool = True,
 ) -> Tensor:
     """Add `dot_prod_with_idx` of the queries and of the keys."""
     step = _Step("q", q, check)
     k, own = _checks.features("k", k, step.like), step.edge_index("index_q", index_q, q)
-    return step.table_dots(k, own, step.edge_index("index_k", index_k, k, own.shape[0]), table_q, table_k, rel_idx)
+    return step.table_dots(
+        k, own, step.edge_index("index_k", index_k, k, own.shape[0]), table_q, table_k, rel_idx
+    )
 
 
 def dot_prod_with_idx_v3(
-    q: Tensor, index_q_offsets: Tensor, n_max: Any, k: Tensor, index_k: Tensor, table_q: Tensor, table_k: Tensor, rel_idx: Tensor,
-    *, check: bool = True
+    q: Tensor,
+    index_q_offsets: Tensor,
+    n_max: Any,
+    k: Tensor,
+    index_k: Tensor,
+    table_q: Tensor,
+    table_k: Tensor,
+    rel_idx: Tensor,
+    *,
+    check: bool = True,
 ) -> Tensor:
     """Do `dot_prod_with_idx_v2` with offsets for the queries."""
     step = _Step("q", q, check)
@@ -118,15 +158,30 @@ def dot_prod_with_idx_v3(
 
 
 def attention_step2_with_rel_pos_value(
-    attn: Tensor, v: Tensor, index0: Tensor, index1: Tensor, table: Tensor, rel_idx: Tensor, *, num_queries: Int | None = None,
-    check: bool = True
+    attn: Tensor,
+    v: Tensor,
+    index0: Tensor,
+    index1: Tensor,
+    table: Tensor,
+    rel_idx: Tensor,
+    *,
+    num_queries: Int | None = None,
+    check: bool = True,
 ) -> Tensor:
     """Do `attention_step2` on `v[index1]` plus the sum of each edge's three table rows."""
     return _Step("v", v, check).sum_by_index(attn, index0, index1, num_queries, table, rel_idx)
 
 
 def attention_step2_with_rel_pos_value_v2(
-    attn: Tensor, v: Tensor, index0_offsets: Tensor, n_max: Any, index1: Tensor, table: Tensor, rel_idx: Tensor, *, check: bool = True
+    attn: Tensor,
+    v: Tensor,
+    index0_offsets: Tensor,
+    n_max: Any,
+    index1: Tensor,
+    table: Tensor,
+    rel_idx: Tensor,
+    *,
+    check: bool = True,
 ) -> Tensor:
     """Do `attention_step2_with_rel_pos_value` by offsets, into `len(index0_offsets) - 1` rows."""
     step = _Step("v", v, check)

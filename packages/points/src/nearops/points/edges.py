@@ -37,19 +37,30 @@ class Edges:
     """The edges by ascending query, or None if they are known to be so already."""
     num_keys: int
 
-    def __init__(self, query_index: Tensor, key_index: Tensor, num_queries: Int, num_keys: Int, *, check: bool = True) -> None:
-        queries, self.num_keys = checks.integer("num_queries", num_queries, 0), checks.integer("num_keys", num_keys, 0)
+    def __init__(
+        self, query_index: Tensor, key_index: Tensor, num_queries: Int, num_keys: Int, *, check: bool = True
+    ) -> None:
+        queries, self.num_keys = (
+            checks.integer("num_queries", num_queries, 0),
+            checks.integer("num_keys", num_keys, 0),
+        )
         checks.tensor("query_index", query_index)
         given = Inspection("query_index", query_index, check)
         self.query_index = given.index("query_index", query_index, ("M",), queries).contiguous()
-        self.key_index = given.index("key_index", key_index, ("M",), self.num_keys, query_index.shape[0]).contiguous()
-        is_sorted = given.finish((query_index[1:] >= query_index[:-1]).all().long() if given.enabled else None)
+        self.key_index = given.index(
+            "key_index", key_index, ("M",), self.num_keys, query_index.shape[0]
+        ).contiguous()
+        is_sorted = given.finish(
+            (query_index[1:] >= query_index[:-1]).all().long() if given.enabled else None
+        )
         ascending, self.order = (self.query_index, None) if is_sorted else self.query_index.sort(stable=True)
         every_query = torch.arange(queries + 1, dtype=ascending.dtype, device=ascending.device)
         self.offsets = torch.searchsorted(ascending, every_query)
 
     @classmethod
-    def from_offsets(cls, offsets: Tensor, key_index: Tensor, num_keys: Int, *, check: bool = True) -> "Edges":
+    def from_offsets(
+        cls, offsets: Tensor, key_index: Tensor, num_keys: Int, *, check: bool = True
+    ) -> "Edges":
         """Give query `n` the keys `key_index[offsets[n]:offsets[n + 1]]`."""
         keys = checks.integer("num_keys", num_keys, 0)
         checks.tensor("key_index", key_index)
@@ -57,10 +68,14 @@ class Edges:
         given.index("key_index", key_index, ("M",), keys)
         given.offsets("offsets", offsets, key_index.shape[0])
         given.finish()
-        return _assemble([_edge_ops.expand(offsets, key_index.shape[0]), key_index.contiguous(), offsets, None], keys)
+        return _assemble(
+            [_edge_ops.expand(offsets, key_index.shape[0]), key_index.contiguous(), offsets, None], keys
+        )
 
     @classmethod
-    def from_neighbors(cls, index: Tensor, num_keys: Int, *, num_edges: Int | None = None, check: bool = True) -> "Edges":
+    def from_neighbors(
+        cls, index: Tensor, num_keys: Int, *, num_edges: Int | None = None, check: bool = True
+    ) -> "Edges":
         """Give query `n` the keys `index[n]`, as `knn` returns them. A slot of -1 is no edge.
 
         `num_edges`, the number of slots that are not -1, spares the wait for the device.
@@ -73,7 +88,9 @@ class Edges:
         count = given.finish(offsets[-1])
         if num_edges is not None:
             if count is not None and count != num_edges:
-                raise ValueError(f"num_edges must be the number of slots that are not -1, {count}, got {num_edges}")
+                raise ValueError(
+                    f"num_edges must be the number of slots that are not -1, {count}, got {num_edges}"
+                )
             count = checks.integer("num_edges", num_edges, 0)
         slots = torch.nonzero_static(real.flatten(), size=int(offsets[-1]) if count is None else count)[:, 0]
         return cls.from_offsets(offsets, index.flatten()[slots], keys, check=False)
@@ -124,5 +141,9 @@ def _flatten_with_keys(edges: Edges) -> tuple[list[tuple[Any, Any]], int]:
 
 
 pytree.register_pytree_node(
-    Edges, _flatten, _unflatten, serialized_type_name="nearops.points.Edges", flatten_with_keys_fn=_flatten_with_keys
+    Edges,
+    _flatten,
+    _unflatten,
+    serialized_type_name="nearops.points.Edges",
+    flatten_with_keys_fn=_flatten_with_keys,
 )

@@ -49,7 +49,9 @@ def subtraction(input1: Tensor, input2: Tensor, idx: Tensor, *, check: bool = Tr
     return input1[:, None] - _gather(input2, _neighbors("input2", input2, idx, check, input1.shape[0]))
 
 
-def aggregation(input: Tensor, position: Tensor, weight: Tensor, idx: Tensor, *, check: bool = True) -> Tensor:
+def aggregation(
+    input: Tensor, position: Tensor, weight: Tensor, idx: Tensor, *, check: bool = True
+) -> Tensor:
     """Give `((input[idx] + position) * weight).sum(1)`. Channel `c` takes weight `c % weight.shape[-1]`."""
     input = checks.floating("input", input, ("n", "c"))
     position = checks.floating("position", position, ("m", "nsample", "c"), ("input", input))
@@ -62,8 +64,17 @@ def aggregation(input: Tensor, position: Tensor, weight: Tensor, idx: Tensor, *,
 
 
 def queryandgroup(
-    nsample: Int, xyz: Tensor, new_xyz: Tensor | None, feat: Tensor, idx: Tensor | None, offset: Tensor, new_offset: Tensor,
-    use_xyz: bool = True, return_indx: bool = False, *, check: bool = True
+    nsample: Int,
+    xyz: Tensor,
+    new_xyz: Tensor | None,
+    feat: Tensor,
+    idx: Tensor | None,
+    offset: Tensor,
+    new_offset: Tensor,
+    use_xyz: bool = True,
+    return_indx: bool = False,
+    *,
+    check: bool = True,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Give `feat[idx]`, after `xyz[idx] - new_xyz[:, None]` if `use_xyz`. `idx=None` runs `knnquery`."""
     feat, query = _per_point(feat, xyz), xyz if new_xyz is None else new_xyz
@@ -83,7 +94,9 @@ def weighted_rows(rows: Tensor, index: Tensor, weight: Tensor) -> Tensor:
     """Give `(rows[index] * weight[..., None]).sum(1)` without storing the terms."""
     own = torch.arange(index.shape[0], dtype=torch.int32, device=index.device)[:, None].expand_as(index)
     graph, sources = Graph(own.flatten(), index.flatten(), is_sorted=True), wide(rows)[:, None]
-    return graph.sum(weight.reshape(-1, 1).to(sources.dtype), sources, None, index.shape[0])[:, 0].to(rows.dtype)
+    return graph.sum(weight.reshape(-1, 1).to(sources.dtype), sources, None, index.shape[0])[:, 0].to(
+        rows.dtype
+    )
 
 
 def _by_inverse_distance(feat: Tensor, index: Tensor, distance: Tensor) -> Tensor:
@@ -92,7 +105,14 @@ def _by_inverse_distance(feat: Tensor, index: Tensor, distance: Tensor) -> Tenso
 
 
 def interpolation(
-    xyz: Tensor, new_xyz: Tensor, feat: Tensor, offset: Tensor, new_offset: Tensor, k: Int = 3, *, check: bool = True
+    xyz: Tensor,
+    new_xyz: Tensor,
+    feat: Tensor,
+    offset: Tensor,
+    new_offset: Tensor,
+    k: Int = 3,
+    *,
+    check: bool = True,
 ) -> Tensor:
     """Give each of `new_xyz` the mean `feat` of its `k` nearest `xyz`, weighted by `1 / (distance + 1e-8)`.
 
@@ -107,7 +127,14 @@ interpolation2 = interpolation
 
 
 def interpolation_v2(
-    xyz: Tensor, new_xyz: Tensor, feat: Tensor, offset: Tensor, new_offset: Tensor, k: Int = 3, *, check: bool = True
+    xyz: Tensor,
+    new_xyz: Tensor,
+    feat: Tensor,
+    offset: Tensor,
+    new_offset: Tensor,
+    k: Int = 3,
+    *,
+    check: bool = True,
 ) -> Tensor:
     """Do `interpolation` with the distance `sqrt(d ** 2 + 1e-8)`, differentiably in the coordinates too."""
     feat = _per_point(feat, xyz)

@@ -41,8 +41,17 @@ def edge_sum(weights: Tensor, value: Tensor, edges: Edges) -> Tensor:
 
 
 def edge_attention(
-    query: Tensor, key: Tensor, value: Tensor, edges: Edges, *, scale: float | None = None, bias: Tensor | None = None,
-    table_index: Any = None, query_table: Tensor | None = None, key_table: Tensor | None = None, value_table: Tensor | None = None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    edges: Edges,
+    *,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    table_index: Any = None,
+    query_table: Tensor | None = None,
+    key_table: Tensor | None = None,
+    value_table: Tensor | None = None,
 ) -> Tensor:
     """Define `nearops.points.edge_attention`."""
     q = (query * (query.shape[2] ** -0.5 if scale is None else scale))[edges.query_index]
@@ -86,10 +95,14 @@ def farthest_point_sample(xyz: Tensor, offset: Tensor, new_offset: Tensor) -> Te
     return torch.cat(picks).int()
 
 
-def knn(xyz: Tensor, query_xyz: Tensor, k: int, offset: Tensor | None = None, query_offset: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def knn(
+    xyz: Tensor, query_xyz: Tensor, k: int, offset: Tensor | None = None, query_offset: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Define `nearops.points.knn`."""
     indices, squares = [xyz.new_empty(0, k, dtype=torch.int64)], [wide(xyz).new_empty(0, k)]
-    for (begin, end), (first, last) in zip(_spans(offset, len(xyz)), _spans(query_offset, len(query_xyz)), strict=True):
+    for (begin, end), (first, last) in zip(
+        _spans(offset, len(xyz)), _spans(query_offset, len(query_xyz)), strict=True
+    ):
         margin = (0, max(k - (end - begin), 0))
         for queries in query_xyz[first:last].split(256):
             found, order = squared_distances(queries[:, None], xyz[begin:end]).detach().sort(stable=True)

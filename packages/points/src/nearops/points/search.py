@@ -38,7 +38,9 @@ def farthest_point_sample(
     given.ends("new_offset", new_offset, count, offset.shape[0])
     if given.enabled:
         points, samples = (ends.diff(prepend=ends.new_zeros(1)) for ends in (offset, new_offset))
-        given.fail_if((points == 0) & (samples > 0), lambda: ValueError("new_offset asks for samples of an empty cloud"))
+        given.fail_if(
+            (points == 0) & (samples > 0), lambda: ValueError("new_offset asks for samples of an empty cloud")
+        )
     if count is None:
         total = new_offset[-1:].sum().clamp(min=0)
         count = given.finish(total) if given.enabled else int(total)
@@ -52,7 +54,13 @@ furthestsampling = farthest_point_sample
 
 
 def squared_knn(
-    names: tuple[str, str, str], xyz: Tensor, query: Tensor, k: Int, offset: Tensor | None, query_offset: Tensor | None, check: bool
+    names: tuple[str, str, str],
+    xyz: Tensor,
+    query: Tensor,
+    k: Int,
+    offset: Tensor | None,
+    query_offset: Tensor | None,
+    check: bool,
 ) -> tuple[Tensor, Tensor]:
     """Do `knn`, with squared distances. `names` are the caller's for `query`, `k` and `query_offset`."""
     count = checks.integer(names[1], k)
@@ -72,7 +80,13 @@ def squared_knn(
 
 
 def knn(
-    xyz: Tensor, query_xyz: Tensor, k: Int, offset: Tensor | None = None, query_offset: Tensor | None = None, *, check: bool = True
+    xyz: Tensor,
+    query_xyz: Tensor,
+    k: Int,
+    offset: Tensor | None = None,
+    query_offset: Tensor | None = None,
+    *,
+    check: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """Find each query's nearest points in its own cloud. It is exact, and ties go to the lowest index.
 
@@ -88,14 +102,20 @@ def knn(
         The int32 indices and the Euclidean distances, both `(Q, k)`, nearest first, padded with -1 and inf.
         The distances have no gradient.
     """
-    index, squared = squared_knn(("query_xyz", "k", "query_offset"), xyz, query_xyz, k, offset, query_offset, check)
+    index, squared = squared_knn(
+        ("query_xyz", "k", "query_offset"), xyz, query_xyz, k, offset, query_offset, check
+    )
     return index, squared.sqrt()
 
 
-def padded_knn(nsample: Int, xyz: Tensor, new_xyz: Tensor | None, offset: Tensor, new_offset: Tensor, check: bool) -> tuple[Tensor, Tensor]:
+def padded_knn(
+    nsample: Int, xyz: Tensor, new_xyz: Tensor | None, offset: Tensor, new_offset: Tensor, check: bool
+) -> tuple[Tensor, Tensor]:
     """Do `knnquery`, with squared distances."""
     query = xyz if new_xyz is None else new_xyz
-    index, squared = squared_knn(("new_xyz", "nsample", "new_offset"), xyz, query, nsample, offset, new_offset, check)
+    index, squared = squared_knn(
+        ("new_xyz", "nsample", "new_offset"), xyz, query, nsample, offset, new_offset, check
+    )
     # A short cloud is all there in the row, so its first index is the row's least. An empty one keeps -1.
     missing = index < 0
     first = torch.where(missing, index[:, :1], index).amin(1, keepdim=True)
@@ -103,7 +123,13 @@ def padded_knn(nsample: Int, xyz: Tensor, new_xyz: Tensor | None, offset: Tensor
 
 
 def knnquery(
-    nsample: Int, xyz: Tensor, new_xyz: Tensor | None, offset: Tensor, new_offset: Tensor, *, check: bool = True
+    nsample: Int,
+    xyz: Tensor,
+    new_xyz: Tensor | None,
+    offset: Tensor,
+    new_offset: Tensor,
+    *,
+    check: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """Do `knn`, padding a short cloud with its first index and 1e5. `new_xyz=None` means `xyz`."""
     index, squared = padded_knn(nsample, xyz, new_xyz, offset, new_offset, check)
@@ -111,14 +137,22 @@ def knnquery(
 
 
 def Divide2Patch(
-    nsample: Int, xyz: Tensor, offset: Tensor, return_offset: bool = False, anchor_scale: Int | None = None, *,
-    num_samples: Int | None = None, check: bool = True
+    nsample: Int,
+    xyz: Tensor,
+    offset: Tensor,
+    return_offset: bool = False,
+    anchor_scale: Int | None = None,
+    *,
+    num_samples: Int | None = None,
+    check: bool = True,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Sample `n // (anchor_scale or nsample)` anchors from each cloud, and give their `knnquery` indices.
 
     With `return_offset`, it also gives each cloud's end among the anchors. `num_samples` is their total.
     """
-    scale = checks.integer("anchor_scale", anchor_scale) if anchor_scale else checks.integer("nsample", nsample)
+    scale = (
+        checks.integer("anchor_scale", anchor_scale) if anchor_scale else checks.integer("nsample", nsample)
+    )
     checks.tensor("xyz", xyz)
     Inspection("xyz", xyz, enabled=False).ends("offset", offset, None)
     new_offset = (offset.diff(prepend=offset.new_zeros(1)) // scale).cumsum(0).int()

@@ -5,4 +5,13 @@ from .functional import psa_attention, psa_mask, psa_softmax
 from .modules import PSA, PSAMask
 
 __version__ = build_info().version
-__all__ = ["PSA", "PSAMask", "build_info", "general_kernels", "psa_attention", "psa_mask", "psa_softmax", "trace_kernels"]
+__all__ = [
+    "PSA",
+    "PSAMask",
+    "build_info",
+    "general_kernels",
+    "psa_attention",
+    "psa_mask",
+    "psa_softmax",
+    "trace_kernels",
+]

@@ -24,15 +24,21 @@ def mask_size(mask_H_: Int | None, mask_W_: Int | None) -> tuple[int, int] | Non
     if mask_H_ is None and mask_W_ is None:
         return None
     if mask_H_ is None or mask_W_ is None:
-        raise ValueError(f"mask_H_ and mask_W_ must both be given or both be None, got {mask_H_} and {mask_W_}")
+        raise ValueError(
+            f"mask_H_ and mask_W_ must both be given or both be None, got {mask_H_} and {mask_W_}"
+        )
     return checks.integer("mask_H_", mask_H_), checks.integer("mask_W_", mask_W_)
 
 
-def arguments(input: Tensor, kind: Int | str, mask_H_: Int | None, mask_W_: Int | None) -> tuple[Tensor, bool, int, int]:
+def arguments(
+    input: Tensor, kind: Int | str, mask_H_: Int | None, mask_W_: Int | None
+) -> tuple[Tensor, bool, int, int]:
     """Give the arguments of the registered operators."""
     input = checks.floating("input", input, ("N", "mask_H_ * mask_W_", "H", "W"))
     _, channels, height, width = input.shape
     mask_h, mask_w = mask_size(mask_H_, mask_W_) or (2 * height - 1, 2 * width - 1)
     if channels != mask_h * mask_w:
-        raise ValueError(f"input must have a channel per entry of the {mask_h}x{mask_w} mask, {mask_h * mask_w}, got {channels}")
+        raise ValueError(
+            f"input must have a channel per entry of the {mask_h}x{mask_w} mask, {mask_h * mask_w}, got {channels}"
+        )
     return input, psa_type(kind) == 1, mask_h, mask_w

@@ -8,7 +8,9 @@ from ._runtime import checks
 from ._runtime.checks import Int
 
 
-def psa_mask(input: Tensor, psa_type: Int | str = 0, mask_H_: Int | None = None, mask_W_: Int | None = None) -> Tensor:
+def psa_mask(
+    input: Tensor, psa_type: Int | str = 0, mask_H_: Int | None = None, mask_W_: Int | None = None
+) -> Tensor:
     """Turn each pixel's mask over offsets into a matrix over pairs of pixels.
 
     Args:
@@ -24,7 +26,9 @@ def psa_mask(input: Tensor, psa_type: Int | str = 0, mask_H_: Int | None = None,
     return matrix
 
 
-def psa_softmax(input: Tensor, psa_type: Int | str = 0, mask_H_: Int | None = None, mask_W_: Int | None = None) -> Tensor:
+def psa_softmax(
+    input: Tensor, psa_type: Int | str = 0, mask_H_: Int | None = None, mask_W_: Int | None = None
+) -> Tensor:
     """Give `psa_mask(...).softmax(1)` without storing the logits. Uncovered pairs count as logit 0."""
     weights: Tensor = _ops.softmax(*_checks.arguments(input, psa_type, mask_H_, mask_W_))
     return weights

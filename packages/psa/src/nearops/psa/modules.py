@@ -77,7 +77,10 @@ class PSA(nn.Module):
         psa_softmax: bool = True,
     ) -> None:
         super().__init__()
-        outer, inner = checks.integer("in_channels", in_channels), checks.integer("mid_channels", mid_channels)
+        outer, inner = (
+            checks.integer("in_channels", in_channels),
+            checks.integer("mid_channels", mid_channels),
+        )
         self.psa_type = _checks.psa_type(psa_type, (*_checks.TYPES, "bi-direction"))
         self.compact, self.psa_softmax = compact, psa_softmax
         self.shrink_factor = checks.integer("shrink_factor", shrink_factor)
@@ -87,7 +90,9 @@ class PSA(nn.Module):
 
         def branch() -> tuple[nn.Module, nn.Module]:
             reduce = nn.Sequential(*_conv_norm_relu(outer, inner))
-            return reduce, nn.Sequential(*_conv_norm_relu(inner, inner), nn.Conv2d(inner, area, 1, bias=False))
+            return reduce, nn.Sequential(
+                *_conv_norm_relu(inner, inner), nn.Conv2d(inner, area, 1, bias=False)
+            )
 
         self.reduce, self.attention = branch()
         if self.psa_type == 2:
@@ -99,7 +104,9 @@ class PSA(nn.Module):
         logits, factor = attention(x), self.normalization_factor
         if not self.compact:
             mask = self.mask_h, self.mask_w
-            return functional.psa_attention(x, logits, psa_type, *mask, softmax=self.psa_softmax, normalization_factor=factor)
+            return functional.psa_attention(
+                x, logits, psa_type, *mask, softmax=self.psa_softmax, normalization_factor=factor
+            )
         if logits.shape[1] != x.shape[2] * x.shape[3]:
             raise ValueError(
                 f"compact needs mask_h * mask_w to be the area of the shrunk map, {x.shape[2]}x{x.shape[3]},"

@@ -6,7 +6,9 @@ from torch import Tensor
 from ._runtime.softmax import softmax_and_lse
 
 
-def psa_mask(input: Tensor, psa_type: int | str = 0, mask_H_: int | None = None, mask_W_: int | None = None) -> Tensor:
+def psa_mask(
+    input: Tensor, psa_type: int | str = 0, mask_H_: int | None = None, mask_W_: int | None = None
+) -> Tensor:
     """Define `nearops.psa.psa_mask`."""
     batch, _, height, width = input.shape
     mask_h, mask_w = mask_H_ or 2 * height - 1, mask_W_ or 2 * width - 1

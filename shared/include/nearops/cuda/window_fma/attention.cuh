@@ -50,7 +50,8 @@ static __global__ void __launch_bounds__(kThreads, 2)
   tile.for_each_band(p.head_ratio, [&](bool first, bool last) {
     tile.dots<float>(p.query, p.key, KeepDot{});
     const float old_top = top;
-    for_each_score(tile, [&](float& s, int row, int column) { top = fmaxf(top, s = logit(tile, p, s, row, column)); });
+    for_each_score(
+        tile, [&](float& s, int row, int column) { top = fmaxf(top, s = logit(tile, p, s, row, column)); });
     top = fmaxf(top, exchange(top, kWidth));
     const float shift = softmax_shift(top), fade = fast_exp(old_top - shift);
     float sum = 0;
@@ -61,8 +62,9 @@ static __global__ void __launch_bounds__(kThreads, 2)
       new_share[own_y() * kWidth + own_x()] = scale;
       old_share[own_y() * kWidth + own_x()] = scale * fade;
     }
-    tile.mix<float>(p.value, out, first, last,
-                    [&](float sum, float so_far, int pixel) { return sum * new_share[pixel] + so_far * old_share[pixel]; });
+    tile.mix<float>(p.value, out, first, last, [&](float sum, float so_far, int pixel) {
+      return sum * new_share[pixel] + so_far * old_share[pixel];
+    });
   });
   if (lane_id() < kWidth && tile.inside(own_y(), own_x())) {
     *tile.queries<float>(lse).at(own_y(), own_x()) = top + logf(total);
@@ -112,7 +114,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     if (b.own.map) tile.template mix<float>(other, b.own, first, last, AddScaled{float(p.scale)});
     if (kOwnsKeys || !b.bias_partials) return;
     const int first_tap = tile.tap(0, 0);
-    for (int t = warp_id(); t < lesser(tile.band.size() * p.window.x.size, p.window.taps() - first_tap); t += kWarps) {
+    for (int t = warp_id(); t < lesser(tile.band.size() * p.window.x.size, p.window.taps() - first_tap);
+         t += kWarps) {
       const auto grads = Packet<float, 4>::load(tile.scores(0, t), 4 * lane_id());
       float sum = 0;
 #pragma unroll
@@ -126,7 +129,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 inline bool forward(Cuda& device, const WindowAttention& p) {
   const Plan plan = make_plan(device, p.window, p.query, false, 2);
   if (p.query.dtype != DType::Float32 || !plan.grid.blocks) return false;
-  launch(device, "attention/tiled", attention_kernel, plan.grid, p, plan, Result{p.out, p.out}, per_query(p, p.lse));
+  launch(device, "attention/tiled", attention_kernel, plan.grid, p, plan, Result{p.out, p.out},
+         per_query(p, p.lse));
   return true;
 }
 

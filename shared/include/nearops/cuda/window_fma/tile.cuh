@@ -33,7 +33,8 @@ struct Plan {
 };
 
 // Returns a plan of no blocks for a problem that does not fit. `extra_planes` are for the kernel's own use.
-inline Plan make_plan(const Cuda& device, const Window& window, const Map& owner, bool owns_keys, int extra_planes) {
+inline Plan make_plan(const Cuda& device, const Window& window, const Map& owner, bool owns_keys,
+                      int extra_planes) {
   const Axis &y = window.y, &x = window.x;
   if (!may_run_tuned(device) || y.shift || owner.dtype == DType::Float64 || x.size > kWarps * kRun) return {};
   Plan plan{window,
@@ -57,11 +58,12 @@ inline Plan make_plan(const Cuda& device, const Window& window, const Map& owner
     plan.grid = {owner.size[kBatch], kThreads, 4 * (plan.extra_offset + extra_planes * plan.plane)};
     if (2 * plan.grid.shared_bytes + 1024 <= gpu(device).shared_bytes) break;
   }
-  for (const Divisor& extent :
-       {plan.heads, plan.phases_y, plan.phases_x, plan.lattices_y, plan.lattices_x, plan.tiles_y, plan.tiles_x}) {
+  for (const Divisor& extent : {plan.heads, plan.phases_y, plan.phases_x, plan.lattices_y, plan.lattices_x,
+                                plan.tiles_y, plan.tiles_x}) {
     plan.grid.blocks *= extent.value;
   }
-  return plan.grid.shared_bytes <= gpu(device).shared_bytes && plan.grid.blocks <= kMostBlocks ? plan : Plan{};
+  return plan.grid.shared_bytes <= gpu(device).shared_bytes && plan.grid.blocks <= kMostBlocks ? plan
+                                                                                               : Plan{};
 }
 
 // One batch, head, lattice and phase of a map, with its origin at the tile's corner.
@@ -158,8 +160,12 @@ struct Tile {
   NEAROPS_D int up() const {
     return band.begin - (kOwnsKeys ? window.tap_rows() - 1 - window.y.before() : window.y.before());
   }
-  NEAROPS_D int back() const { return -(kOwnsKeys ? window.x.size - 1 - window.x.before() : window.x.before()); }
-  NEAROPS_D int tap_row(int row) const { return kOwnsKeys ? window.tap_rows() - 1 - band.begin - row : band.begin + row; }
+  NEAROPS_D int back() const {
+    return -(kOwnsKeys ? window.x.size - 1 - window.x.before() : window.x.before());
+  }
+  NEAROPS_D int tap_row(int row) const {
+    return kOwnsKeys ? window.tap_rows() - 1 - band.begin - row : band.begin + row;
+  }
   NEAROPS_D int tap(int row, int column) const {
     return tap_row(row) * window.x.size + (kOwnsKeys ? window.x.size - 1 - column : column);
   }
@@ -172,13 +178,15 @@ struct Tile {
   NEAROPS_D float* scores(int row, int column) const {
     return shared_memory<float>() + (row * window.x.size + column) * kScorePitch;
   }
-  NEAROPS_D float* extra(int plane) const { return shared_memory<float>() + plan.extra_offset + plane * plan.plane; }
+  NEAROPS_D float* extra(int plane) const {
+    return shared_memory<float>() + plan.extra_offset + plane * plan.plane;
+  }
 
   // Starts copying `Channels` channels of the band's halo, with zeros outside the sheet.
   template <int Channels, class T>
   NEAROPS_D void fetch_halo(float* to, const Sheet<T>& sheet, int channel) const {
-    fetch<Channels>(to, plan.pitch, plan.plane, sheet, up(), back(), kHeight + band.size() - 1, plan.halo_width,
-                    channel);
+    fetch<Channels>(to, plan.pitch, plan.plane, sheet, up(), back(), kHeight + band.size() - 1,
+                    plan.halo_width, channel);
   }
 
   // Sets each score to combine(the score, own . other, y, x, row, column).
@@ -195,13 +203,15 @@ struct Tile {
     const auto fetch_stage = [&](float* to, int channel) {
       for (int c = 0; c < plan.dot_channels && channel + c < own.channels; c += 8) {
         fetch_halo<8>(to + c * plan.plane, other, channel + c);
-        fetch<8>(to + own_offset + c * kOwnPlane, kOwnPitch, kOwnPlane, own, 0, 0, kHeight, kWidth, channel + c);
+        fetch<8>(to + own_offset + c * kOwnPlane, kOwnPitch, kOwnPlane, own, 0, 0, kHeight, kWidth,
+                 channel + c);
       }
     };
     stream(own.channels, plan.dot_channels, fetch_stage, [&](const float* from, int channel) {
       if (row >= band.size()) return;
       with_ceiling<5, 9, 13>(count, [&](auto taps) {
-        const float *mine = from + own_offset + y * kOwnPitch + x, *theirs = from + (y + row) * plan.pitch + x + first;
+        const float *mine = from + own_offset + y * kOwnPitch + x,
+                    *theirs = from + (y + row) * plan.pitch + x + first;
         const int pairs = ceil_div(lesser(plan.dot_channels, own.channels - channel), 2);
 #pragma unroll 2
         for (int c = 0; c < 2 * pairs; ++c) {
@@ -238,31 +248,36 @@ struct Tile {
 
     const auto fetch_stage = [&](float* to, int channel) { fetch_halo<kMixChannels>(to, other, channel); };
     stream(other.channels, kMixChannels, fetch_stage, [&](const float* from, int stage_channel) {
-      const int channel = stage_channel + own_channel, count = inside(y, x + group) ? other.channels - channel : 0;
+      const int channel = stage_channel + own_channel,
+                count = inside(y, x + group) ? other.channels - channel : 0;
       if (channel >= other.channels) return;
       float so_far[8], sums[8][4] = {};
 #pragma unroll
-      for (int c = 0; c < 8; ++c) so_far[c] = !first && c < count ? *partial.at(y, x + group, channel + c) : 0;
+      for (int c = 0; c < 8; ++c)
+        so_far[c] = !first && c < count ? *partial.at(y, x + group, channel + c) : 0;
       for (int row = group; row < band.size(); row += 4) {
-        mix_row(sums, scores(row, 0) + y * kWidth + x, from + own_channel * plan.plane + (y + row) * plan.pitch + x,
-                columns(row));
+        mix_row(sums, scores(row, 0) + y * kWidth + x,
+                from + own_channel * plan.plane + (y + row) * plan.pitch + x, columns(row));
       }
 #pragma unroll
       for (int c = 0; c < 8; ++c) {
         const float sum = finish(sum_over_groups(sums[c]), so_far[c], y * kWidth + x + group);
         if (c >= count) continue;
-        last ? void(*out.at(y, x + group, channel + c) = T(sum)) : void(*partial.at(y, x + group, channel + c) = sum);
+        last ? void(*out.at(y, x + group, channel + c) = T(sum))
+             : void(*partial.at(y, x + group, channel + c) = sum);
       }
     });
   }
 
  private:
   template <class T>
-  NEAROPS_D Sheet<T> sheet(const Map& map, int b, int h, int ratio_y, int ratio_x, int sub_y, int sub_x) const {
+  NEAROPS_D Sheet<T> sheet(const Map& map, int b, int h, int ratio_y, int ratio_x, int sub_y,
+                           int sub_x) const {
     const int dy = window.y.dilation.value, dx = window.x.dilation.value;
-    return {map.at<T>(b, (top * dy + residue_y) * ratio_y + sub_y, (left * dx + residue_x) * ratio_x + sub_x, h),
-            map.stride[kY] * dy * ratio_y, map.stride[kX] * dx * ratio_x, map.stride[kChannel],
-            int(map.size[kChannel])};
+    return {
+        map.at<T>(b, (top * dy + residue_y) * ratio_y + sub_y, (left * dx + residue_x) * ratio_x + sub_x, h),
+        map.stride[kY] * dy * ratio_y, map.stride[kX] * dx * ratio_x, map.stride[kChannel],
+        int(map.size[kChannel])};
   }
 
   NEAROPS_D static void load_quad(float* to, const float* from) {
@@ -275,7 +290,8 @@ struct Tile {
   NEAROPS_D static void copy(float* to, int to_step, const T* from, int64_t from_step, int real) {
     if constexpr (std::is_same_v<T, float>) {
 #pragma unroll
-      for (int i = 0; i < Count; ++i) copy_async<4>(shared_address(to + i * to_step), from + i * from_step, i < real);
+      for (int i = 0; i < Count; ++i)
+        copy_async<4>(shared_address(to + i * to_step), from + i * from_step, i < real);
     } else {
       T loaded[Count];
 #pragma unroll
@@ -296,9 +312,10 @@ struct Tile {
         int y = pixel;
         const int x = peel(y, width);
         if (y >= height) break;
-        copy<Channels / lanes>(to + c * plane + y * pitch + x, lanes * plane, sheet.at(y0 + y, x0 + x, channel + c),
-                               lanes * sheet.channel_stride,
-                               inside(y0 + y, x0 + x) ? ceil_div(sheet.channels - channel - c, int(lanes)) : 0);
+        copy<Channels / lanes>(
+            to + c * plane + y * pitch + x, lanes * plane, sheet.at(y0 + y, x0 + x, channel + c),
+            lanes * sheet.channel_stride,
+            inside(y0 + y, x0 + x) ? ceil_div(sheet.channels - channel - c, int(lanes)) : 0);
       }
     };
     sheet.channel_stride == 1 ? run(std::integral_constant<int, lesser(Channels, 4)>{})

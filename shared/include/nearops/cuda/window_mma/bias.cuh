@@ -73,14 +73,16 @@ struct BiasSums {
 
   // `gradients` is 0 where it is masked.
   NEAROPS_D void add(Scores& gradients, Mask mask, int patch) const {
-    float* entry = table(warp_id()) + (walk.top - walk.y.owner - 1 - lowest(walk.y, walk.y.warp_first)) * pitch() +
-                   (walk.column(patch) - walk.x.owner - lowest(walk.x, walk.x.warp_first)) * kSide + owner_column();
+    float* entry =
+        table(warp_id()) + (walk.top - walk.y.owner - 1 - lowest(walk.y, walk.y.warp_first)) * pitch() +
+        (walk.column(patch) - walk.x.owner - lowest(walk.x, walk.x.warp_first)) * kSide + owner_column();
     const unsigned live = (mask.bits & 15) << 1 | mask.bits >> 4;
     const auto add_diagonals = [&](auto... diagonal) {
       float sums[kDiagonals];
       ((sums[diagonal] = live >> diagonal & 1 ? entry[diagonal * pitch()] : 0), ...);
       ((sums[diagonal] += (diagonal > 0 ? gradients(0, (diagonal + 3) % 4) : 0) +
-                          (diagonal < 4 ? gradients(1, diagonal % 4) : 0)), ...);
+                          (diagonal < 4 ? gradients(1, diagonal % 4) : 0)),
+       ...);
       ((live >> diagonal & 1 ? void(entry[diagonal * pitch()] = sums[diagonal]) : void()), ...);
       __syncwarp();
     };

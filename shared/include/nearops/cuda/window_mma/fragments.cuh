@@ -65,7 +65,8 @@ struct Operand {
     for (int turn = 0; turn < kChunks / 2; ++turn) {
       transpose_quad(loaded.tile[turn]);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) word((4 * turn + i) / kChunks, (4 * turn + i) % kChunks) = loaded.tile[turn][i];
+      for (int i = 0; i < 4; ++i)
+        word((4 * turn + i) / kChunks, (4 * turn + i) % kChunks) = loaded.tile[turn][i];
     }
   }
 

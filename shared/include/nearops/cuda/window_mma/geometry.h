@@ -107,16 +107,19 @@ Plan make_plan(const WindowAttention& p, int depth, bool sums_bias, int warps_y,
   const Map& owner = kOwner == Owner::Query ? p.query : p.key;
   const Extent y = measure<kOwner>(window.y, warps_y, p.padded, window.causal);
   const Extent x = measure<kOwner>(window.x, 1 << log_warps_x, p.padded, false);
-  Plan plan{warps_y, log_warps_x, y.blocks, x.blocks, window.y.lattices(), window.x.lattices(), owner.size[kHead]};
-  plan.blocks =
-      owner.size[kBatch] * owner.size[kHead] * y.blocks * x.blocks * window.y.lattices() * window.x.lattices();
+  Plan plan{warps_y,          log_warps_x, y.blocks, x.blocks, window.y.lattices(), window.x.lattices(),
+            owner.size[kHead]};
+  plan.blocks = owner.size[kBatch] * owner.size[kHead] * y.blocks * x.blocks * window.y.lattices() *
+                window.x.lattices();
   plan.lead = y.lead;
   plan.ring_rows = round_up(lesser(y.lead + 2 * kSide, y.longest_halo), 2);
 
   const int64_t row_bytes = round_up(int64_t(x.longest_halo) * pixel_bytes(depth) - 64, 128) + 64;
   const int64_t bias_offset = row_bytes * plan.ring_rows;
-  const int64_t sums_offset = bias_offset + (p.bias ? 4 * (int64_t(window.bias_size()) + 2 * bias_margin(window)) : 0);
-  const int64_t warp_sums = sums_bias ? kSide * int64_t(warp_bias_size(window.y)) * warp_bias_size(window.x) : 0;
+  const int64_t sums_offset =
+      bias_offset + (p.bias ? 4 * (int64_t(window.bias_size()) + 2 * bias_margin(window)) : 0);
+  const int64_t warp_sums =
+      sums_bias ? kSide * int64_t(warp_bias_size(window.y)) * warp_bias_size(window.x) : 0;
   plan.row_bytes = int(row_bytes);
   plan.bias_offset = int(bias_offset);
   plan.bias_sums_offset = int(sums_offset);

@@ -9,7 +9,9 @@ constexpr int kMostThreads = 256;
 
 // The forward pass, with an online softmax that steps once per group of patches.
 template <class T, int Depth, bool kBias>
-__global__ void __launch_bounds__(kMostThreads, Depth <= 32 ? 3 : Depth <= 64 ? 2 : 1)
+__global__ void __launch_bounds__(kMostThreads, Depth <= 32   ? 3
+                                                : Depth <= 64 ? 2
+                                                              : 1)
     forward_kernel(const __grid_constant__ WindowAttention p, const __grid_constant__ Plan plan) {
   Walk<T, Depth, Owner::Query> walk(p, plan);
   Operand<T, Depth> query;
@@ -77,9 +79,12 @@ __global__ void __launch_bounds__(kMostThreads, Depth <= 32 ? 3 : Depth <= 64 ? 
 
 // Per query, delta = grad_out . out - grad_lse; then the gradients of the query and of the bias.
 template <class T, int Depth, bool kBias>
-__global__ void __launch_bounds__(kMostThreads, Depth <= 32 ? 3 : Depth <= 64 ? 2 : 1)
-    query_grads_kernel(const __grid_constant__ WindowAttention p, const __grid_constant__ WindowAttentionGrads g,
-                       const __grid_constant__ Plan plan, float* deltas, float* bias_partials) {
+__global__ void __launch_bounds__(kMostThreads, Depth <= 32   ? 3
+                                                : Depth <= 64 ? 2
+                                                              : 1)
+    query_grads_kernel(const __grid_constant__ WindowAttention p,
+                       const __grid_constant__ WindowAttentionGrads g, const __grid_constant__ Plan plan,
+                       float* deltas, float* bias_partials) {
   Walk<T, Depth, Owner::Query> walk(p, plan);
   const BiasSums<T, Depth> bias_sums{walk};
   Operand<T, Depth> query, grad_out, out;
@@ -137,8 +142,9 @@ __global__ void __launch_bounds__(kMostThreads, Depth <= 32 ? 3 : Depth <= 64 ? 
 // The gradients of the key and of the value, over every query batch and head that shares them.
 template <class T, int Depth, bool kBias>
 __global__ void __launch_bounds__(kMostThreads, Depth <= 64 ? 2 : 1)
-    key_grads_kernel(const __grid_constant__ WindowAttention p, const __grid_constant__ WindowAttentionGrads g,
-                     const __grid_constant__ Plan plan, const float* deltas) {
+    key_grads_kernel(const __grid_constant__ WindowAttention p,
+                     const __grid_constant__ WindowAttentionGrads g, const __grid_constant__ Plan plan,
+                     const float* deltas) {
   Walk<T, Depth, Owner::Key> walk(p, plan);
   Operand<T, Depth> key, value;
   key.request(walk.owner_rows(p.key));
@@ -158,7 +164,8 @@ __global__ void __launch_bounds__(kMostThreads, Depth <= 64 ? 2 : 1)
       const Mask mask = walk.mask(patch);
 #pragma unroll
       for (int row = 0; row < kSide; ++row) {
-        const auto [lse, delta] = *shared_memory<float2>(rows[row] + walk.column_offset(patch, patch_column()));
+        const auto [lse, delta] =
+            *shared_memory<float2>(rows[row] + walk.column_offset(patch, patch_column()));
         const float shift = softmax_shift(lse) * kLog2E;
 #pragma unroll
         for (int o = 0; o < 2; ++o) {

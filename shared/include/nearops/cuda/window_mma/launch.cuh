@@ -12,11 +12,14 @@
 namespace nearops::cuda::window_mma {
 
 inline int depth_of(const WindowAttention& p) {
-  return int(std::bit_ceil(uint64_t(std::max({p.query.size[kChannel], p.value.size[kChannel], int64_t(16)}))));
+  return int(
+      std::bit_ceil(uint64_t(std::max({p.query.size[kChannel], p.value.size[kChannel], int64_t(16)}))));
 }
 
 inline bool accepts(const Cuda& device, const WindowAttention& p) {
-  const auto fits = [&](const Axis& axis) { return axis.ratio.value == 1 || (axis.dilation.value == 1 && !p.bias); };
+  const auto fits = [&](const Axis& axis) {
+    return axis.ratio.value == 1 || (axis.dilation.value == 1 && !p.bias);
+  };
   return may_run_tuned(device) && is_half(p.query.dtype) && p.query.size[kChannel] <= 128 &&
          p.value.size[kChannel] <= 128 && fits(p.window.y) && fits(p.window.x) && can_repack(p.query) &&
          can_repack(p.out) && (p.bias || (float(p.scale) > 0 && p.pad_logit == 0));
@@ -28,7 +31,8 @@ template <Owner kOwner>
 std::optional<Plan> choose_plan(const Cuda& device, const WindowAttention& p, bool sums_bias) {
   const int depth = depth_of(p), most_bytes = gpu(device).shared_bytes;
   const int most_warps = depth <= 32 && kOwner == Owner::Query ? 24 : depth <= 64 ? 16 : 8;
-  if (const char* e = getenv(kOwner == Owner::Query ? "NQ" : "NK")) return make_plan<kOwner>(p, depth, sums_bias, e[0] - '0', e[1] - '0');  // TUNING
+  if (const char* e = getenv(kOwner == Owner::Query ? "NQ" : "NK"))
+    return make_plan<kOwner>(p, depth, sums_bias, e[0] - '0', e[1] - '0');  // TUNING
   std::optional<Plan> best;
   double best_cost = 0;
   for (const auto& [warps_y, log_warps_x] : {std::pair{2, 2}, {4, 1}, {2, 1}, {1, 1}, {1, 0}}) {
@@ -36,9 +40,12 @@ std::optional<Plan> choose_plan(const Cuda& device, const WindowAttention& p, bo
     const Plan plan = make_plan<kOwner>(p, depth, sums_bias, warps_y, log_warps_x);
     if (plan.shared_bytes > most_bytes || plan.blocks > kMostBlocks) continue;
     const int resident = lesser(most_warps, (most_bytes + 1024) / (plan.shared_bytes + 1024) * plan.warps());
-    const double halo = double(kSide * warps_y + p.window.tap_rows() - 1) * plan.row_bytes / pixel_bytes(depth);
-    const double patches = double(ceil_div(p.window.tap_rows() + 3, kSide)) * ceil_div(p.window.x.size + 3, kSide);
-    const double cost = double(plan.blocks) * (plan.warps() * (patches + 4) + halo / 16) * (1 + 8.0 / resident);
+    const double halo =
+        double(kSide * warps_y + p.window.tap_rows() - 1) * plan.row_bytes / pixel_bytes(depth);
+    const double patches =
+        double(ceil_div(p.window.tap_rows() + 3, kSide)) * ceil_div(p.window.x.size + 3, kSide);
+    const double cost =
+        double(plan.blocks) * (plan.warps() * (patches + 4) + halo / 16) * (1 + 8.0 / resident);
     if (!best || cost < best_cost) best = plan, best_cost = cost;
   }
   return best;
@@ -82,11 +89,11 @@ bool backward(Cuda& device, const WindowAttention& problem, const WindowAttentio
   float* partials = g.bias ? device.scratch<float>(by_query->blocks * p.window.bias_size()) : nullptr;
 
   with_tile_types(p, [&]<class T, int Depth>() {
-    launch(device, "attention_query_grads/tensor_core", query_grads_kernel<T, Depth, kBias>, grid_of(*by_query), p,
-           g, *by_query, deltas, partials);
+    launch(device, "attention_query_grads/tensor_core", query_grads_kernel<T, Depth, kBias>,
+           grid_of(*by_query), p, g, *by_query, deltas, partials);
     if (!g.key && !g.value) return;
-    launch(device, "attention_key_grads/tensor_core", key_grads_kernel<T, Depth, kBias>, grid_of(*by_key), p, g,
-           *by_key, deltas);
+    launch(device, "attention_key_grads/tensor_core", key_grads_kernel<T, Depth, kBias>, grid_of(*by_key), p,
+           g, *by_key, deltas);
   });
   if (g.bias) {
     const int64_t heads = p.query.size[kHead];  // the fastest part of a block's index

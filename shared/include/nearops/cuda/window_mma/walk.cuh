@@ -62,8 +62,8 @@ struct Walk {
         head(peel(batch, plan.heads)),
         residue_x(peel(batch, plan.lattices_x)),
         residue_y(peel(batch, plan.lattices_y)),
-        x(problem.window.x, problem.padded, false, residue_x, peel(batch, plan.blocks_x), 1 << plan.log_warps_x,
-          warp_id() & ((1 << plan.log_warps_x) - 1), owner_column()),
+        x(problem.window.x, problem.padded, false, residue_x, peel(batch, plan.blocks_x),
+          1 << plan.log_warps_x, warp_id() & ((1 << plan.log_warps_x) - 1), owner_column()),
         y(problem.window.y, problem.padded, problem.window.causal, residue_y, peel(batch, plan.blocks_y),
           plan.warps_y, warp_id() >> plan.log_warps_x, owner_row()) {
     const bool causal = problem.window.causal;
@@ -130,11 +130,16 @@ struct Walk {
 
   // Where a patch is for Operand::times and for Sums::add. A patch that overhangs the warp's halo repeats
   // its last row and column, which the mask leaves out.
-  NEAROPS_D uint32_t for_dots(int patch) const { return dot_address + column_offset(patch, lane_id() % 8 / 2); }
-  NEAROPS_D uint32_t for_sums(int patch) const { return mix_address + column_offset(patch, lane_id() % 8 / 2); }
+  NEAROPS_D uint32_t for_dots(int patch) const {
+    return dot_address + column_offset(patch, lane_id() % 8 / 2);
+  }
+  NEAROPS_D uint32_t for_sums(int patch) const {
+    return mix_address + column_offset(patch, lane_id() % 8 / 2);
+  }
 
   NEAROPS_D int column_offset(int patch, int i) const {
-    return (lesser(x.warp_halo.begin + kSide * patch + i, x.warp_halo.end - 1) - x.block_halo.begin) * kPixelBytes;
+    return (lesser(x.warp_halo.begin + kSide * patch + i, x.warp_halo.end - 1) - x.block_halo.begin) *
+           kPixelBytes;
   }
   NEAROPS_D int row_offset(int slot, int i) const {
     return wrap(slot + lesser(i, y.warp_halo.end - 1 - top)) * plan.row_bytes;
@@ -171,7 +176,8 @@ struct Walk {
       const int channel = threadIdx.x % (kChunks / 2) * 8;
       const auto aim = [&](const Map& map) {
         corner = map.at<T>(source.batch, walk.y.position(walk.y.block_halo.begin),
-                           walk.x.position(walk.x.block_halo.begin), source.head) + channel;
+                           walk.x.position(walk.x.block_halo.begin), source.head) +
+                 channel;
         row_stride = map.stride[kY] * walk.y.step();
         column_stride = map.stride[kX] * walk.x.step();
         real = channel < map.size[kChannel];
@@ -184,7 +190,9 @@ struct Walk {
       const int end = lesser(wanted.end, halo_y.size());
       if (wanted.begin >= end) return;
       const uint32_t ring = shared_address(shared_memory<char>());
-      const auto inside = [](int i, int count) { return kOwner == Owner::Key || unsigned(i) < unsigned(count); };
+      const auto inside = [](int i, int count) {
+        return kOwner == Owner::Key || unsigned(i) < unsigned(count);
+      };
 #pragma unroll 1
       for (int column = threadIdx.x / kChunks; column < halo_x.size(); column += blockDim.x / kChunks) {
         const bool real_column = real && inside(halo_x.begin + column, walk.x.line.others());
@@ -201,7 +209,8 @@ struct Walk {
         const float* array = threadIdx.x % 2 ? source.delta : source.lse;
 #pragma unroll 1
         for (int row = wanted.begin + warp_id(); row < end; row += blockDim.x / 32) {
-          const uint32_t to = ring + walk.wrap(first_slot + row - wanted.begin) * walk.plan.row_bytes + kSpare;
+          const uint32_t to =
+              ring + walk.wrap(first_slot + row - wanted.begin) * walk.plan.row_bytes + kSpare;
 #pragma unroll 1
           for (int column = lane_id() / 2; column < halo_x.size(); column += 16) {
             copy_async<4>(to + column * kPixelBytes + threadIdx.x % 2 * 4,

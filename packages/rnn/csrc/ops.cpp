@@ -1,0 +1,163 @@
+// Turns tensors into the problems of problems.h, and allocates the results.
+#include "nearops/torch/dense_arguments.h"
+#include "nearops/torch/library.h"
+#include "time_loop.h"
+
+namespace nearops::rnn {
+namespace {
+
+using torch::DenseArguments;
+using torch::on_device_of;
+using torch::OptionalTensor;
+using torch::Shape;
+using torch::Tensor;
+
+Sizes make_sizes(const Tensor& state, bool lstm) {
+  require(state.size(1) >> 29 == 0, "the hidden size must be below 2^29");
+  return {state.size(0), state.size(1), lstm ? 4 : 3, state.floating("the state")};
+}
+
+Step make_step(DenseArguments& in, const Tensor& input, const Tensor& hidden, const Tensor& state,
+               const Tensor& input_bias, const Tensor& hidden_bias, bool lstm) {
+  const Sizes sizes = make_sizes(state, lstm);
+  const int64_t width = sizes.gates * sizes.units;
+  return {sizes,
+          in.numbers("input_gate", input, {sizes.batch, width}),
+          in.numbers("hidden_gate", hidden, {sizes.batch, width}),
+          in.numbers("ibias", input_bias, {width}),
+          in.numbers("hbias", hidden_bias, {width}),
+          in.numbers("the state", state, {-1, -1})};
+}
+
+std::array<Tensor, 2> cell_op(const Tensor& input, const Tensor& hidden, const Tensor& state,
+                              const OptionalTensor& input_bias, const OptionalTensor& hidden_bias,
+                              bool lstm) {
+  DenseArguments in(state.dtype());
+  Step p = make_step(in, input, hidden, state, input_bias, hidden_bias, lstm);
+  const Tensor h = state.empty_like(), c = state.empty_like(lstm);
+  p.h = h.data();
+  p.c = c.data();
+  on_device_of(h, [&](auto& device) { step(device, p); });
+  return {h, c};
+}
+
+std::array<Tensor, 3> cell_backward_op(const Tensor& input, const Tensor& hidden, const Tensor& state,
+                                       const OptionalTensor& input_bias, const OptionalTensor& hidden_bias,
+                                       const OptionalTensor& grad_h, const OptionalTensor& grad_c, bool lstm,
+                                       bool need_input, bool need_hidden, bool need_state) {
+  DenseArguments in(state.dtype());
+  const Step p = make_step(in, input, hidden, state, input_bias, hidden_bias, lstm);
+  const std::array grads{input.empty_like(need_input), hidden.empty_like(need_hidden),
+                         state.empty_like(need_state)};
+  StepGrads g{.h = in.numbers("grad_h", grad_h, state.shape()),
+              .c = in.numbers("grad_c", grad_c, state.shape()),
+              .input = grads[0].data(),
+              .hidden = grads[1].data()};
+  (lstm ? g.old_c : g.old_h) = grads[2].data();
+  on_device_of(state, [&](auto& device) { step_backward(device, p, g); });
+  return grads;
+}
+
+// The persistent kernels read these two in 16-byte pieces.
+Tensor aligned(const Tensor& tensor) {
+  if (uintptr_t(tensor.data()) % 16 == 0) return tensor.contiguous();
+  const Tensor copy = tensor.empty_like();
+  copy.copy_from(tensor);
+  return copy;
+}
+
+struct SequenceArguments : DenseArguments {
+  const Tensor weight, first_h;
+  Sequence p;
+
+  SequenceArguments(const Tensor& input, const Tensor& any_weight, const Tensor& bias, const Tensor& any_h,
+                    const Tensor& first_c, const Tensor& idle, const Tensor& reset, bool reverse,
+                    bool allow_tf32)
+      : DenseArguments(input.dtype()),
+        weight(aligned(any_weight)),
+        first_h(aligned(any_h)),
+        p{make_sizes(first_h, bool(first_c)), input.size(0), reverse, allow_tf32} {
+    require(p.steps > 0 && p.units > 0, "a sequence needs at least one step and one unit");
+    weight.expect("the weight", {p.gates * p.units, p.units}, input.dtype());
+    p.input = numbers("the input's gates", input, {-1, p.batch, p.gates * p.units});
+    p.hidden_bias = numbers("the bias", bias, {p.gates * p.units});
+    p.first_h = numbers("h", first_h, {p.batch, p.units});
+    p.first_c = numbers("c", first_c, {p.batch, p.units});
+    p.idle = take("idle", idle, {p.steps, p.batch}, DType::Bool).data<bool>();
+    p.reset = take("reset", reset, {p.steps, p.batch}, DType::Bool).data<bool>();
+  }
+
+  Shape states() const { return {p.steps, p.batch, p.units}; }
+};
+
+template <class Device>
+constexpr bool kIsCuda = std::is_base_of_v<Cuda, Device>;
+
+std::array<Tensor, 5> sequence_op(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
+                                  const Tensor& first_h, const OptionalTensor& first_c,
+                                  const OptionalTensor& idle, const OptionalTensor& reset, bool reverse,
+                                  bool allow_tf32) {
+  SequenceArguments in(input, weight, bias, first_h, first_c, idle, reset, reverse, allow_tf32);
+  Sequence& p = in.p;
+  const Tensor h = input.new_empty(in.states()), c = h.empty_like(p.is_lstm()), hidden = input.empty_like();
+  p.h = h.data(), p.c = c.data(), p.hidden = hidden.data();
+  const Tensor last_h = first_h.empty_like(), last_c = first_h.empty_like(p.is_lstm());
+  if (p.batch == 0) return {h, last_h, last_c, c, hidden};
+  on_device_of(input, [&]<class Device>(Device& device) {
+    if constexpr (kIsCuda<Device>) {
+      if (persistent::fits(device, p)) return persistent::forward(device, p, in.weight.data());
+    }
+    TimeLoop(p).forward(device, in.weight, in.first_h, hidden, h);
+  });
+  const auto last = [&](const Tensor& all) {
+    return all.strided({p.batch, p.units}, {p.units, 1}, p.time(p.steps - 1) * p.batch * p.units);
+  };
+  last_h.copy_from(last(h));
+  if (p.is_lstm()) last_c.copy_from(last(c));
+  return {h, last_h, last_c, c, hidden};
+}
+
+std::array<Tensor, 4> sequence_backward_op(const Tensor& input, const Tensor& weight,
+                                           const OptionalTensor& bias, const Tensor& first_h,
+                                           const OptionalTensor& first_c, const OptionalTensor& idle,
+                                           const OptionalTensor& reset, const Tensor& h,
+                                           const OptionalTensor& c, const Tensor& hidden,
+                                           const OptionalTensor& grad_h, const OptionalTensor& grad_last_h,
+                                           const OptionalTensor& grad_last_c, bool reverse, bool allow_tf32) {
+  SequenceArguments in(input, weight, bias, first_h, first_c, idle, reset, reverse, allow_tf32);
+  Sequence& p = in.p;
+  require(bool(c) == p.is_lstm() && (p.is_lstm() || !grad_last_c), "an LSTM, and only an LSTM, has c");
+  p.h = in.numbers("h", h, in.states()), p.c = in.numbers("c", c, in.states()),
+  p.hidden = in.numbers("hidden", hidden, input.shape());
+  const auto carry = [&](const Tensor& incoming, bool wanted) {
+    const Tensor result = first_h.empty_like(wanted);
+    incoming.expect("the last state's gradient", first_h.shape(), p.dtype);
+    incoming ? result.copy_from(incoming) : result.zero();
+    return result;
+  };
+  const std::array grads{input.empty_like(!p.is_lstm()), input.empty_like(), carry(grad_last_h, true),
+                         carry(grad_last_c, p.is_lstm())};
+  const SequenceGrads g{in.numbers("grad_h", grad_h, in.states()), grads[p.is_lstm()].data(), grads[1].data(),
+                        grads[2].data(), grads[3].data()};
+  if (p.batch == 0) return grads;
+  on_device_of(input, [&]<class Device>(Device& device) {
+    if constexpr (kIsCuda<Device>) {
+      if (persistent::fits(device, p)) {
+        return persistent::backward(
+            device, p, g, in.weight.strided({p.units, p.gates * p.units}, {1, p.units}).contiguous().data());
+      }
+    }
+    TimeLoop(p).backward(device, g, in.weight, grads[1]);
+  });
+  return grads;
+}
+
+}  // namespace
+}  // namespace nearops::rnn
+
+void nearops::torch::register_operators(Library& library) {
+  library.add<rnn::cell_op>("cell");
+  library.add<rnn::cell_backward_op>("cell_backward");
+  library.add<rnn::sequence_op>("sequence");
+  library.add<rnn::sequence_backward_op>("sequence_backward");
+}

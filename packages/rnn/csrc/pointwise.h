@@ -1,0 +1,97 @@
+// One step for a few neighbouring units of one row, on either device.
+//
+// `Units` moves them between memory and a Block, which holds kCount values of the cell's V: load(array,
+// index) gives zeros for a null array, and store(array, index, block) passes over one. It also is the cell's
+// Math.
+#pragma once
+
+#include "problems.h"
+
+namespace nearops::rnn {
+
+template <int Gates, class Units>
+class Pointwise {
+ public:
+  NEAROPS_HD Pointwise(const Step& p, Units units, int64_t row, int64_t unit)
+      : p_(p),
+        units_(units),
+        row_(row),
+        in_state_(row * p.units + unit),
+        in_gates_(row * Gates * p.units + unit),
+        transition_{p.idle && p.idle[row], p.reset && p.reset[row]} {
+    for (int k = 0; k < Gates; ++k) {
+      in_.input[k] = units.load(p.input, in_gates_ + k * p.units);
+      in_.hidden[k] = units.load(p.hidden, in_gates_ + k * p.units);
+      input_bias_[k] = units.load(p.input_bias, unit + k * p.units);
+      hidden_bias_[k] = units.load(p.hidden_bias, unit + k * p.units);
+    }
+    in_.state = units.load(p.state, in_state_);
+  }
+
+  NEAROPS_HD void forward() const {
+    Block h = units_.load(transition_.idle ? p_.old_h : nullptr, in_state_), c;
+    for_each_value([&](int i, const auto& in, const auto& bias) {
+      const CellOutput<V> out = transition_.forward(in, bias, h[i]);
+      h[i] = out.h, c[i] = out.c;
+    });
+    units_.store(p_.h, in_state_, h);
+    units_.store(p_.c, in_state_, c);
+  }
+
+  NEAROPS_HD void backward(const StepGrads& g) const {
+    const bool cut = g.next_reset && g.next_reset[row_];
+    const Block carried = units_.load(g.carried_h, in_state_),
+                recurrent = units_.load(cut ? nullptr : g.recurrent_h, in_state_);
+    Block h = units_.load(g.h, in_state_), c = units_.load(g.c, in_state_), input[Gates], hidden[Gates];
+    for_each_value([&](int i, const auto& in, const auto& bias) {
+      CellOutput<V> carry{h[i] + carried[i] + recurrent[i], c[i]};
+      const CellInput<Gates, V> grads = transition_.backward(in, bias, carry);
+      for (int k = 0; k < Gates; ++k) input[k][i] = grads.input[k], hidden[k][i] = grads.hidden[k];
+      h[i] = carry.h, c[i] = carry.c;
+    });
+    for (int k = 0; k < Gates; ++k) {
+      units_.store(g.input, in_gates_ + k * p_.units, input[k]);
+      units_.store(g.hidden, in_gates_ + k * p_.units, hidden[k]);
+    }
+    units_.store(g.old_h, in_state_, h);
+    units_.store(g.old_c, in_state_, c);
+  }
+
+ private:
+  using V = typename Units::V;
+  using Block = typename Units::Block;
+
+  // Calls f(i, what enters the cell, the hidden bias).
+  template <class F>
+  NEAROPS_HD void for_each_value(F f) const {
+    NEAROPS_UNROLL
+    for (int i = 0; i < Units::kCount; ++i) {
+      CellInput<Gates, V> in;
+      V bias[Gates];
+      for (int k = 0; k < Gates; ++k) {
+        in.input[k] = in_.input[k][i] + input_bias_[k][i];
+        in.hidden[k] = in_.hidden[k][i];
+        bias[k] = hidden_bias_[k][i];
+      }
+      in.state = in_.state[i];
+      f(i, in, bias);
+    }
+  }
+
+  const Step& p_;
+  const Units units_;
+  const int64_t row_, in_state_, in_gates_;
+  const Transition<Gates, Units, V> transition_;
+  CellInput<Gates, Block> in_;
+  Block input_bias_[Gates], hidden_bias_[Gates];
+};
+
+// Calls f.operator()<T, Gates>().
+template <class F>
+void with_cell(const Sizes& p, F f) {
+  with_floating(p.dtype, [&]<class T>() {
+    p.is_lstm() ? f.template operator()<T, 4>() : f.template operator()<T, 3>();
+  });
+}
+
+}  // namespace nearops::rnn

@@ -1,0 +1,68 @@
+// The problems that this package's kernels solve. Every array is dense, and in the problem's dtype.
+#pragma once
+
+#include "cells.h"
+#include "nearops/core/device.h"
+
+namespace nearops::rnn {
+
+struct Sizes {
+  int64_t batch, units;
+  int gates;  // 4 for the LSTM, 3 for the GRU
+  DType dtype;
+
+  NEAROPS_HD bool is_lstm() const { return gates == 4; }
+};
+
+// One step of a cell. Gates are (batch, gates * units). What is marked ? may be null.
+struct Step : Sizes {
+  const void *input, *hidden;
+  const void *input_bias, *hidden_bias;  // ?
+  const void* state;                     // the LSTM's c, or the GRU's h
+  const void* old_h;                     // ? only idle rows need it
+  const bool *idle, *reset;              // ? per row
+  void *h, *c;
+};
+
+struct StepGrads {
+  // The gradient of h is the sum of these three, each of which may be null. The recurrent one does not count
+  // in the rows that the following step resets.
+  const void *h, *carried_h, *recurrent_h;
+  const bool* next_reset;
+  const void* c;         // ?
+  void *input, *hidden;  // ? the LSTM's are equal
+  void *old_h, *old_c;   // ? they may be carried_h and c
+};
+
+// All the steps of one layer and direction. Arrays have time as their first axis.
+struct Sequence : Sizes {
+  int64_t steps;
+  bool reverse, allow_tf32;
+  const void *input, *hidden_bias, *first_h, *first_c;
+  const bool *idle, *reset;
+  void *hidden, *h, *c;  // the recurrent product, and the state after each step
+
+  NEAROPS_HD int64_t time(int64_t step) const { return reverse ? steps - 1 - step : step; }
+};
+
+// The gradient of first_h leaves out the first step's recurrent product. For the LSTM, `input` is `hidden`.
+struct SequenceGrads {
+  const void* h;  // ?
+  void *input, *hidden;
+  void *carried_h, *carried_c;  // in: of the last state; out: of the first
+};
+
+void step(Cpu&, const Step&);
+void step(Cuda&, const Step&);
+void step_backward(Cpu&, const Step&, const StepGrads&);
+void step_backward(Cuda&, const Step&, const StepGrads&);
+
+// A whole sequence in one kernel, where fits() allows. `weight` is (gates * units, units) forward, and the
+// transpose of that backward.
+namespace persistent {
+bool fits(Cuda&, const Sequence&);
+void forward(Cuda&, const Sequence&, const void* weight);
+void backward(Cuda&, const Sequence&, const SequenceGrads&, const void* weight);
+}  // namespace persistent
+
+}  // namespace nearops::rnn

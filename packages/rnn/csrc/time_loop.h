@@ -1,0 +1,80 @@
+// A sequence as one of torch's matrix products and one cell kernel per step, on either device.
+#pragma once
+
+#include "nearops/torch/tensor.h"
+#include "problems.h"
+
+namespace nearops::rnn {
+
+class TimeLoop {
+ public:
+  explicit TimeLoop(const Sequence& p) : p_(p), state_(p.batch * p.units), gates_(state_ * p.gates) {}
+
+  template <class Device>
+  void forward(Device& device, const torch::Tensor& weight, const torch::Tensor& first_h,
+               const torch::Tensor& hidden, const torch::Tensor& h) const {
+    const torch::Tensor transposed = weight.strided({p_.units, p_.gates * p_.units}, {1, p_.units});
+    for (int64_t i = 0; i < p_.steps; ++i) {
+      matrix(hidden, gates_, p_.time(i))
+          .set_to_product(i == 0 ? first_h : matrix(h, state_, p_.time(i - 1)), transposed);
+      step(device, step_at(i));
+    }
+  }
+
+  template <class Device>
+  void backward(Device& device, const SequenceGrads& g, const torch::Tensor& weight,
+                const torch::Tensor& grad_hidden) const {
+    const torch::Tensor recurrent = weight.new_empty({p_.batch, p_.units});
+    for (int64_t i = p_.steps - 1; i >= 0; --i) {
+      const int64_t time = p_.time(i);
+      StepGrads grads{at(g.h, state_, time),
+                      g.carried_h,
+                      nullptr,
+                      nullptr,
+                      g.carried_c,
+                      p_.is_lstm() ? nullptr : at(g.input, gates_, time),
+                      at(g.hidden, gates_, time),
+                      g.carried_h,
+                      g.carried_c};
+      if (i + 1 < p_.steps) {
+        recurrent.set_to_product(matrix(grad_hidden, gates_, p_.time(i + 1)), weight);
+        grads.recurrent_h = recurrent.data();
+        grads.next_reset = flags(p_.reset, p_.time(i + 1));
+      }
+      step_backward(device, step_at(i), grads);
+    }
+  }
+
+ private:
+  void* at(const void* array, int64_t size, int64_t time) const {
+    return array ? static_cast<char*>(const_cast<void*>(array)) + time * size * bytes_of(p_.dtype) : nullptr;
+  }
+  const bool* flags(const bool* array, int64_t time) const {
+    return array ? array + time * p_.batch : nullptr;
+  }
+  torch::Tensor matrix(const torch::Tensor& tensor, int64_t size, int64_t time) const {
+    return tensor.strided({p_.batch, size / p_.batch}, {size / p_.batch, 1}, time * size);
+  }
+
+  Step step_at(int64_t i) const {
+    const int64_t time = p_.time(i);
+    const void* old_h = i == 0 ? p_.first_h : at(p_.h, state_, p_.time(i - 1));
+    const void* old_c = i == 0 ? p_.first_c : at(p_.c, state_, p_.time(i - 1));
+    return {p_,
+            at(p_.input, gates_, time),
+            at(p_.hidden, gates_, time),
+            nullptr,
+            p_.hidden_bias,
+            p_.is_lstm() ? old_c : old_h,
+            old_h,
+            flags(p_.idle, time),
+            flags(p_.reset, time),
+            at(p_.h, state_, time),
+            at(p_.c, state_, time)};
+  }
+
+  const Sequence& p_;
+  const int64_t state_, gates_;  // elements per step
+};
+
+}  // namespace nearops::rnn

@@ -1,0 +1,138 @@
+"""The registered operators: schemas, fakes and derivatives. What a GRU lacks comes back as an empty tensor."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import reference
+from ._runtime.derivatives import pull_back
+from ._runtime.operators import Operator, Saved, empty_like_if
+
+Grads = Sequence[Tensor | None]
+
+
+def _or_empty(results: Grads, like: Tensor) -> tuple[Tensor, ...]:
+    return tuple(like.new_empty(0) if x is None else x for x in results)
+
+
+# One step.
+
+_CELL = "Tensor input, Tensor hidden, Tensor state, Tensor? input_bias, Tensor? hidden_bias"
+
+
+def _cell_composite(*args: Any) -> tuple[Tensor, ...]:
+    *inputs, lstm = args
+    return reference.lstm_cell(*inputs) if lstm else _or_empty([reference.gru_cell(*inputs), None], inputs[0])
+
+
+def _cell_backward(saved: Saved, grad_h: Tensor | None, grad_c: Tensor | None) -> Grads:
+    (lstm,), needs = saved.options, saved.needs
+    need_input, need_hidden = needs[0] or needs[3], needs[1] or needs[4]
+    wanted = (need_input or need_hidden, False) if lstm else (need_input, need_hidden)  # the LSTM's are equal
+    by_input, by_hidden, by_state = cell_backward(
+        *saved.inputs, grad_h, grad_c if lstm else None, lstm, *wanted, needs[2]
+    )
+    by_hidden = by_input if lstm else by_hidden
+    input_sum = by_input.sum(0) if needs[3] else None
+    hidden_sum = None if not needs[4] else input_sum if lstm and needs[3] else by_hidden.sum(0)
+    return by_input, by_hidden, by_state, input_sum, hidden_sum
+
+
+cell = Operator(
+    f"cell({_CELL}, bool lstm) -> (Tensor, Tensor)",
+    fake=lambda *args: (empty_like_if(True, args[2]), empty_like_if(args[5], args[2])),
+    backward=_cell_backward,
+    composite=_cell_composite,
+    batched=(0, 1, 2),
+)
+cell_backward = Operator(
+    f"cell_backward({_CELL}, Tensor? grad_h, Tensor? grad_c, bool lstm, bool need_input, bool need_hidden, bool need_state)"
+    " -> (Tensor, Tensor, Tensor)",
+    fake=lambda *args: tuple(map(empty_like_if, args[8:], args[:3])),
+    composite=lambda *args: _or_empty(
+        pull_back(_cell_composite, (*args[:5], args[7]), args[8:], args[5:7]), args[0]
+    ),
+    batched=(0, 1, 2, 5, 6),
+)
+
+# One layer in one direction. The results are h at every step, the last h and c, and, for the backward operator
+# alone, c and the recurrent product at every step.
+
+_SEQUENCE = (
+    "Tensor gates, Tensor weight, Tensor? bias, Tensor first_h, Tensor? first_c, Tensor? idle, Tensor? reset"
+)
+_OPTIONS = "bool reverse, bool allow_tf32"
+
+
+def _sequence_fake(
+    gates: Tensor, weight: Tensor, bias: Any, h: Tensor, c: Tensor | None, *_: Any
+) -> tuple[Tensor, ...]:
+    steps, lstm = h.new_empty(gates.shape[0], *h.shape), c is not None
+    return (
+        steps,
+        h.new_empty(h.shape),
+        empty_like_if(lstm, h),
+        empty_like_if(lstm, steps),
+        gates.new_empty(gates.shape),
+    )
+
+
+def _sequence_composite(*args: Any) -> tuple[Tensor, ...]:
+    gates, (steps, h, c) = args[0], reference.sequence(*args[:8])
+    return _or_empty(
+        [steps, h, c, None if c is None else torch.zeros_like(steps), torch.zeros_like(gates)], gates
+    )
+
+
+def _sequence_backward_composite(*args: Any) -> tuple[Tensor, ...]:
+    (gates, weight, bias, first_h, first_c, idle, reset), grads, reverse = args[:7], args[10:13], args[13]
+
+    def run(gates: Tensor, nudge: Tensor, h: Tensor, c: Tensor | None) -> Any:
+        return reference.sequence(gates, weight, bias, h, c, idle, reset, reverse, nudge, first_h)
+
+    needs = (first_c is None, True, True, first_c is not None)
+    return _or_empty(pull_back(run, (gates, torch.zeros_like(gates), first_h, first_c), needs, grads), gates)
+
+
+def _sequence_backward(
+    saved: Saved, grad_h: Tensor | None, grad_last_h: Tensor | None, grad_last_c: Tensor | None, *_: Any
+) -> Grads:
+    weight, first_h, first_c, reset = (saved.inputs[i] for i in (1, 3, 4, 6))
+    h, c, hidden = saved.outputs[0], *saved.outputs[3:]
+    lstm, reverse, needs = first_c is not None, saved.options[0], saved.needs
+    grads = grad_h, grad_last_h, grad_last_c if lstm else None
+    if all(grad is None for grad in grads):
+        return ()
+    by_gates, by_hidden, by_h, by_c = sequence_backward(
+        *saved.inputs, h, c if lstm else None, hidden, *grads, *saved.options
+    )
+
+    by_weight = None
+    if needs[1]:
+        entering = torch.cat([h[1:], first_h[None]] if reverse else [first_h[None], h[:-1]])
+        entering = entering if reset is None else entering.masked_fill(reset[..., None], 0)
+        by_weight = by_hidden.flatten(0, 1).T @ entering.flatten(0, 1)
+    if needs[3]:
+        first = -1 if reverse else 0
+        recurrent = by_hidden[first] @ weight
+        by_h = by_h + (recurrent if reset is None else recurrent.masked_fill(reset[first, :, None], 0))
+    return by_hidden if lstm else by_gates, by_weight, by_hidden.sum((0, 1)) if needs[2] else None, by_h, by_c
+
+
+sequence = Operator(
+    f"sequence({_SEQUENCE}, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    fake=_sequence_fake,
+    backward=_sequence_backward,
+    composite=_sequence_composite,
+    saves_outputs=True,
+)
+sequence_backward = Operator(
+    f"sequence_backward({_SEQUENCE}, Tensor h, Tensor? c, Tensor hidden, Tensor? grad_h, Tensor? grad_last_h,"
+    f" Tensor? grad_last_c, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    fake=lambda gates, weight, bias, h, c, *_: tuple(
+        map(empty_like_if, (c is None, True, True, c is not None), (gates, gates, h, h))
+    ),
+    composite=_sequence_backward_composite,
+)

@@ -1,0 +1,191 @@
+"""The sequence modules."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+from . import _checks, _ops
+from ._runtime import checks
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _allows_tf32() -> bool:
+    """Read the switch that torch's own recurrent modules obey."""
+    cudnn: Any = torch.backends.cudnn
+    return bool(cudnn.rnn.fp32_precision == "tf32")
+
+
+def _idle_steps(lengths: Any, steps: int, batch: int, device: torch.device) -> Tensor:
+    """Tell which steps lie past their sequence's end: (T, B)."""
+    lengths = torch.tensor(lengths) if isinstance(lengths, (list, tuple)) else lengths
+    checks.tensor("lengths", lengths)
+    if lengths.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"lengths must be int32 or int64, got {lengths.dtype}")
+    lengths = lengths.reshape(1) if lengths.dim() == 0 else lengths
+    checks.shape("lengths", lengths, (batch,), "one for each sequence")
+    if lengths.is_cpu and checks.can_read_values(lengths) and ((lengths < 0) | (lengths > steps)).any():
+        raise ValueError(f"lengths must be in [0, {steps}], got {int(lengths.min())} to {int(lengths.max())}")
+    idle: Tensor = torch.arange(steps, device=device)[:, None] >= lengths.to(device)
+    return idle
+
+
+# Not a subclass of nn.LSTM or nn.GRU, whose instances torch.compile refuses.
+class _Recurrent(nn.RNNBase):
+    def flatten_parameters(self) -> None:
+        """Do nothing: the weights need no special layout."""
+
+    def _weight(self, name: str) -> Any:
+        value = getattr(self, name, None)
+        return None if value is None else checks.floating(name, value)
+
+    def _direction(
+        self, x: Tensor, suffix: str, states: list[Tensor], idle: Tensor | None, reset: Tensor | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Run one layer one way. It gives h at every step, and the last states."""
+        gates = F.linear(x, self._weight(f"weight_ih{suffix}"), self._weight(f"bias_ih{suffix}"))
+        weight, projection, reverse = (
+            self._weight(f"weight_hh{suffix}"),
+            self._weight(f"weight_hr{suffix}"),
+            suffix.endswith("reverse"),
+        )
+        h, c = states if len(states) == 2 else (states[0], None)
+        if projection is not None:
+            # The projection folds into the weights, and the first h, which it did not make, into the first gates.
+            live = gates.new_ones(gates.shape[:2], dtype=torch.bool) if idle is None else ~idle
+            first = live & (live.cumsum(0) == (live.sum(0) if reverse else 1))
+            first = first if reset is None else first & ~reset
+            gates = gates + torch.where(first[..., None], F.linear(h, weight), 0)
+            weight, h = weight @ projection, torch.zeros_like(states[1])
+        options = reverse, x.is_cuda and _allows_tf32()
+        out, h, c, _, _ = _ops.sequence(
+            gates, weight, self._weight(f"bias_hh{suffix}"), h, c, idle, reset, *options
+        )
+        if projection is not None:
+            out, h = (
+                F.linear(out, projection),
+                torch.where(live.any(0)[:, None], F.linear(h, projection), states[0]),
+            )
+        return out, [h, c][: len(states)]
+
+    def _layers(
+        self, x: Tensor, states: list[Tensor], reset: Tensor | None, lengths: Any
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Run everything on `(T, B, input_size)`."""
+        if x.shape[0] == 0:
+            raise ValueError(f"input must have at least one step, got {tuple(x.shape)}")
+        idle = None if lengths is None else _idle_steps(lengths, x.shape[0], x.shape[1], x.device)
+        if idle is not None:
+            x, reset = x.masked_fill(idle[..., None], 0), None if reset is None else reset & ~idle
+        finals: list[list[Tensor]] = []
+        for layer in range(self.num_layers):
+            x = F.dropout(x, self.dropout, self.training) if layer > 0 and self.dropout else x
+            outputs = []
+            for way in ("", "_reverse")[: 1 + self.bidirectional]:
+                out, last = self._direction(
+                    x, f"_l{layer}{way}", [state[len(finals)] for state in states], idle, reset
+                )
+                outputs.append(out)
+                finals.append(last)
+            x = torch.cat(outputs, -1) if self.bidirectional else outputs[0]
+        x = x if idle is None else x.masked_fill(idle[..., None], 0)
+        return x, [torch.stack([last[i] for last in finals]) for i in range(len(states))]
+
+    def _states(self, hx: Any, batch: tuple[int, ...], input: Tensor) -> list[Tensor]:
+        sizes = [self.proj_size or self.hidden_size, self.hidden_size][: 2 if self.mode == "LSTM" else 1]
+        return _checks.states(
+            hx, [(self.num_layers * (1 + self.bidirectional), *batch, size) for size in sizes], input
+        )
+
+    def _run_packed(self, input: PackedSequence, hx: Any) -> tuple[PackedSequence, list[Tensor]]:
+        data = _checks.features(input.data, (2,), self.input_size, self._weight("weight_ih_l0"))
+        x, lengths = pad_packed_sequence(
+            PackedSequence(data, input.batch_sizes)
+        )  # longest first, as it is packed
+        states = self._states(hx, (x.shape[1],), x)
+        if input.sorted_indices is not None:
+            states = [state[:, input.sorted_indices] for state in states]
+        out, states = self._layers(x, states, None, lengths)
+        if input.unsorted_indices is not None:
+            states = [state[:, input.unsorted_indices] for state in states]
+        return PackedSequence(pack_padded_sequence(out, lengths).data, *input[1:]), states
+
+    def _run(self, input: Any, hx: Any, reset: Tensor | None, lengths: Any) -> tuple[Any, list[Tensor]]:
+        if isinstance(input, PackedSequence):
+            if reset is not None or lengths is not None:
+                raise ValueError("reset and lengths need a padded input, got a PackedSequence")
+            return self._run_packed(input, hx)
+        input = _checks.features(input, (2, 3), self.input_size, self._weight("weight_ih_l0"))
+        if reset is not None:
+            if self.bidirectional:
+                raise ValueError("reset needs a module of one direction, got a bidirectional one")
+            checks.tensor("reset", reset)
+            if reset.dtype != torch.bool:
+                raise TypeError(f"reset must be bool, got {reset.dtype}")
+            checks.same_device("reset", reset, "input", input)
+            checks.shape("reset", reset, input.shape[:-1], "one flag for each step of input")
+
+        def time_first(x: Tensor) -> Tensor:
+            return x.unsqueeze(1) if input.dim() == 2 else x.transpose(0, 1) if self.batch_first else x
+
+        x, reset = time_first(input), None if reset is None else time_first(reset)
+        if input.dim() == 3:
+            out, states = self._layers(x, self._states(hx, (x.shape[1],), x), reset, lengths)
+            return time_first(out), states
+        out, states = self._layers(
+            x, [state.unsqueeze(1) for state in self._states(hx, (), x)], reset, lengths
+        )
+        return out.squeeze(1), [state.squeeze(1) for state in states]
+
+
+class LSTM(_Recurrent):
+    """`torch.nn.LSTM`, with its arguments and state dict, plus `reset` and `lengths`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__("LSTM", *args, **kwargs)
+
+    def forward(
+        self,
+        input: Tensor | PackedSequence,
+        hx: tuple[Tensor, Tensor] | None = None,
+        *,
+        reset: Tensor | None = None,
+        lengths: Tensor | None = None,
+    ) -> tuple[Any, tuple[Tensor, Tensor]]:
+        """Run the sequence.
+
+        Args:
+            input: As for `torch.nn.LSTM`.
+            hx: As for `torch.nn.LSTM`.
+            reset: Bool, shaped like `input` without its last axis. Where it is true, the state entering that step
+                is zero in every layer. One direction only.
+            lengths: `(B,)`, on any device. The result is that of packing, and padding again with zeros.
+
+        Returns:
+            The output, and the last `(h, c)`.
+        """
+        out, (h, c) = self._run(input, hx, reset, lengths)
+        return out, (h, c)
+
+
+class GRU(_Recurrent):
+    """`torch.nn.GRU`, with its arguments and state dict, plus `reset` and `lengths`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__("GRU", *args, **kwargs)
+        if self.proj_size:
+            raise ValueError(f"proj_size is for the LSTM only, got {self.proj_size}")
+
+    def forward(
+        self,
+        input: Tensor | PackedSequence,
+        hx: Tensor | None = None,
+        *,
+        reset: Tensor | None = None,
+        lengths: Tensor | None = None,
+    ) -> tuple[Any, Tensor]:
+        """Run the sequence, as `LSTM.forward` does. It gives the output and the last state."""
+        out, (h,) = self._run(input, hx, reset, lengths)
+        return out, h

@@ -1,0 +1,76 @@
+"""The operators in plain PyTorch. They define the results, and check nothing."""
+
+import torch
+from torch import Tensor
+
+
+def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
+    return gates if bias is None else gates + bias
+
+
+def gru_cell(
+    input_gate: Tensor,
+    hidden_gate: Tensor,
+    hx: Tensor,
+    ibias: Tensor | None = None,
+    hbias: Tensor | None = None,
+) -> Tensor:
+    """Define `nearops.rnn.gru_cell`."""
+    a_r, a_z, a_n = _biased(input_gate, ibias).tensor_split(3, -1)
+    b_r, b_z, b_n = _biased(hidden_gate, hbias).tensor_split(3, -1)
+    n = (a_n + (a_r + b_r).sigmoid() * b_n).tanh()
+    return n + (a_z + b_z).sigmoid() * (hx - n)
+
+
+def lstm_cell(
+    input_gate: Tensor,
+    hidden_gate: Tensor,
+    cx: Tensor,
+    ibias: Tensor | None = None,
+    hbias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Define `nearops.rnn.lstm_cell`."""
+    i, f, g, o = (_biased(input_gate, ibias) + _biased(hidden_gate, hbias)).tensor_split(4, -1)
+    cy = f.sigmoid() * cx + i.sigmoid() * g.tanh()
+    return o.sigmoid() * cy.tanh(), cy
+
+
+def sequence(
+    gates: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    h: Tensor,
+    c: Tensor | None,
+    idle: Tensor | None,
+    reset: Tensor | None,
+    reverse: bool,
+    nudge: Tensor | None = None,
+    multiplied_h: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Run one layer in one direction, from the input's gates `(T, B, gates * H)`. It is a GRU if `c` is None.
+
+    Where `reset`, the entering state is zero; where `idle`, the state passes unchanged. The last two arguments
+    expose what the backward kernel differentiates by: `nudge` is added to the hidden gates, and `multiplied_h`
+    stands for `h` in the first step's matrix product.
+
+    Returns:
+        `h` after every step, and the last `h` and `c`.
+    """
+
+    def choose(flags: Tensor | None, time: int, then: Tensor | float, otherwise: Tensor) -> Tensor:
+        return otherwise if flags is None else torch.where(flags[time, :, None], then, otherwise)
+
+    outputs: list[Tensor] = []
+    for time, input_gate in list(enumerate(gates))[:: -1 if reverse else 1]:
+        hidden_gate = (
+            choose(reset, time, 0, h if outputs or multiplied_h is None else multiplied_h) @ weight.T
+        )
+        hidden_gate = hidden_gate if nudge is None else hidden_gate + nudge[time]
+        if c is None:
+            new_h = gru_cell(input_gate, hidden_gate, choose(reset, time, 0, h), None, bias)
+        else:
+            new_h, new_c = lstm_cell(input_gate, hidden_gate, choose(reset, time, 0, c), None, bias)
+            c = choose(idle, time, c, new_c)
+        h = choose(idle, time, h, new_h)
+        outputs.append(h)
+    return torch.stack(outputs[:: -1 if reverse else 1]), h, c

@@ -1,0 +1,160 @@
+import torch
+from torch.func import functional_call
+
+import nearops.rnn as package
+from nearops.rnn import reference
+from tests.contract.case import Bad, Case
+
+PERSISTENT = {torch.float16: "persistent", torch.bfloat16: "persistent"}
+RANDOM = torch.Generator().manual_seed(0)
+
+
+def cells(name, batch, units, ibias=(), hbias=(), **flags):
+    """A bias is None, or the sizes before its last."""
+    for function, gates, state in [("lstm_cell", 4, "cx"), ("gru_cell", 3, "hx")]:
+        inputs = {
+            "input_gate": (batch, gates * units),
+            "hidden_gate": (batch, gates * units),
+            state: (batch, units),
+        }
+        batched = tuple(inputs)
+        inputs |= {
+            key: (*lead, gates * units)
+            for key, lead in [("ibias", ibias), ("hbias", hbias)]
+            if lead is not None
+        }
+        yield Case(
+            f"{function}-{name}",
+            getattr(package, function),
+            getattr(reference, function),
+            inputs,
+            {},
+            batched,
+            **flags,
+        )
+
+
+def by_steps(module, input, hx, reset=None, lengths=None, **weights):
+    """The module's definition, with `weights` for its parameters."""
+    states = [state.clone() for state in hx]
+    lasts = []
+    for layer in range(module.num_layers):
+        outputs = []
+        for way in ["", "_reverse"][: 1 + module.bidirectional]:
+            w = {
+                key: weights.get(f"{key}_l{layer}{way}")
+                for key in ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
+            }
+            state, steps = [x[len(lasts)] for x in states], {}
+            for t in range(len(input))[:: -1 if way else 1]:
+                old = [x if reset is None else torch.where(reset[t, :, None], 0, x) for x in state]
+                arguments = (
+                    input[t] @ w["weight_ih"].T,
+                    old[0] @ w["weight_hh"].T,
+                    old[-1],
+                    w["bias_ih"],
+                    w["bias_hh"],
+                )
+                new = (
+                    list(reference.lstm_cell(*arguments))
+                    if len(old) == 2
+                    else [reference.gru_cell(*arguments)]
+                )
+                new[0] = new[0] if w["weight_hr"] is None else new[0] @ w["weight_hr"].T
+                live = (
+                    torch.ones((), dtype=torch.bool, device=input.device)
+                    if lengths is None
+                    else (t < lengths)[:, None]
+                )
+                state, steps[t] = (
+                    [torch.where(live, *pair) for pair in zip(new, state, strict=True)],
+                    torch.where(live, new[0], 0),
+                )
+            outputs.append(torch.stack([steps[t] for t in range(len(input))]))
+            lasts.append(state)
+        input = torch.cat(outputs, -1)
+    return input, *map(torch.stack, zip(*lasts, strict=True))
+
+
+def sequences(
+    name, steps, batch, units, reset=False, lengths=False, paths=PERSISTENT, flags=None, **arguments
+):
+    for kind in ["LSTM"] if "proj_size" in arguments else ["LSTM", "GRU"]:
+        module = getattr(package, kind)(5, units, device="meta", **arguments)
+        count = module.num_layers * (1 + module.bidirectional)
+        inputs = {"input": (steps, batch, 5), "hx0": (count, batch, module.proj_size or units)}
+        inputs |= {"hx1": (count, batch, units)} if kind == "LSTM" else {}
+        inputs |= {"reset": torch.rand(steps, batch, generator=RANDOM) < 0.3} if reset else {}
+        inputs |= {"lengths": torch.arange(batch, 0, -1) * 7 % (steps + 1)} if lengths else {}
+        weights = {
+            key: torch.randn(x.shape, generator=RANDOM) / x.shape[-1] ** 0.5
+            for key, x in module.named_parameters()
+        }
+
+        def ours(input, hx0, hx1=None, reset=None, lengths=None, module=module, **weights):
+            hx = hx0 if module.mode == "GRU" else (hx0, hx1)
+            out, last = functional_call(module, weights, (input, hx), {"reset": reset, "lengths": lengths})
+            return (out, last) if module.mode == "GRU" else (out, *last)
+
+        def plain(input, hx0, hx1=None, module=module, **rest):
+            return by_steps(module, input, [hx0] if hx1 is None else [hx0, hx1], **rest)
+
+        yield Case(
+            f"{kind}-{name}",
+            ours,
+            plain,
+            inputs | weights,
+            paths=paths,
+            parameters=tuple(weights),
+            **(flags or {}),
+        )
+
+
+THOROUGH, LARGE = {"thorough": True}, {"large": True}
+
+CASES = [
+    *sequences("tiny", 3, 2, 3, reset=True, paths={}, flags=THOROUGH),
+    *sequences(
+        "tiny-projected",
+        3,
+        3,
+        3,
+        lengths=True,
+        paths={},
+        flags=THOROUGH,
+        bidirectional=True,
+        proj_size=2,
+        bias=False,
+    ),
+    *sequences("resets", 9, 11, 40, reset=True, lengths=True, num_layers=2, flags=LARGE),
+    *sequences("both-ways", 6, 5, 24, lengths=True, bidirectional=True),
+    *sequences("projected", 5, 3, 32, reset=True, proj_size=8),
+    *sequences("two-tiles-of-rows", 4, 75, 264),
+    *sequences("several-turns", 3, 37, 768, bias=False),
+    *sequences("one-step", 1, 2, 16),
+    *cells("tiny", 3, 5, ibias=(1,), thorough=True),
+    *cells("packed", 19, 72, large=True),
+    *cells("one-bias", 4, 12, ibias=None),
+    *cells("no-bias", 4, 12, ibias=None, hbias=None),
+]
+
+BAD = [
+    Bad(
+        "lstm_cell-tiny",
+        {"input_gate": torch.ones(3, 15)},
+        ValueError,
+        r"input_gate must have shape \(3, 20\)",
+    ),
+    Bad(
+        "gru_cell-tiny",
+        {"hidden_gate": torch.ones(3, 20)},
+        ValueError,
+        r"hidden_gate must have shape \(3, 15\)",
+    ),
+    Bad("gru_cell-tiny", {"hbias": torch.ones(3, 15)}, ValueError, "hbias must have shape"),
+    Bad("LSTM-both-ways", {"reset": torch.zeros(6, 5).bool()}, ValueError, "reset needs.*one direction"),
+    Bad("LSTM-both-ways", {"lengths": torch.ones(4).long()}, ValueError, "lengths must have shape"),
+    Bad("GRU-tiny", {"reset": torch.zeros(2, 3).bool()}, ValueError, "reset must have shape"),
+    Bad("GRU-tiny", {"input": torch.ones(3, 2, 4)}, ValueError, "input must have.*input_size = 5"),
+    Bad("LSTM-tiny", {"hx1": torch.ones(1, 3, 3)}, ValueError, r"hx\[1\] must have shape"),
+]

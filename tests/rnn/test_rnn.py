@@ -1,0 +1,146 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.utils._pytree import tree_leaves
+
+from nearops import rnn
+from tests.contract.case import output_grad
+from tests.contract.compare import assert_all_close, assert_as_good, assert_close
+from tests.contract.families import for_dtypes
+
+every_kind = pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+
+
+def twins(kind, *args, **kwargs):
+    """Our module and torch's, from the same seed."""
+    modules = []
+    for library in (rnn, nn):
+        torch.manual_seed(1)
+        modules.append(getattr(library, kind)(*args, **kwargs))
+    torch.testing.assert_close(*(module.state_dict() for module in modules), rtol=0, atol=0)
+    return modules
+
+
+def with_gradients(module, outputs):
+    outputs = [x for x in tree_leaves(outputs) if x is not None and x.is_floating_point()]
+    return [
+        *outputs,
+        *torch.autograd.grad(outputs, list(module.parameters()), [output_grad(x, 0) for x in outputs]),
+    ]
+
+
+@pytest.mark.parametrize("shape", [(4, 3, 5), (4, 5)], ids=["batched", "unbatched"])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (kind, options)
+        for kind in ("LSTM", "GRU")
+        for options in ({}, {"num_layers": 3, "bidirectional": True, "batch_first": True}, {"bias": False})
+    ]
+    + [("LSTM", {"proj_size": 4, "num_layers": 2, "bidirectional": True})],
+    ids=str,
+)
+def test_same_as_torch(device, kind, options, shape):
+    ours, theirs = twins(kind, 5, 6, device=device, **options)
+    x = torch.randn(shape, device=device)
+    with torch.no_grad():
+        hx = theirs(x)[1]
+    for given in (None, hx):
+        assert_all_close(*(with_gradients(module, module(x, given)) for module in (ours, theirs)))
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (5,)], ids=["batched", "unbatched"])
+@every_kind
+def test_cells_same_as_torch(device, kind, shape):
+    modules, x = twins(f"{kind}Cell", 5, 6, device=device), torch.randn(shape, device=device)
+    assert_all_close(*(with_gradients(module, module(x, module(x))) for module in modules))
+
+
+@every_kind
+def test_lengths_and_packing(device, kind):
+    ours, theirs = twins(kind, 5, 6, 2, bidirectional=True, device=device)
+    x, lengths = torch.randn(7, 4, 5, device=device), torch.tensor([2, 6, 1, 4])
+    with torch.no_grad():
+        hx = theirs(x)[1]
+    x[6] = torch.nan  # padding is never read
+    packed = pack_padded_sequence(x, lengths, enforce_sorted=False)
+    assert_all_close(*(with_gradients(module, module(packed, hx)) for module in (ours, theirs)))
+    out, last = theirs(packed, hx)
+    expected = with_gradients(theirs, (pad_packed_sequence(out, total_length=7)[0], last))
+    assert_all_close(with_gradients(ours, ours(x, hx, lengths=lengths)), expected)
+    with pytest.raises(ValueError, match=r"lengths must be in \[0, 7\], got 3 to 8"):
+        ours(x, lengths=lengths + 2)
+
+
+def test_reset_with_batch_first(device):
+    module, x = rnn.GRU(5, 6, 2, batch_first=True, device=device), torch.randn(3, 8, 5, device=device)
+    reset = (torch.arange(8, device=device) == 5).expand(3, 8)
+    assert_close(module(x, reset=reset)[0], torch.cat([module(x[:, :5])[0], module(x[:, 5:])[0]], 1))
+
+
+def test_dropout_is_between_layers_and_in_training_only(device):
+    ours, theirs = twins("LSTM", 5, 6, 2, dropout=1.0, device=device)
+    x = torch.randn(4, 3, 5, device=device)
+    assert_close(ours(x)[0], ours(x * 2)[0])
+    assert_close(ours.eval()(x)[0], theirs.eval()(x)[0])
+
+
+@for_dtypes(torch.float32, torch.float64, torch.float16, torch.bfloat16)
+def test_saturated_gates_and_unused_outputs(device, dtype):
+    gates = (torch.randn(6, 32, device=device).sign() * 1e4).to(dtype).requires_grad_()
+    state = torch.randn(6, 8, device=device).to(dtype).requires_grad_()
+
+    def results(lstm, gru):
+        outputs = [*lstm(gates, gates, state), gru(gates[:, :24], gates[:, :24] / 2, state)]
+        return [
+            *outputs,
+            *(
+                x
+                for out in outputs
+                for x in torch.autograd.grad(out.sum(), [gates, state], retain_graph=True)
+            ),
+        ]
+
+    actual, expected = (
+        results(rnn.LSTMFused(), rnn.GRUFused.apply),
+        results(rnn.reference.lstm_cell, rnn.reference.gru_cell),
+    )
+    torch.testing.assert_close(
+        actual, expected, rtol=4 * torch.finfo(dtype).eps, atol=4 * torch.finfo(dtype).eps
+    )
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("batch", "units"), [(16, 256), (64, 512), (5, 100)])
+@every_kind
+def test_tf32_follows_the_switch(monkeypatch, kind, batch, units):
+    ours, theirs = twins(kind, units, units, device="cuda")
+    x = torch.randn(40, batch, units, device="cuda")
+    expected = with_gradients(theirs, theirs.double()(x.double()))
+    with rnn.trace_kernels() as kernels:
+        assert_all_close(with_gradients(ours, ours(x)), expected)
+    assert "sequence/persistent" not in kernels
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    with rnn.trace_kernels() as kernels:
+        actual = with_gradients(ours, ours(x))
+    assert kernels == ["sequence/persistent", "sequence_grads/persistent"]
+    for results in zip(actual, expected, with_gradients(theirs, theirs.float()(x)), strict=True):
+        assert_as_good(*results, eps=2**-10)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("batch", "units"), [(16, 256), (128, 256), (16, 1024)])
+@every_kind
+def test_many_repeats_beside_other_work(kind, batch, units):
+    """A race would change a bit sooner or later, and a deadlock would never return."""
+    module = getattr(rnn, kind)(units, units, device="cuda", dtype=torch.bfloat16)
+    x, busy = torch.randn(50, batch, units, device="cuda").bfloat16(), torch.randn(2048, 2048, device="cuda")
+    first, streams = with_gradients(module, module(x)), [torch.cuda.Stream() for _ in range(2)]
+    torch.cuda.synchronize()
+    for _ in range(100):
+        with torch.cuda.stream(streams[0]):
+            busy @ busy
+        with torch.cuda.stream(streams[1]), torch.no_grad():
+            module(x)
+        assert all(map(torch.equal, with_gradients(module, module(x)), first))
