@@ -1,4 +1,4 @@
-"""Sample a point cloud, smooth a noisy signal on it by windowed attention, and interpolate the result back."""
+"""Sample a point cloud, smooth a noisy signal on it by windowed attention, and interpolate back."""
 
 import argparse
 from pathlib import Path

@@ -29,7 +29,7 @@ def linear_dual(
             terms.append(tangent_of(*[moved.get(i, x) for i, x in enumerate(primals)]))
     with forward_ad._set_fwd_grad_enabled(False):  # the backward pass must find the tangents on what it saved
         result = function(*args)
-    return forward_ad.make_dual(result, sum(terms[1:], terms[0])) if terms else result  # type: ignore[no-any-return]
+    return forward_ad.make_dual(result, sum(terms[1:], terms[0])) if terms else result
 
 
 def pull_back(

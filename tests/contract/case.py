@@ -19,7 +19,7 @@ class Case:
     name: str
     function: Callable
     reference: Callable
-    # By keyword: a shape, for normal random numbers; or a tensor, which is used as it is if it holds integers.
+    # By keyword: a shape, for normal random numbers; or a tensor, which stays as it is if it holds integers.
     inputs: dict
     options: dict = dataclasses.field(default_factory=dict)
     # The inputs whose first axis is a batch that the outputs share.

@@ -142,25 +142,70 @@ def original(*times):
 A3, A4, A5 = (64, 56, 56, 4, 32), (4, 128, 128, 16, 64), (1, 256, 256, 24, 64)
 IMAGE = "float32 (8, 64, 128, 128)"
 
-# fmt: off
 ROWS = [
-    Row("A1a", f"f_similar, {IMAGE}, 5x5", bilinear("f_similar", 5), (0.06, 0.2), 0.027, original(0.357, 1.53)),
+    Row(
+        "A1a", f"f_similar, {IMAGE}, 5x5", bilinear("f_similar", 5), (0.06, 0.2), 0.027, original(0.357, 1.53)
+    ),
     Row("A1b", "the same, 11x11", bilinear("f_similar", 11), (0.12, 0.4), 0.043, original(0.881, 6.61)),
     Row("A1c", "the same, 21x21", bilinear("f_similar", 21), (0.35, 1.1), 0.11, original(2.47, 23.0)),
-    Row("A1d", f"f_weighting, {IMAGE}, 5x5", bilinear("f_weighting", 5), (0.06, 0.2), 0.027,
-        original(0.422, 1.53)),
+    Row(
+        "A1d",
+        f"f_weighting, {IMAGE}, 5x5",
+        bilinear("f_weighting", 5),
+        (0.06, 0.2),
+        0.027,
+        original(0.422, 1.53),
+    ),
     Row("A1e", "the same, 11x11", bilinear("f_weighting", 11), (0.12, 0.4), 0.043, original(2.32, 6.6)),
     Row("A1f", "the same, 21x21", bilinear("f_weighting", 21), (0.35, 1.1), 0.11, original(8.32, 23.0)),
-    Row("A2a", "CogView2's block, float16 (192, 64, 60, 60), by f_similar and f_weighting",
-        cogview(cogview_unfused, lambda side: (192, 64, side, side)), (1.5, 4.5), 0.12, original(22.1, 84.7)),
-    Row("A2b", "the same by local_attention and merge_attention",
-        cogview(cogview_fused, lambda side: (192, side, side, 1, 64)), (0.7, 2.6), 0.12, original(22.1, 84.7)),
-    *with_options(Row("A3", f"local_attention, bfloat16 {A3}, 7x7", fused(A3, 7, 64), (0.13, 0.6), 0.069,
-                      {**original(6.25, 28.5), "NATTEN": (0.672, 4.31), "FlexAttention": (1.26, 3.62)}), A3, 7),
-    *with_options(Row("A4", f"local_attention, bfloat16 {A4}, 13x13", fused(A4, 13, 128), (0.4, 1.7), 0.18,
-                      {**original(27.8, 138), "NATTEN": (1.22, 4.86), "FlexAttention": (2.45, 7.8)}), A4, 13),
-    Row("A5", f"local_attention, bfloat16 {A5}, 33x33", fused(A5, 33, 128), (3.0, 12), 0.55,
-        {"NATTEN": (3.73, 14.7)}, on_cpu=False),
+    Row(
+        "A2a",
+        "CogView2's block, float16 (192, 64, 60, 60), by f_similar and f_weighting",
+        cogview(cogview_unfused, lambda side: (192, 64, side, side)),
+        (1.5, 4.5),
+        0.12,
+        original(22.1, 84.7),
+    ),
+    Row(
+        "A2b",
+        "the same by local_attention and merge_attention",
+        cogview(cogview_fused, lambda side: (192, side, side, 1, 64)),
+        (0.7, 2.6),
+        0.12,
+        original(22.1, 84.7),
+    ),
+    *with_options(
+        Row(
+            "A3",
+            f"local_attention, bfloat16 {A3}, 7x7",
+            fused(A3, 7, 64),
+            (0.13, 0.6),
+            0.069,
+            {**original(6.25, 28.5), "NATTEN": (0.672, 4.31), "FlexAttention": (1.26, 3.62)},
+        ),
+        A3,
+        7,
+    ),
+    *with_options(
+        Row(
+            "A4",
+            f"local_attention, bfloat16 {A4}, 13x13",
+            fused(A4, 13, 128),
+            (0.4, 1.7),
+            0.18,
+            {**original(27.8, 138), "NATTEN": (1.22, 4.86), "FlexAttention": (2.45, 7.8)},
+        ),
+        A4,
+        13,
+    ),
+    Row(
+        "A5",
+        f"local_attention, bfloat16 {A5}, 33x33",
+        fused(A5, 33, 128),
+        (3.0, 12),
+        0.55,
+        {"NATTEN": (3.73, 14.7)},
+        on_cpu=False,
+    ),
     Row("A6", f"local_attention, NCHW {IMAGE}, 11x11", layer, (0.24, 0.9), 0.06, original(3.24, 13.4)),
 ]
-# fmt: on

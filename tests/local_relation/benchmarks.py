@@ -44,15 +44,38 @@ def relation(dtype, side, groups, depth, value_depth, method, stride=1):
     return make
 
 
-# fmt: off
 ROWS = [
-    Row("R1a", "local_relation, float16, 56x56, 12 groups of 1 and 8 channels, l2",
-        relation(torch.float16, 56, 12, 1, 8, 5), (0.2, 0.8), 0.04, {"original": (5.36, 13.8)}),
-    Row("R1b", "the same, float32",
-        relation(torch.float32, 56, 12, 1, 8, 5), (0.25, 1.0), 0.06, {"original": (6.02, 15.5)}, on_cpu=False),
-    Row("R2", "float16, 56x56, 3 groups of 32 and 32 channels, dot",
-        relation(torch.float16, 56, 3, 32, 32, 0), (0.2, 0.85), 0.05, {"original": (3.57, 13.0)}),
-    Row("R3", "float16, 28x28 to 14x14, 48 groups of 1 and 8 channels, l2",
-        relation(torch.float16, 28, 48, 1, 8, 5, stride=2), (0.08, 0.35), 0.02, {"original": (1.45, 3.78)}),
+    Row(
+        "R1a",
+        "local_relation, float16, 56x56, 12 groups of 1 and 8 channels, l2",
+        relation(torch.float16, 56, 12, 1, 8, 5),
+        (0.2, 0.8),
+        0.04,
+        {"original": (5.36, 13.8)},
+    ),
+    Row(
+        "R1b",
+        "the same, float32",
+        relation(torch.float32, 56, 12, 1, 8, 5),
+        (0.25, 1.0),
+        0.06,
+        {"original": (6.02, 15.5)},
+        on_cpu=False,
+    ),
+    Row(
+        "R2",
+        "float16, 56x56, 3 groups of 32 and 32 channels, dot",
+        relation(torch.float16, 56, 3, 32, 32, 0),
+        (0.2, 0.85),
+        0.05,
+        {"original": (3.57, 13.0)},
+    ),
+    Row(
+        "R3",
+        "float16, 28x28 to 14x14, 48 groups of 1 and 8 channels, l2",
+        relation(torch.float16, 28, 48, 1, 8, 5, stride=2),
+        (0.08, 0.35),
+        0.02,
+        {"original": (1.45, 3.78)},
+    ),
 ]
-# fmt: on

@@ -23,7 +23,8 @@ def test_one_version_with_a_changelog_entry(family):
 
 @every_family
 def test_imports_no_sibling(family):
-    code = f"import sys, nearops.{family}; print(*{{m.split('.')[1] for m in sys.modules if m.startswith('nearops.')}})"
+    code = f"import sys, nearops.{family}\n"
+    code += "print(*{m.split('.')[1] for m in sys.modules if m.startswith('nearops.')})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == [family]
 
 

@@ -48,9 +48,11 @@ def by_steps(module, input, hx, reset=None, lengths=None, **weights):
             state, steps = [x[len(lasts)] for x in states], {}
             for t in range(len(input))[:: -1 if way else 1]:
                 old = [x if reset is None else torch.where(reset[t, :, None], 0, x) for x in state]
+                product = old[0] @ w["weight_hh"].T
+                product = product if reset is None else torch.where(reset[t, :, None], 0, product)
                 arguments = (
                     input[t] @ w["weight_ih"].T,
-                    old[0] @ w["weight_hh"].T,
+                    product,
                     old[-1],
                     w["bias_ih"],
                     w["bias_hh"],

@@ -143,8 +143,7 @@ std::array<Tensor, 4> sequence_backward_op(const Tensor& input, const Tensor& we
   on_device_of(input, [&]<class Device>(Device& device) {
     if constexpr (kIsCuda<Device>) {
       if (persistent::fits(device, p)) {
-        return persistent::backward(
-            device, p, g, in.weight.strided({p.units, p.gates * p.units}, {1, p.units}).contiguous().data());
+        return persistent::backward(device, p, g, transposed(in.weight).contiguous().data());
       }
     }
     TimeLoop(p).backward(device, g, in.weight, grads[1]);

@@ -52,6 +52,19 @@ struct SequenceGrads {
   void *carried_h, *carried_c;  // in: of the last state; out: of the first
 };
 
+// out (rows, outputs) = in (rows, inputs) times the transpose of weight (outputs, inputs), for the few rows
+// at which a general matrix product spends most of its time on preparation.
+struct ThinProduct {
+  const void *in, *weight;
+  void* out;
+  int64_t rows, inputs, outputs;
+  DType dtype;
+
+  static bool suits(const Sizes& p) { return p.batch <= 8 && p.units % 8 == 0 && !is_half(p.dtype); }
+};
+
+void multiply(Cpu&, const ThinProduct&);
+
 void step(Cpu&, const Step&);
 void step(Cuda&, const Step&);
 void step_backward(Cpu&, const Step&, const StepGrads&);

@@ -1,10 +1,15 @@
-// A sequence as one of torch's matrix products and one cell kernel per step, on either device.
+// A sequence as one matrix product and one cell kernel per step, on either device.
 #pragma once
 
 #include "nearops/torch/tensor.h"
 #include "problems.h"
 
 namespace nearops::rnn {
+
+inline torch::Tensor transposed(const torch::Tensor& matrix) {
+  const View<2> v = matrix.view<2>();
+  return matrix.strided({v.size[1], v.size[0]}, {v.stride[1], v.stride[0]});
+}
 
 class TimeLoop {
  public:
@@ -13,10 +18,9 @@ class TimeLoop {
   template <class Device>
   void forward(Device& device, const torch::Tensor& weight, const torch::Tensor& first_h,
                const torch::Tensor& hidden, const torch::Tensor& h) const {
-    const torch::Tensor transposed = weight.strided({p_.units, p_.gates * p_.units}, {1, p_.units});
+    const auto multiply = multiplier(device, transposed(weight));
     for (int64_t i = 0; i < p_.steps; ++i) {
-      matrix(hidden, gates_, p_.time(i))
-          .set_to_product(i == 0 ? first_h : matrix(h, state_, p_.time(i - 1)), transposed);
+      multiply(i == 0 ? first_h : matrix(h, state_, p_.time(i - 1)), matrix(hidden, gates_, p_.time(i)));
       step(device, step_at(i));
     }
   }
@@ -24,6 +28,7 @@ class TimeLoop {
   template <class Device>
   void backward(Device& device, const SequenceGrads& g, const torch::Tensor& weight,
                 const torch::Tensor& grad_hidden) const {
+    const auto multiply = multiplier(device, weight);
     const torch::Tensor recurrent = weight.new_empty({p_.batch, p_.units});
     for (int64_t i = p_.steps - 1; i >= 0; --i) {
       const int64_t time = p_.time(i);
@@ -37,7 +42,7 @@ class TimeLoop {
                       g.carried_h,
                       g.carried_c};
       if (i + 1 < p_.steps) {
-        recurrent.set_to_product(matrix(grad_hidden, gates_, p_.time(i + 1)), weight);
+        multiply(matrix(grad_hidden, gates_, p_.time(i + 1)), recurrent);
         grads.recurrent_h = recurrent.data();
         grads.next_reset = flags(p_.reset, p_.time(i + 1));
       }
@@ -46,6 +51,22 @@ class TimeLoop {
   }
 
  private:
+  // Gives a function that sets its second argument to its first times `right`.
+  template <class Device>
+  auto multiplier(Device& device, const torch::Tensor& right) const {
+    constexpr bool kOnCpu = std::is_base_of_v<Cpu, Device>;
+    const torch::Tensor rows =
+        kOnCpu && ThinProduct::suits(p_) ? transposed(right).contiguous() : torch::Tensor();
+    return [&device, right, rows](const torch::Tensor& in, const torch::Tensor& out) {
+      if constexpr (kOnCpu) {
+        if (rows)
+          return multiply(
+              device, {in.data(), rows.data(), out.data(), in.size(0), in.size(1), out.size(1), in.dtype()});
+      }
+      out.set_to_product(in, right);
+    };
+  }
+
   void* at(const void* array, int64_t size, int64_t time) const {
     return array ? static_cast<char*>(const_cast<void*>(array)) + time * size * bytes_of(p_.dtype) : nullptr;
   }

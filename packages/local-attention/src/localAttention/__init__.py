@@ -67,7 +67,9 @@ def similar_backward(*args: Any, **kwargs: Any) -> Tensor:
         "other_input, grad_out, kH, kW, is_ori",
     )
     if given["is_ori"]:
-        return f_weighting(given.get("x_loc", given.get("other_input")), given["grad_out"], *_window(given))
+        return f_weighting(
+            given["x_loc" if "x_loc" in given else "other_input"], given["grad_out"], *_window(given)
+        )
     return _spread(given, "grad_out", "x_ori" if "x_ori" in given else "other_input", "x_loc")
 
 

@@ -1,6 +1,6 @@
 """The 28 raw functions of the `pointops2_cuda` extension, for code that carries its own wrappers.
 
-Each takes its arguments by position, ignores the leading sizes, and overwrites its last tensors with the results.
+Each takes its arguments by position, ignores the leading sizes, and overwrites its last tensors.
 """
 
 from collections.abc import Callable, Sequence

@@ -14,25 +14,23 @@ using cpu::load_some;
 using cpu::store;
 using cpu::store_some;
 
-template <class T>
+// `kWide` says that a row holds at least one whole vector.
+template <class T, bool kWide>
 class Square {
  public:
   using A = Acc<T>;
   using V = cpu::Vec<A>;
   static constexpr int kLanes = cpu::kLanes<A>;
 
-  const int lanes;  // in use in a vector
-
   explicit Square(const Psa& p)
-      : lanes(lesser(p.width, kLanes)),
-        p_(p),
-        pitch_(p.width + 4 * kLanes),
-        data_(int64_t(pitch_) * greater(p.width, kLanes)) {}
+      : p_(p), pitch_(p.width + 4 * kLanes), data_(int64_t(pitch_) * greater(p.width, kLanes)) {}
+
+  int lanes() const { return kWide ? kLanes : p_.width; }  // in use in a vector
 
   // Calls f(x) on vectors that cover a row. The last one overlaps its neighbour rather than be short.
   template <class F>
   void for_each_vector(F f) const {
-    for (int x = 0; x < p_.width; x += kLanes) f(lesser(x, p_.width - lanes));
+    for (int x = 0; x < p_.width; x += kLanes) f(lesser(x, p_.width - lanes()));
   }
 
   void read_masks(int64_t n, int y, int other_y) {
@@ -43,7 +41,7 @@ class Square {
         const T* from = static_cast<const T*>(p_.masks) + p_.in_masks(n, i, j, y * p_.width + x);
         V v[kLanes];
         for (int k = 0; k < kLanes; ++k)
-          v[k] = p_.covers(i, j + k) ? load_some(from + int64_t(k) * p_.pixels(), lanes) : V{};
+          v[k] = p_.covers(i, j + k) ? load_some(from + int64_t(k) * p_.pixels(), lanes()) : V{};
         cpu::transpose(v);
         for (int k = 0; k < kLanes; ++k) store(row(x + k) + other + k, v[k]);
       }
@@ -62,7 +60,7 @@ class Square {
         }
         T* to = static_cast<T*>(p_.masks) + p_.in_masks(n, i, j, y * p_.width + x);
         for (int k = 0; k < kLanes; ++k) {
-          if (j + k < p_.mask_width) store_some(to + int64_t(k) * p_.pixels(), v[k], lanes);
+          if (j + k < p_.mask_width) store_some(to + int64_t(k) * p_.pixels(), v[k], lanes());
         }
       });
     }
@@ -75,7 +73,7 @@ class Square {
       for (int k = 0; k < kLanes; ++k) v[k] = load(p_.distribute ? row(r + k) + c : row(c + k) + r);
       if (!p_.distribute) cpu::transpose(v);
       for (int k = 0; k < kLanes; ++k) {
-        if (k < lanes) put(r + k, c, v[k]);
+        if (k < lanes()) put(r + k, c, v[k]);
       }
     });
   }
@@ -84,7 +82,7 @@ class Square {
   template <class Get>
   void take(Get get) {
     for_each_block([&](int r, int c, V(&v)[kLanes]) {
-      for (int k = 0; k < kLanes; ++k) v[k] = k < lanes ? get(r + k, c) : V{};
+      for (int k = 0; k < kLanes; ++k) v[k] = k < lanes() ? get(r + k, c) : V{};
       if (!p_.distribute) cpu::transpose(v);
       for (int k = 0; k < kLanes; ++k) store(p_.distribute ? row(r + k) + c : row(c + k) + r, v[k]);
     });
@@ -99,18 +97,18 @@ class Square {
     for_each_vector([&](int r) { for_each_vector([&](int c) { f(r, c, v); }); });
   }
 
-  const Psa& p_;
+  const Psa p_;  // a copy that no store can alias
   const int pitch_;
   std::vector<A> data_;
 };
 
 // A task is the columns of one image row, or, with no softmax, the matrix rows of one.
-template <class T>
+template <class T, bool kWide>
 void fill_matrix(const Psa& p, bool softmax, int64_t begin, int64_t end) {
   using A = Acc<T>;
   using V = cpu::Vec<A>;
-  Square<T> square(p);
-  const int pitch = round_up(p.width, cpu::kLanes<A>), lanes = square.lanes;
+  Square<T, kWide> square(p);
+  const int pitch = round_up(p.width, cpu::kLanes<A>);
   std::vector<A> logits(softmax ? int64_t(p.pixels()) * pitch : 0), shares(pitch);
   for (int64_t task = begin; task < end; ++task) {
     const int64_t n = task / p.height;
@@ -123,7 +121,8 @@ void fill_matrix(const Psa& p, bool softmax, int64_t begin, int64_t end) {
         square.give([&](int r, int c, V v) { store(to + r * pitch + c, v); });
       } else {
         T* to = static_cast<T*>(p.matrix) + p.in_matrix(n, row_y * p.width, column_y * p.width);
-        square.give([&](int r, int c, V v) { store_some(to + int64_t(r) * p.pixels() + c, v, lanes); });
+        square.give(
+            [&](int r, int c, V v) { store_some(to + int64_t(r) * p.pixels() + c, v, square.lanes()); });
       }
     }
     if (!softmax) continue;
@@ -140,8 +139,9 @@ void fill_matrix(const Psa& p, bool softmax, int64_t begin, int64_t end) {
     }
     for (int64_t r = 0; r < p.pixels(); ++r) {
       T* to = static_cast<T*>(p.matrix) + p.in_matrix(n, r, fixed * p.width);
-      square.for_each_vector(
-          [&](int c) { store_some(to + c, load(&logits[r * pitch + c]) * load(&shares[c]), lanes); });
+      square.for_each_vector([&](int c) {
+        store_some(to + c, load(&logits[r * pitch + c]) * load(&shares[c]), square.lanes());
+      });
     }
   }
 }
@@ -167,12 +167,12 @@ const Acc<T>* column_deltas(Cpu& device, const Psa& p, const T* weights) {
 }
 
 // A task is one row of the mask.
-template <class T>
+template <class T, bool kWide>
 void fill_masks(const Psa& p, const T* weights, const Acc<T>* deltas, int64_t begin, int64_t end) {
-  Square<T> square(p);
+  Square<T, kWide> square(p);
   for (int64_t task = begin; task < end; ++task) {
     const int64_t n = task / p.mask_height;
-    const int i = int(task % p.mask_height), lanes = square.lanes;
+    const int i = int(task % p.mask_height);
     for (int y = 0; y < p.height; ++y) {
       const int other_y = y + i - p.half_height();
       const bool live = other_y >= 0 && other_y < p.height;
@@ -180,10 +180,10 @@ void fill_masks(const Psa& p, const T* weights, const Acc<T>* deltas, int64_t be
       if (live) {
         square.take([&](int r, int c) {
           const int64_t at = p.in_matrix(n, row + r, column + c);
-          const auto grad = load_some(static_cast<const T*>(p.matrix) + at, lanes);
+          const auto grad = load_some(static_cast<const T*>(p.matrix) + at, square.lanes());
           if (!weights) return grad;
-          return load_some(weights + at, lanes) *
-                 (grad - load_some(deltas + n * p.pixels() + column + c, lanes));
+          return load_some(weights + at, square.lanes()) *
+                 (grad - load_some(deltas + n * p.pixels() + column + c, square.lanes()));
         });
       }
       square.write_masks(n, y, i, live);
@@ -191,21 +191,28 @@ void fill_masks(const Psa& p, const T* weights, const Acc<T>* deltas, int64_t be
   }
 }
 
+template <class F>
+void with_square(const Psa& p, F f) {
+  with_floating(p.dtype, [&]<class T>() {
+    with_flag(p.width >= cpu::kLanes<Acc<T>>, [&](auto wide) { f.template operator()<T, wide>(); });
+  });
+}
+
 }  // namespace
 
 void to_matrix(Cpu& device, const Psa& p, bool softmax) {
-  with_floating(p.dtype, [&]<class T>() {
+  with_square(p, [&]<class T, bool kWide>() {
     cpu::launch(device, softmax ? "softmax" : "to_matrix", p.batch * p.height, int64_t(p.pixels()) * p.width,
-                [&](int64_t begin, int64_t end) { fill_matrix<T>(p, softmax, begin, end); });
+                [&](int64_t begin, int64_t end) { fill_matrix<T, kWide>(p, softmax, begin, end); });
   });
 }
 
 void to_masks(Cpu& device, const Psa& p, Weights softmax_out) {
-  with_floating(p.dtype, [&]<class T>() {
+  with_square(p, [&]<class T, bool kWide>() {
     const T* weights = static_cast<const T*>(softmax_out);
     const Acc<T>* deltas = weights ? column_deltas(device, p, weights) : nullptr;
     cpu::launch(device, "to_masks", p.batch * p.mask_height, int64_t(p.pixels()) * p.mask_width,
-                [&](int64_t begin, int64_t end) { fill_masks<T>(p, weights, deltas, begin, end); });
+                [&](int64_t begin, int64_t end) { fill_masks<T, kWide>(p, weights, deltas, begin, end); });
   });
 }
 

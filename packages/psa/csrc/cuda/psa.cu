@@ -55,8 +55,7 @@ void to_matrix(Cuda& device, const Psa& p, bool softmax) {
              sheared_grid<T>(p, strips(p) * p.height), p);
     } else {
       const int per_warp = sheared::strip_bytes<T>(p) + 32 * sizeof(RunningSoftmax<Acc<T>>);
-      int most = lesser(gpu(device).shared_bytes / per_warp, 16);
-      if (const char* e = getenv("NS")) most = atoi(e);  // TUNING
+      const int most = lesser(gpu(device).shared_bytes / per_warp, 16);
       const int warps = ceil_div(p.height, ceil_div(p.height, most));
       launch(device, "softmax/sheared", sheared::softmax_kernel<T>, {strips(p), 32 * warps, warps * per_warp},
              p);

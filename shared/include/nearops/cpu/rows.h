@@ -8,19 +8,33 @@
 
 namespace nearops::cpu {
 
+template <class A>
+inline A dot(const A* a, const A* b, int64_t channels) {
+  Vec<A> sum = {};
+  for (int64_t c = 0; c < channels; c += kLanes<A>) sum += load(a + c) * load(b + c);
+  return sum_of(sum);
+}
+
 // out[i] = own . row(i)
 template <class A, class Rows>
 inline void dot_rows(const A* own, Rows row, int64_t count, int64_t channels, A* out) {
-  for (int64_t first = 0; first < count; first += kLanes<A>) {
+  int64_t first = 0;
+  for (; first + kLanes<A> <= count; first += kLanes<A>) {
     const A* rows[kLanes<A>];
     Vec<A> sums[kLanes<A>] = {};
-    for (int i = 0; i < kLanes<A>; ++i) rows[i] = row(lesser(first + i, count - 1));
+    for (int i = 0; i < kLanes<A>; ++i) rows[i] = row(first + i);
     for (int64_t c = 0; c < channels; c += kLanes<A>) {
       const Vec<A> mine = load(own + c);
       for (int i = 0; i < kLanes<A>; ++i) sums[i] += mine * load(rows[i] + c);
     }
     store(out + first, sums_of(sums));
   }
+  if (first == count) return;
+  Vec<A> rest = {};  // stored whole, since a vector load cannot be forwarded from single stores
+  for (int i = 0; first + i < count; ++i) {
+    rest = lane_numbers<A>() == A(i) ? splat(dot(own, row(first + i), channels)) : rest;
+  }
+  store(out + first, rest);
 }
 
 // Calls f(first channel, number of vectors as a constant) on pieces of a row that fit in registers.
@@ -61,13 +75,6 @@ inline void spread_rows(const A* weights, Rows row, int64_t count, int64_t chann
       for (int v = 0; v < N; ++v) store(to + v * kLanes<A>, load(to + v * kLanes<A>) + weight * mine[v]);
     }
   });
-}
-
-template <class A>
-inline A dot(const A* a, const A* b, int64_t channels) {
-  Vec<A> sum = {};
-  for (int64_t c = 0; c < channels; c += kLanes<A>) sum += load(a + c) * load(b + c);
-  return sum_of(sum);
 }
 
 // The vector at logits + first, with -inf in the lanes past `count`.

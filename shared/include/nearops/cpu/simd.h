@@ -10,6 +10,8 @@ namespace detail {
 template <class A>
 struct VectorOf {
   typedef A type __attribute__((vector_size(32)));
+  // For loads and stores. A memcpy would be split for the baseline before it is inlined into AVX2 code.
+  typedef A unaligned __attribute__((vector_size(32), aligned(alignof(A)), may_alias));
 };
 }  // namespace detail
 
@@ -33,14 +35,12 @@ inline Vec<A> lane_numbers() {
 
 template <class A>
 inline Vec<A> load(const A* from) {
-  Vec<A> vector;
-  std::memcpy(&vector, from, sizeof vector);
-  return vector;
+  return *reinterpret_cast<const typename detail::VectorOf<A>::unaligned*>(from);
 }
 
 template <class A>
 inline void store(A* to, Vec<A> vector) {
-  std::memcpy(to, &vector, sizeof vector);
+  *reinterpret_cast<typename detail::VectorOf<A>::unaligned*>(to) = vector;
 }
 
 // Loads `count` elements, at most a vector's worth, converting them; the other lanes are 0.

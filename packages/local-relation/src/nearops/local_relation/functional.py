@@ -59,7 +59,7 @@ def local_relation(
             )
     if key.shape[0] != batch or key.shape[1] < channels:
         raise ValueError(
-            f"key must have query's batch, {batch}, and at least its {channels} channels, got {tuple(key.shape)}"
+            f"key must have query's batch, {batch}, and {channels} or more channels, got {tuple(key.shape)}"
         )
     checks.shape("value", value, (batch, value.shape[1], *key.shape[2:]), "key's batch, height and width")
 

@@ -67,7 +67,8 @@ class Inspection:
             self.fail_if(
                 low < least if limit is None else (low < least) | (high >= limit),
                 lambda: IndexError(
-                    f"{name} must be in [{least}, {'inf' if limit is None else limit}), got {int(low)} to {int(high)}"
+                    f"{name} must be in [{least}, {'inf' if limit is None else limit}),"
+                    f" got {int(low)} to {int(high)}"
                 ),
             )
         return value
@@ -92,7 +93,8 @@ class Inspection:
             self.fail_if(
                 wrong if total is None else wrong | (bounds[-1] != total),
                 lambda: ValueError(
-                    f"{name} must hold each cloud's end, rising{goal}, not its count (use cumsum); got {_sample(value)}"
+                    f"{name} must hold each cloud's end, rising{goal}, not its count (use cumsum);"
+                    f" got {_sample(value)}"
                 ),
             )
         return value

@@ -176,7 +176,10 @@ softmax = Operator(
 
 # Fused attention. Its backward pass recomputes two numbers per edge and head, and sums by them.
 
-_INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? query_table, Tensor? key_table, Tensor? value_table"
+_INPUTS = (
+    "Tensor query, Tensor key, Tensor value, Tensor? bias,"
+    " Tensor? query_table, Tensor? key_table, Tensor? value_table"
+)
 
 
 def _attention_graph(inputs: Sequence[Any], own: Tensor, other: Tensor, table_rows: Tensor | None) -> Graph:
@@ -238,8 +241,8 @@ def _attention_backward(saved: Saved, grad_out: Tensor | None, grad_lse: Tensor 
 
 
 attention = Operator(
-    f"attention({_INPUTS}, Tensor own, Tensor other, Tensor? table_rows, Tensor? order, Tensor offsets, float scale)"
-    " -> (Tensor, Tensor)",
+    f"attention({_INPUTS}, Tensor own, Tensor other, Tensor? table_rows, Tensor? order,"
+    " Tensor offsets, float scale) -> (Tensor, Tensor)",
     fake=lambda query, *_: (query.new_empty(query.shape), query.new_empty(query.shape[:2])),
     backward=_attention_backward,
     composite=_attention_composite,

@@ -116,7 +116,7 @@ class Edges:
 
     def __repr__(self) -> str:
         """Give the sizes."""
-        return f"Edges({len(self)} edges, {self.num_queries} queries, {self.num_keys} keys, device={self.device})"
+        return f"Edges({len(self)} edges, {self.num_queries} queries, {self.num_keys} keys, on {self.device})"
 
 
 def _assemble(tensors: Sequence[Any], num_keys: int) -> Edges:

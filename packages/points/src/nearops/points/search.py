@@ -18,7 +18,7 @@ def farthest_point_sample(
 ) -> Tensor:
     """Pick points one by one, each the farthest from those before, starting at each cloud's first point.
 
-    It is exact, and ties go to the lowest index. Asked for more than the distinct points, it repeats the first.
+    It is exact, and ties go to the lowest index. Once the distinct points run out, it repeats the first.
 
     Args:
         xyz: `(N, 3)`.

@@ -39,6 +39,7 @@ def arguments(
     mask_h, mask_w = mask_size(mask_H_, mask_W_) or (2 * height - 1, 2 * width - 1)
     if channels != mask_h * mask_w:
         raise ValueError(
-            f"input must have a channel per entry of the {mask_h}x{mask_w} mask, {mask_h * mask_w}, got {channels}"
+            f"input must have a channel per entry of the {mask_h}x{mask_w} mask, {mask_h * mask_w},"
+            f" got {channels}"
         )
     return input, psa_type(kind) == 1, mask_h, mask_w

@@ -18,7 +18,8 @@ def psa_mask(
     covered = (i >= 0) & (i < mask_h) & (j >= 0) & (j < mask_w)
     channel = ((i * mask_w + j) * covered).expand(batch, -1, -1)
     matrix = input.flatten(2).gather(1, channel).masked_fill(~covered, 0)
-    return (matrix.mT if psa_type in (1, "distribute") else matrix).contiguous().unflatten(2, (height, width))
+    matrix = matrix.mT if psa_type in (1, "distribute") else matrix
+    return matrix.contiguous().view(batch, height * width, height, width)
 
 
 def psa_softmax(

@@ -13,7 +13,8 @@ def features(input: Tensor, ranks: tuple[int, ...], size: int, weight: Tensor) -
     input = checks.floating("input", input, like=("the module", checks.floating("weight", weight)))
     if input.dim() not in ranks or input.shape[-1] != size:
         raise ValueError(
-            f"input must have {' or '.join(map(str, ranks))} dimensions, the last of input_size = {size}, got {tuple(input.shape)}"
+            f"input must have {' or '.join(map(str, ranks))} dimensions,"
+            f" the last of input_size = {size}, got {tuple(input.shape)}"
         )
     return input
 

@@ -1,4 +1,4 @@
-"""The registered operators: schemas, fakes and derivatives. What a GRU lacks comes back as an empty tensor."""
+"""The registered operators: schemas, fakes and derivatives. What a GRU lacks comes back empty."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -48,8 +48,8 @@ cell = Operator(
     batched=(0, 1, 2),
 )
 cell_backward = Operator(
-    f"cell_backward({_CELL}, Tensor? grad_h, Tensor? grad_c, bool lstm, bool need_input, bool need_hidden, bool need_state)"
-    " -> (Tensor, Tensor, Tensor)",
+    f"cell_backward({_CELL}, Tensor? grad_h, Tensor? grad_c, bool lstm,"
+    " bool need_input, bool need_hidden, bool need_state) -> (Tensor, Tensor, Tensor)",
     fake=lambda *args: tuple(map(empty_like_if, args[8:], args[:3])),
     composite=lambda *args: _or_empty(
         pull_back(_cell_composite, (*args[:5], args[7]), args[8:], args[5:7]), args[0]
@@ -57,8 +57,8 @@ cell_backward = Operator(
     batched=(0, 1, 2, 5, 6),
 )
 
-# One layer in one direction. The results are h at every step, the last h and c, and, for the backward operator
-# alone, c and the recurrent product at every step.
+# One layer in one direction. The results are h at every step, the last h and c, and, for the backward
+# operator alone, c and the recurrent product at every step.
 
 _SEQUENCE = (
     "Tensor gates, Tensor weight, Tensor? bias, Tensor first_h, Tensor? first_c, Tensor? idle, Tensor? reset"
@@ -112,8 +112,8 @@ def _sequence_backward(
     by_weight = None
     if needs[1]:
         entering = torch.cat([h[1:], first_h[None]] if reverse else [first_h[None], h[:-1]])
-        entering = entering if reset is None else entering.masked_fill(reset[..., None], 0)
-        by_weight = by_hidden.flatten(0, 1).T @ entering.flatten(0, 1)
+        factors = [x if reset is None else x.masked_fill(reset[..., None], 0) for x in (by_hidden, entering)]
+        by_weight = factors[0].flatten(0, 1).T @ factors[1].flatten(0, 1)
     if needs[3]:
         first = -1 if reverse else 0
         recurrent = by_hidden[first] @ weight

@@ -53,12 +53,14 @@ class _Recurrent(nn.RNNBase):
         )
         h, c = states if len(states) == 2 else (states[0], None)
         if projection is not None:
-            # The projection folds into the weights, and the first h, which it did not make, into the first gates.
+            # The projection folds into the weights. The first h is not its product, so that enters the gates.
             live = gates.new_ones(gates.shape[:2], dtype=torch.bool) if idle is None else ~idle
             first = live & (live.cumsum(0) == (live.sum(0) if reverse else 1))
-            first = first if reset is None else first & ~reset
-            gates = gates + torch.where(first[..., None], F.linear(h, weight), 0)
-            weight, h = weight @ projection, torch.zeros_like(states[1])
+            folded = weight @ projection
+            spoiled = (0 * folded.detach()).sum(1)  # a NaN in the projection must reach the later steps only
+            entering = torch.where(first[..., None], F.linear(h, weight), spoiled)
+            gates = gates + (entering if reset is None else entering.masked_fill(reset[..., None], 0))
+            weight, h = folded.nan_to_num(0, 0, 0), torch.zeros_like(states[1])
         options = reverse, x.is_cuda and _allows_tf32()
         out, h, c, _, _ = _ops.sequence(
             gates, weight, self._weight(f"bias_hh{suffix}"), h, c, idle, reset, *options
@@ -90,7 +92,7 @@ class _Recurrent(nn.RNNBase):
                 outputs.append(out)
                 finals.append(last)
             x = torch.cat(outputs, -1) if self.bidirectional else outputs[0]
-        x = x if idle is None else x.masked_fill(idle[..., None], 0)
+            x = x if idle is None else x.masked_fill(idle[..., None], 0)
         return x, [torch.stack([last[i] for last in finals]) for i in range(len(states))]
 
     def _states(self, hx: Any, batch: tuple[int, ...], input: Tensor) -> list[Tensor]:
@@ -159,8 +161,8 @@ class LSTM(_Recurrent):
         Args:
             input: As for `torch.nn.LSTM`.
             hx: As for `torch.nn.LSTM`.
-            reset: Bool, shaped like `input` without its last axis. Where it is true, the state entering that step
-                is zero in every layer. One direction only.
+            reset: Bool, shaped like `input` without its last axis. Where it is true, the state entering
+                that step is zero in every layer. One direction only.
             lengths: `(B,)`, on any device. The result is that of packing, and padding again with zeros.
 
         Returns:

@@ -49,9 +49,9 @@ def sequence(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Run one layer in one direction, from the input's gates `(T, B, gates * H)`. It is a GRU if `c` is None.
 
-    Where `reset`, the entering state is zero; where `idle`, the state passes unchanged. The last two arguments
-    expose what the backward kernel differentiates by: `nudge` is added to the hidden gates, and `multiplied_h`
-    stands for `h` in the first step's matrix product.
+    Where `reset`, the entering state is zero; where `idle`, the state passes unchanged. The last two
+    arguments expose what the backward kernel differentiates by: `nudge` is added to the hidden gates, and
+    `multiplied_h` stands for `h` in the first step's matrix product.
 
     Returns:
         `h` after every step, and the last `h` and `c`.
@@ -62,9 +62,8 @@ def sequence(
 
     outputs: list[Tensor] = []
     for time, input_gate in list(enumerate(gates))[:: -1 if reverse else 1]:
-        hidden_gate = (
-            choose(reset, time, 0, h if outputs or multiplied_h is None else multiplied_h) @ weight.T
-        )
+        entering = choose(reset, time, 0, h if outputs or multiplied_h is None else multiplied_h)
+        hidden_gate = choose(reset, time, 0, entering @ weight.T)
         hidden_gate = hidden_gate if nudge is None else hidden_gate + nudge[time]
         if c is None:
             new_h = gru_cell(input_gate, hidden_gate, choose(reset, time, 0, h), None, bias)

@@ -2,7 +2,6 @@
 // false, having done nothing, for a problem that they cannot take. `kBias` must say whether it has a bias.
 #pragma once
 
-#include <cstdlib>
 #include <optional>
 
 #include "nearops/cuda/partial_sums.cuh"
@@ -31,8 +30,6 @@ template <Owner kOwner>
 std::optional<Plan> choose_plan(const Cuda& device, const WindowAttention& p, bool sums_bias) {
   const int depth = depth_of(p), most_bytes = gpu(device).shared_bytes;
   const int most_warps = depth <= 32 && kOwner == Owner::Query ? 24 : depth <= 64 ? 16 : 8;
-  if (const char* e = getenv(kOwner == Owner::Query ? "NQ" : "NK"))
-    return make_plan<kOwner>(p, depth, sums_bias, e[0] - '0', e[1] - '0');  // TUNING
   std::optional<Plan> best;
   double best_cost = 0;
   for (const auto& [warps_y, log_warps_x] : {std::pair{2, 2}, {4, 1}, {2, 1}, {1, 1}, {1, 0}}) {
