@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import nox
@@ -118,6 +119,44 @@ def build(session: nox.Session) -> None:
     session.install("build")
     for name in session.posargs or [package.name for package in PACKAGES]:
         session.run("python", "-m", "build", "--outdir", "dist", f"packages/{name}")
+
+
+SMOKE_TEST = "import torch, nearops.psa as p; assert p.psa_softmax(torch.ones(1, 9, 2, 2)).sum() == 4"
+
+
+@nox.session(reuse_venv=False)
+def installs(session: nox.Session) -> None:
+    """Install the committed code in each documented way, with pip and with uv, for the CPU."""
+    session.install(TORCH, "numpy", "build", "uv")
+    url, outside = f"git+{Path.cwd().as_uri()}", Path(tempfile.mkdtemp())
+    env = {"NEAROPS_CUDA": "0"}
+    session.run("python", "-m", "build", "--sdist", "--outdir", outside, "packages/psa", silent=True)
+    ways = ["./packages/psa", f"{url}#subdirectory=packages/psa", *map(str, outside.iterdir()), ".", url]
+    everything = ["nearops", *(f"nearops-{package.name}" for package in PACKAGES)]
+    for installer in (["python", "-m", "pip"], ["uv", "pip"]):
+        for way in ways:
+            session.run("uv", "pip", "uninstall", *everything, silent=True)
+            session.run(*installer, "install", way, env=env, silent=True)
+            session.run("python", "-c", SMOKE_TEST)
+    session.run("uv", "pip", "uninstall", "nearops-rnn")
+    session.run("python", "-c", f"import localAttention, nearops.local_relation, pointops2; {SMOKE_TEST}")
+    shutil.rmtree(outside)
+
+
+@nox.session(venv_backend="micromamba")
+def conda(session: nox.Session) -> None:
+    """Build the recipe into build/channel, then install one package alone from there and run it.
+
+    It builds the CPU variant; `nox -s conda -- --variant cuda_compiler_version=12.9` builds one for CUDA.
+    """
+    session.conda_install("rattler-build", channel="conda-forge")
+    channel, prefix = Path("build/channel").resolve(), Path(session.create_tmp(), "user").resolve()
+    options = session.posargs or ["--variant", "cuda_compiler_version=None"]
+    session.run("rattler-build", "build", "--experimental", "-r", "recipe", "--output-dir", channel, *options)
+    shutil.rmtree(prefix, ignore_errors=True)
+    sources = ["-c", channel.as_uri(), "-c", "conda-forge"]
+    session.run("micromamba", "create", "-qy", "-p", prefix, *sources, "nearops-psa", external=True)
+    session.run(prefix / "bin" / "python", "-c", SMOKE_TEST, external=True)
 
 
 _wheels_by_toolkit: dict[str, list[str]] = {}
