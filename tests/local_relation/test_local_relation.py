@@ -48,3 +48,12 @@ def test_layer(device, monkeypatch):
     assert_all_close(actual, run())
     with pytest.raises(ValueError, match="channels_per_group must divide"):
         LocalRelation(12)
+
+
+def test_state_dict_format():
+    shapes = {name: tuple(x.shape[:2]) for name, x in LocalRelation(16, out_channels=5).state_dict().items()}
+    assert shapes == {
+        **{"query.weight": (2, 16), "query.bias": (2,), "key.weight": (2, 16), "key.bias": (2,)},
+        **{"prior.0.weight": (32, 2), "prior.0.bias": (32,), "prior.2.weight": (2, 32)},
+        **{"proj.weight": (5, 16), "proj.bias": (5,)},
+    }
