@@ -64,9 +64,7 @@ struct Reader {
   void prefetch(const void* rows, Indices index, int64_t place) const {
     if (!rows || place + 8 >= graph.edges || graph.order) return;
     const uintptr_t row = uintptr_t(rows) + uint64_t(index[place + 8]) * graph.width() * sizeof(A);
-    for (size_t byte = 0; byte < lesser(graph.width() * sizeof(A), 1024); byte += 64) {
-      __builtin_prefetch(reinterpret_cast<const char*>(row + byte));
-    }
+    cpu::prefetch(row, lesser(graph.width() * sizeof(A), 1024));
   }
 };
 

@@ -33,6 +33,24 @@ class Square {
     for (int x = 0; x < p_.width; x += kLanes) f(lesser(x, p_.width - lanes()));
   }
 
+  // A square is short pieces of many pages, which no hardware prefetcher follows. These ask for the next one.
+  void prefetch_masks(int64_t n, int y, int other_y) const {
+    const int i = other_y - y + p_.half_height(), half = p_.half_width();
+    for (int j = greater(half - p_.width + 1, 0); j < half + p_.width && p_.covers(i, j); ++j) {
+      const Span x = Span{half - j, half - j + p_.width}.within({0, p_.width});
+      cpu::prefetch(uintptr_t(p_.masks) + p_.in_masks(n, i, j, y * p_.width + x.begin) * sizeof(T),
+                    x.size() * sizeof(T));
+    }
+  }
+
+  void prefetch_matrix(const void* matrix, int64_t n, int row_y, int column_y) const {
+    for (int r = 0; r < p_.width; ++r) {
+      cpu::prefetch(
+          uintptr_t(matrix) + p_.in_matrix(n, row_y * p_.width + r, column_y * p_.width) * sizeof(T),
+          p_.width * sizeof(T));
+    }
+  }
+
   void read_masks(int64_t n, int y, int other_y) {
     const int i = other_y - y + p_.half_height();
     for_each_vector([&](int x) {
@@ -115,6 +133,10 @@ void fill_matrix(const Psa& p, bool softmax, int64_t begin, int64_t end) {
     const int fixed = int(task % p.height);
     for (int moving = 0; moving < p.height; ++moving) {
       const int row_y = softmax ? moving : fixed, column_y = softmax ? fixed : moving;
+      const int next_row = row_y + softmax, next_column = column_y + !softmax;
+      p.distribute ? square.prefetch_masks(n, next_row, next_column)
+                   : square.prefetch_masks(n, next_column, next_row);
+      if (!softmax) square.prefetch_matrix(p.matrix, n, next_row, next_column);
       p.distribute ? square.read_masks(n, row_y, column_y) : square.read_masks(n, column_y, row_y);
       if (softmax) {
         A* to = logits.data() + int64_t(row_y) * p.width * pitch;
@@ -178,6 +200,8 @@ void fill_masks(const Psa& p, const T* weights, const Acc<T>* deltas, int64_t be
       const bool live = other_y >= 0 && other_y < p.height;
       const int row = (p.distribute ? y : other_y) * p.width, column = (p.distribute ? other_y : y) * p.width;
       if (live) {
+        square.prefetch_matrix(p.matrix, n, row / p.width + 1, column / p.width + 1);
+        if (weights) square.prefetch_matrix(weights, n, row / p.width + 1, column / p.width + 1);
         square.take([&](int r, int c) {
           const int64_t at = p.in_matrix(n, row + r, column + c);
           const auto grad = load_some(static_cast<const T*>(p.matrix) + at, square.lanes());

@@ -68,6 +68,14 @@ inline void store_some(T* to, Vec<Acc<T>> vector, int64_t count, int64_t stride 
   }
 }
 
+// Asks for the cache lines of some bytes. The address need not be valid.
+inline void prefetch(uintptr_t address, int64_t bytes) {
+  for (uintptr_t line = address & ~uintptr_t(63); line < address + bytes; line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(line));
+  }
+  asm volatile("");  // or else GCC finds that the function has no effect, and drops its calls
+}
+
 // Lane by lane; a NaN in `b` is ignored.
 template <class V>
 inline V max(V a, V b) {

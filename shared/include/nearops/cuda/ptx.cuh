@@ -19,10 +19,10 @@ template <int Bytes>
 NEAROPS_D void copy_async(uint32_t to, const void* from, bool real = true) {
   if constexpr (Bytes == 16) {
     NEAROPS_SM80(asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                              "r"(real ? 16 : 0)));
+                              "r"(real ? 16 : 0) : "memory"));
   } else {
     NEAROPS_SM80(asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from),
-                              "n"(Bytes), "r"(real ? Bytes : 0)));
+                              "n"(Bytes), "r"(real ? Bytes : 0) : "memory"));
   }
 }
 
