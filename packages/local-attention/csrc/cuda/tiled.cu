@@ -1,7 +1,7 @@
 // similar, weighting and spread on the blocks of window_fma/tile.cuh.
 #include "cuda/paths.h"
-#include "nearops/cuda/packet.cuh"
-#include "nearops/cuda/window_fma/tile.cuh"
+#include "nearops/cuda/window_fma/dots.cuh"
+#include "nearops/cuda/window_fma/mix.cuh"
 
 namespace nearops::local_attention::tiled {
 namespace {
@@ -9,96 +9,128 @@ namespace {
 using namespace cuda;
 using namespace cuda::window_fma;
 
-// Calls f(scores, their first element in `taps`, its stride, y and x of the first key) for each tap of the
-// band. A warp has one row of the tile, and its lanes run along the taps, which are contiguous in memory.
+constexpr int kRun = kPixels / kWarps;
+
+// One tap of a run of queries. Bit i of a mask is about query i.
+template <class T>
+struct TapRun {
+  float* scores;
+  T* first;
+  int step;
+  unsigned queries, keys;  // which of them are in the image
+};
+
+// Calls f(TapRun) for each tap of the piece. A warp has one run, and its lanes go along the taps, which are
+// contiguous in memory.
 template <class T, class F>
-NEAROPS_D void for_each_tap(const Tile<false>& tile, const Bilinear& p, const Divisor& width, F f) {
+NEAROPS_D void for_each_tap(const Tile<false>& tile, const Bilinear& p, F f) {
   const Sheet<T> taps = tile.queries<T>(p.taps);
-  const int first = tile.tap(0, 0), count = lesser(tile.band.size() * width.value, p.window.taps() - first);
-  const int y = warp_id();
-  for (int t = lane_id(); t < count; t += 32) {
+  const unsigned pixel = pinned(warp_id()) * kRun;
+  const int y = pixel / kWidth, x = pixel % kWidth;
+  const unsigned queries = tile.inside_bits(y, x);
+#pragma unroll 2
+  for (int t = lane_id(); t < tile.rows.size() * tile.plan.columns.value; t += 32) {
     int row = t;
-    const int column = peel(row, width);
-    f(tile.scores(0, t) + y * kWidth, taps.at(y, 0, first + t), taps.column_stride, y + row + tile.up(),
-      column + tile.back());
+    const int column = peel(row, tile.plan.columns);
+    f(TapRun<T>{tile.scores(0, t) + pixel, taps.at(y, x, tile.tap(row, column)), taps.column_stride,
+                tile.taps_of(row).contains(column) ? queries : 0,
+                tile.inside_bits(y + row + tile.up(), x + column + tile.back())});
   }
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
-    similar_kernel(const __grid_constant__ Bilinear p, const __grid_constant__ Plan plan, Divisor width) {
+    similar_kernel(const __grid_constant__ Bilinear p, const __grid_constant__ Plan plan, float fill) {
   Tile<false> tile(plan);
-  tile.for_each_band({}, [&](bool, bool) {
-    tile.dots<T>(p.fine, p.coarse, KeepDot{});
-    for_each_tap<T>(tile, p, width, [&](const float* scores, T* out, int64_t step, int key_y, int key_x) {
+  tile.for_each_piece({}, [&](bool, bool) {
+    Dots dots(tile);
+    dots.compute<T>(tile, p.fine, p.coarse);
+    dots.store(tile, [](float dot, float) { return dot; });
+    __syncthreads();
+    for_each_tap<T>(tile, p, [&](const TapRun<T>& run) {
 #pragma unroll
-      for (int quad = 0; quad < kWidth; quad += 4) {
-        const auto s = Packet<float, 4>::load(scores, quad);
+      for (int i = 0; i < kRun; i += 4) {
+        const Chunk s = Chunk::load(run.scores, i);
 #pragma unroll
-        for (int x = quad; x < quad + 4; ++x) {
-          if (tile.inside(warp_id(), x))
-            out[x * step] = T(tile.inside(key_y, key_x + x) ? s[x % 4] : float(p.fill));
-        }
+        for (int j = i; j < i + 4; ++j)
+          store_if(run.keys >> j & 1 ? s[j - i] : fill, run.first, j, run.step, run.queries >> j & 1);
       }
     });
   });
 }
 
 template <class T>
-NEAROPS_D void load_weights(const Tile<false>& tile, const Bilinear& p, const Divisor& width) {
-  for_each_tap<T>(tile, p, width, [&](float* scores, const T* weights, int64_t step, int key_y, int key_x) {
-    Packet<float, 4> s[kWidth / 4];
+NEAROPS_D void load_weights(const Tile<false>& tile, const Bilinear& p) {
+  for_each_tap<T>(tile, p, [&](const TapRun<T>& run) {
+    const unsigned real = pinned(run.queries & run.keys);
+    uint32_t bits[kRun] = {};
 #pragma unroll
-    for (int x = 0; x < kWidth; ++x) {
-      const bool real = tile.inside(warp_id(), x) && tile.inside(key_y, key_x + x);
-      s[x / 4][x % 4] = real ? float(weights[x * step]) : 0;
+    for (int i = 0; i < kRun; ++i) load_if(bits[i], run.first, i, run.step, real >> i & 1);
+#pragma unroll
+    for (int i = 0; i < kRun; i += 4) {
+      Chunk{widen<T>(bits[i]), widen<T>(bits[i + 1]), widen<T>(bits[i + 2]), widen<T>(bits[i + 3])}.store(
+          run.scores, i);
     }
-#pragma unroll
-    for (int x = 0; x < kWidth; x += 4) s[x / 4].store(scores, x);
   });
 }
 
-// For keys, each weight comes from another query. A thread takes one tap column of one column of the
-// halo's queries, so that lanes still run along the taps.
+// For keys, each weight comes from another query. A thread takes one column of taps of one column of the
+// halo's queries, a few rows of taps at a time, so that lanes still go along the taps.
 template <class T>
-NEAROPS_D void load_weights(const Tile<true>& tile, const Bilinear& p, const Divisor& width) {
+NEAROPS_D void load_weights(const Tile<true>& tile, const Bilinear& p) {
+  constexpr int kRows = 6;
   const Sheet<T> taps = tile.queries<T>(p.taps);
-  for (int item = threadIdx.x; item < tile.band.size() * kWidth * width.value; item += kThreads) {
+  const int64_t step = taps.row_stride - int64_t(p.window.x.size) * taps.channel_stride;
+  const Divisor& width = tile.plan.columns;
+  for (int item = pinned(threadIdx.x); item < ceil_div(tile.rows.size(), kRows) * kWidth * width.value;
+       item += kThreads) {
     int rest = item;
-    const int column = width.value - 1 - peel(rest, width), row = rest / kWidth;
-    const int x = (rest - column) & (kWidth - 1), query_x = x + column + tile.back();
-    const T* from = taps.at(row + tile.up(), query_x, tile.tap(row, column));
-    const bool real = tile.columns(row).contains(column);
-    float weights[kHeight];
+    const int column = width.value - 1 - peel(rest, width), first_row = rest / kWidth * kRows;
+    const int x = (rest - column) & (kWidth - 1), query_x = x + column + tile.back(),
+              top = first_row + tile.up();
+    const bool real = tile.image_x.contains(query_x) && column < tile.columns.size();
+    const unsigned image_rows = real ? bits_of(tile.image_y, top) : 0;
+    const unsigned tap_rows =
+        bits_of(tile.short_row().contains(column) ? Span{0, tile.rows.size()} : tile.full_rows(), first_row);
+    const T* from = taps.at(top, query_x, tile.tap(first_row, column));
+    uint32_t bits[kRows][kHeight] = {};
 #pragma unroll
-    for (int y = 0; y < kHeight; ++y) {
-      weights[y] = real && tile.inside(y + row + tile.up(), query_x) ? float(from[y * taps.row_stride]) : 0;
+    for (int row = 0; row < kRows; ++row, from += step) {
+      const unsigned wanted = pinned(tap_rows >> row & 1 ? image_rows >> row : 0);
+#pragma unroll
+      for (int y = 0; y < kHeight; ++y) load_if(bits[row][y], from, y, taps.row_stride, wanted >> y & 1);
     }
 #pragma unroll
-    for (int y = 0; y < kHeight; ++y) tile.scores(row, column)[y * kWidth + x] = weights[y];
+    for (int row = 0; row < kRows; ++row) {
+      if (first_row + row >= tile.rows.size()) break;
+#pragma unroll
+      for (int y = 0; y < kHeight; ++y)
+        tile.scores(first_row + row, column)[y * kWidth + x] = widen<T>(bits[row][y]);
+    }
   }
 }
 
 template <class T, bool kSpread>
 __global__ void __launch_bounds__(kThreads, 2)
-    weighted_sum_kernel(const __grid_constant__ Bilinear p, const __grid_constant__ Plan plan, Divisor width,
-                        const __grid_constant__ Result result) {
+    weighted_sum_kernel(const __grid_constant__ Bilinear p, const __grid_constant__ Plan plan) {
   Tile<kSpread> tile(plan);
-  tile.for_each_band({}, [&](bool first, bool last) {
-    load_weights<T>(tile, p, width);
-    tile.template mix<T>(kSpread ? p.fine : p.coarse, result, first, last, AddScaled{});
-  });
+  for (int channel = 0; channel < p.fine.size[kChannel]; channel += kMixChannels) {
+    Mix mix(channel);
+    tile.for_each_piece({}, [&](bool, bool) {
+      load_weights<T>(tile, p);
+      mix.add<T>(tile, kSpread ? p.fine : p.coarse);
+    });
+    mix.store<T>(tile, kSpread ? p.coarse : p.fine, false, [](float sum, float, int) { return sum; });
+  }
 }
 
 template <bool kSpread>
 bool weighted_sum(Cuda& device, const char* name, const Bilinear& p) {
   const Map& out = kSpread ? p.coarse : p.fine;
-  const Plan plan = make_plan(device, p.window, out, kSpread, 0);
-  if (!plan.grid.blocks) return false;
-  const Result result = make_result(device, plan, out, kSpread ? sharers(p.window, 1) : 1);
+  const Plan plan = make_plan(device, p.window, out, kSpread, {kMixBytes, 16, kResultBytes});
+  if (!plan.grid.blocks || !has_short_strides(p.window, {p.fine, p.coarse, p.taps})) return false;
   with_float_or_half(out.dtype, [&]<class T>() {
-    launch(device, name, weighted_sum_kernel<T, kSpread>, plan.grid, p, plan, Divisor(p.window.x.size),
-           result);
+    launch(device, name, weighted_sum_kernel<T, kSpread>, plan.grid, p, plan);
   });
   return true;
 }
@@ -106,10 +138,10 @@ bool weighted_sum(Cuda& device, const char* name, const Bilinear& p) {
 }  // namespace
 
 bool similar(Cuda& device, const Bilinear& p) {
-  const Plan plan = make_plan(device, p.window, p.fine, false, 0);
-  if (!plan.grid.blocks) return false;
+  const Plan plan = make_plan(device, p.window, p.fine, false, {kDotBytes, kWarps});
+  if (!plan.grid.blocks || !has_short_strides(p.window, {p.fine, p.coarse, p.taps})) return false;
   with_float_or_half(p.fine.dtype, [&]<class T>() {
-    launch(device, "similar/tiled", similar_kernel<T>, plan.grid, p, plan, Divisor(p.window.x.size));
+    launch(device, "similar/tiled", similar_kernel<T>, plan.grid, p, plan, float(p.fill));
   });
   return true;
 }

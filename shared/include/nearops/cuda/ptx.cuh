@@ -87,6 +87,49 @@ NEAROPS_D float2 unpack_pair(uint32_t word) {
   }
 }
 
+// Accesses to base[count * step], in two instructions and with no branch. They do nothing unless `real`.
+// Elements of 2 or 4 bytes lie in the low end of a register.
+#define NEAROPS_STRIDED(access) \
+  "{.reg .pred p; .reg .b64 a; setp.ne.u32 p, %4, 0; mad.wide.s32 a, %2, %3, %1; @p " access ";}"
+#define NEAROPS_OPERANDS "l"(base), "r"(step), "r"(count * int(sizeof(T))), "r"(int(real))
+
+template <class T>
+NEAROPS_D void load_if(uint32_t& bits, const T* base, int count, int step, bool real) {
+  if constexpr (sizeof(T) == 2) {
+    asm volatile(NEAROPS_STRIDED("ld.global.u16 %0, [a]") : "+r"(bits) : NEAROPS_OPERANDS);
+  } else {
+    asm volatile(NEAROPS_STRIDED("ld.global.u32 %0, [a]") : "+r"(bits) : NEAROPS_OPERANDS);
+  }
+}
+
+template <class T>
+NEAROPS_D void store_if(float value, T* base, int count, int step, bool real) {
+  if constexpr (sizeof(T) == 2) {
+    asm volatile(NEAROPS_STRIDED("st.global.u16 [a], %0")::"h"(T(value).bits), NEAROPS_OPERANDS);
+  } else {
+    asm volatile(NEAROPS_STRIDED("st.global.f32 [a], %0")::"f"(value), NEAROPS_OPERANDS);
+  }
+}
+
+#undef NEAROPS_STRIDED
+#undef NEAROPS_OPERANDS
+
+// The same number, from which the compiler can neither hoist work out of a loop nor repeat it inside one.
+NEAROPS_D int pinned(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// The value of what load_if() gave.
+template <class T>
+NEAROPS_D float widen(uint32_t bits) {
+  if constexpr (sizeof(T) == 2) {
+    return unpack_pair<T>(bits).x;
+  } else {
+    return __uint_as_float(bits);
+  }
+}
+
 NEAROPS_D uint32_t round_to_tf32(uint32_t bits) {
   NEAROPS_SM80(asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits))));
   return bits;
