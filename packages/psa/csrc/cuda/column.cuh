@@ -16,8 +16,8 @@ struct Column {
   NEAROPS_D Column(const Psa& p, int64_t n, int column)
       : p(p),
         y(column / p.width),
-        x(column % p.width),
-        real(column < p.pixels()),
+        x(greater(column, 0) % p.width),
+        real(unsigned(column) < p.pixels()),
         masks(static_cast<const T*>(p.masks) + p.in_masks(n, 0, 0, 0)) {}
 
   // The numbers of one image row of matrix rows lie evenly apart, and the mask covers a span of them.
@@ -56,11 +56,26 @@ struct Gradient {
   const T *matrix, *weights;
   const Acc<T>* deltas;
 
+  // Loading and combining are apart, so that many loads can be in flight.
+  struct Terms {
+    T number, weight;
+    Acc<T> delta;
+
+    template <bool kSoftmax>
+    NEAROPS_D T value() const {
+      return kSoftmax ? T(Acc<T>(weight) * (Acc<T>(number) - delta)) : number;
+    }
+  };
+
+  template <bool kSoftmax>
+  NEAROPS_D Terms load(int64_t index, int64_t column, bool real = true) const {
+    return {real ? matrix[index] : T{}, kSoftmax && real ? weights[index] : T{},
+            kSoftmax && real ? deltas[column] : 0};
+  }
+
   template <bool kSoftmax>
   NEAROPS_D T get(int64_t index, int64_t column) const {
-    using A = Acc<T>;
-    if constexpr (kSoftmax) return T(A(weights[index]) * (A(matrix[index]) - deltas[column]));
-    return matrix[index];
+    return load<kSoftmax>(index, column).template value<kSoftmax>();
   }
 };
 

@@ -30,8 +30,6 @@ __global__ void deltas_kernel(Psa p, const T* weights, Acc<T>* deltas) {
   deltas[n * p.pixels() + column] = sum;
 }
 
-int64_t strips(const Psa& p) { return p.batch * ceil_div(p.pixels(), 32); }
-
 template <class T>
 bool can_shear(const Cuda& device, const Psa& p) {
   return may_run_tuned(device) && kWarps * (sheared::strip_bytes<T>(p) + 512) <= gpu(device).shared_bytes;
@@ -46,33 +44,37 @@ Grid sheared_grid(const Psa& p, int64_t warps) {
 
 void to_matrix(Cuda& device, const Psa& p, bool softmax) {
   with_floating(p.dtype, [&]<class T>() {
+    const sheared::Strips<T> strips(p);
     if (!can_shear<T>(device, p)) {
       launch(device, softmax ? "softmax/general" : "to_matrix/general",
              softmax ? general::to_matrix_kernel<T, true> : general::to_matrix_kernel<T, false>,
              thread_per_item(p.batch * p.pixels()), p);
     } else if (!softmax) {
       launch(device, "to_matrix/sheared", sheared::to_matrix_kernel<T>,
-             sheared_grid<T>(p, strips(p) * p.height), p);
+             sheared_grid<T>(p, p.batch * strips.count * p.height), p, strips);
     } else {
       const int per_warp = sheared::strip_bytes<T>(p) + 32 * sizeof(RunningSoftmax<Acc<T>>);
       const int most = lesser(gpu(device).shared_bytes / per_warp, 16);
       const int warps = ceil_div(p.height, ceil_div(p.height, most));
-      launch(device, "softmax/sheared", sheared::softmax_kernel<T>, {strips(p), 32 * warps, warps * per_warp},
-             p);
+      launch(device, "softmax/sheared", sheared::softmax_kernel<T>,
+             {p.batch * strips.count, 32 * warps, warps * per_warp}, p, strips);
     }
   });
 }
 
 void to_masks(Cuda& device, const Psa& p, Weights weights) {
   with_floating(p.dtype, [&]<class T>() {
+    const sheared::Strips<T> strips(p);
     Acc<T>* deltas = weights ? device.scratch<Acc<T>>(p.batch * p.pixels()) : nullptr;
     const Gradient<T> gradient{static_cast<const T*>(p.matrix), static_cast<const T*>(weights), deltas};
     if (weights)
-      launch(device, "deltas", deltas_kernel<T>, {strips(p), 32 * kDeltaWarps}, p, gradient.weights, deltas);
+      launch(device, "deltas", deltas_kernel<T>, {p.batch * ceil_div(p.pixels(), 32), 32 * kDeltaWarps}, p,
+             gradient.weights, deltas);
     with_flag(weights, [&](auto softmax) {
       if (can_shear<T>(device, p)) {
         launch(device, "to_masks/sheared", sheared::to_masks_kernel<T, softmax>,
-               sheared_grid<T>(p, strips(p) * p.mask_height), p, gradient, Divisor(p.width));
+               sheared_grid<T>(p, p.batch * strips.count * p.mask_height), p, strips, gradient,
+               Divisor(p.width));
       } else {
         launch(device, "to_masks/general", general::to_masks_kernel<T, softmax>,
                thread_per_item(p.in_masks(p.batch, 0, 0, 0)), p, gradient);

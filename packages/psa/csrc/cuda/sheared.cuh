@@ -19,6 +19,25 @@ NEAROPS_HD int strip_bytes(const Psa& p) {
   return round_up(p.width, 2) * 32 * sizeof(T);
 }
 
+// How warps share out the pixels. A write to part of a 32-byte sector is slow, so where rows of pixels do not
+// start on one, neighbouring warps overlap, and in each row a warp writes whole sectors only.
+template <class T>
+struct Strips {
+  static constexpr int kSector = 32 / sizeof(T);
+  int overlap, count;
+
+  explicit Strips(const Psa& p)
+      : overlap(p.pixels() % kSector ? kSector : 0), count(ceil_div(p.pixels() + overlap, 32 - overlap)) {}
+
+  // Takes the strip off a flat index, and gives its first pixel.
+  NEAROPS_D int peel_first(int64_t& index) const { return peel(index, count) * (32 - overlap) - overlap; }
+
+  NEAROPS_D void store(T* to, T number) const {
+    const unsigned sector_lane = lane_id() - (overlap ? unsigned(uintptr_t(to)) / sizeof(T) % kSector : 0);
+    if (sector_lane < 32 - overlap) *to = number;
+  }
+};
+
 // Reads a line into the lane's strip. Each lane starts at its own x and wraps around, so that at every
 // step the warp is on two offsets only.
 template <class T>
@@ -50,25 +69,25 @@ NEAROPS_D void read_line(const Column<T>& column, int row_y, T* strip) {
 
 // A warp per 32 columns and image row of rows.
 template <class T>
-__global__ void to_matrix_kernel(const __grid_constant__ Psa p) {
+__global__ void to_matrix_kernel(const __grid_constant__ Psa p, Strips<T> strips) {
   int64_t n = warp_item();
-  const int index = peel(n, ceil_div(p.pixels(), 32)) * 32 + lane_id(), row_y = peel(n, p.height);
-  if (n >= p.batch || index >= p.pixels()) return;
+  const int index = strips.peel_first(n) + lane_id(), row_y = peel(n, p.height);
+  if (n >= p.batch || unsigned(index) >= p.pixels()) return;
   T* strip = shared_memory<T>(warp_id() * strip_bytes<T>(p)) + lane_id();
   read_line(Column<T>(p, n, index), row_y, strip);
   T* to = static_cast<T*>(p.matrix) + p.in_matrix(n, row_y * p.width, index);
 #pragma unroll 4
-  for (int x = 0; x < p.width; ++x, to += p.pixels()) *to = strip[32 * x];
+  for (int x = 0; x < p.width; ++x, to += p.pixels()) strips.store(to, strip[32 * x]);
 }
 
 // A block per 32 columns, whose warps share out the image rows. A warp still holds its last line when the
 // softmax's sums are known, and reads its other lines again.
 template <class T>
-__global__ void softmax_kernel(const __grid_constant__ Psa p) {
+__global__ void softmax_kernel(const __grid_constant__ Psa p, Strips<T> strips) {
   using A = Acc<T>;
   const int warps = blockDim.x / 32;
   int64_t n = blockIdx.x;
-  const int index = peel(n, ceil_div(p.pixels(), 32)) * 32 + lane_id();
+  const int index = strips.peel_first(n) + lane_id();
   const Column<T> column(p, n, index);
   T* strip = shared_memory<T>(warp_id() * strip_bytes<T>(p)) + lane_id();
   auto* parts = shared_memory<RunningSoftmax<A>>(warps * strip_bytes<T>(p));
@@ -96,7 +115,8 @@ __global__ void softmax_kernel(const __grid_constant__ Psa p) {
   while (true) {
     T* to = static_cast<T*>(p.matrix) + p.in_matrix(n, row_y * p.width, index);
 #pragma unroll 4
-    for (int x = 0; x < p.width; ++x, to += p.pixels()) *to = T(fast_exp(A(strip[32 * x]) - shift) * share);
+    for (int x = 0; x < p.width; ++x, to += p.pixels())
+      strips.store(to, T(fast_exp(A(strip[32 * x]) - shift) * share));
     if ((row_y -= warps) < 0) break;
     read_line(column, row_y, strip);
   }
@@ -104,57 +124,63 @@ __global__ void softmax_kernel(const __grid_constant__ Psa p) {
 
 // A warp per 32 pixels and row of the mask. It writes the zeros too.
 template <class T, bool kSoftmax>
-__global__ void to_masks_kernel(const __grid_constant__ Psa p, Gradient<T> gradient, Divisor width) {
+__global__ void to_masks_kernel(const __grid_constant__ Psa p, Strips<T> strips, Gradient<T> gradient,
+                                Divisor width) {
   int64_t n = warp_item();
-  const int first = peel(n, ceil_div(p.pixels(), 32)) * 32, i = peel(n, p.mask_height),
-            pixel = first + lane_id();
+  const int first = strips.peel_first(n), i = peel(n, p.mask_height), pixel = first + lane_id();
   if (n >= p.batch) return;
-  // The first of the others that a pixel meets in this row of the mask, or -1.
-  const auto first_other = [&](int of) {
-    const int other_y = of / width + i - p.half_height();
-    return of < p.pixels() && other_y >= 0 && other_y < p.height ? other_y * p.width : -1;
-  };
-  const int others = first_other(pixel);
+  // The first of the others that the pixel meets in this row of the mask, or -1.
+  const int other_y = greater(pixel, 0) / width + i - p.half_height();
+  const int others =
+      unsigned(pixel) < p.pixels() && other_y >= 0 && other_y < p.height ? other_y * p.width : -1;
   const int lane_step = p.distribute ? round_up(p.width, 2) : 1, other_step = p.distribute ? 1 : 32;
   T* strip = shared_memory<T>(warp_id() * strip_bytes<T>(p));
 
-  // Reads in batches, so that several loads are in flight.
-  const auto fill = [&](int count, auto number, auto slot) {
-    for (int start = 0; start < count; start += 8) {
-      T numbers[8];
+  // Reads in batches, so that many loads are in flight. place(k) gives a row and a column, which is negative
+  // for none.
+  const auto fill = [&](int count, auto place, auto slot) {
+    constexpr int kBatch = kSoftmax ? 8 : 16;
+#pragma unroll 1
+    for (int start = 0; start < count; start += kBatch) {
+      typename Gradient<T>::Terms terms[kBatch];
+      unsigned real = 0;
 #pragma unroll
-      for (int k = 0; k < 8; ++k) numbers[k] = start + k < count ? number(start + k) : T{};
+      for (int k = 0; k < kBatch; ++k) {
+        const auto [row, column] = place(start + k);
+        real |= (column >= 0) << k;
+        terms[k] = gradient.template load<kSoftmax>(p.in_matrix(n, row, column), n * p.pixels() + column,
+                                                    column >= 0);
+      }
 #pragma unroll
-      for (int k = 0; k < 8; ++k) {
-        if (start + k < count) strip[slot(start + k)] = numbers[k];
+      for (int k = 0; k < kBatch; ++k) {
+        if (real >> k & 1) strip[slot(start + k)] = terms[k].template value<kSoftmax>();
       }
     }
   };
-  const auto get = [&](int row, int column) {
-    return gradient.template get<kSoftmax>(p.in_matrix(n, row, column), n * p.pixels() + column);
-  };
   if (!p.distribute) {
     if (others >= 0)
-      fill(p.width, [&](int x) { return get(others + x, pixel); }, [&](int x) { return 32 * x + lane_id(); });
-  } else if (__any_sync(kAllLanes,
-                        others >= 0)) {  // a pixel's numbers are contiguous: the lanes run along them
-    for (int x = lane_id(); x < p.width; x += 32) {
       fill(
-          32,
-          [&](int k) {
-            return first_other(first + k) < 0 ? T{} : get(first + k, first_other(first + k) + x);
-          },
-          [&](int k) { return k * lane_step + x; });
-    }
+          p.width, [&](int x) { return int2{others + x, x < p.width ? pixel : -1}; },
+          [&](int x) { return 32 * x + lane_id(); });
+  } else if (__any_sync(kAllLanes, others >= 0)) {
+    // A pixel's numbers are contiguous, so the lanes run along them, and on into the next pixel's.
+    const auto pixel_of = [&](int k) { return (32 * k + lane_id()) / width; };
+    fill(
+        p.width,
+        [&](int k) {
+          const int lane = pixel_of(k), from = __shfl_sync(kAllLanes, others, lane);
+          return int2{first + lane, from < 0 || lane >= 32 ? -1 : from + 32 * k + lane_id() - lane * p.width};
+        },
+        [&](int k) { return 32 * k + lane_id() + pixel_of(k) * (lane_step - p.width); });
     __syncwarp();
   }
 
-  if (pixel >= p.pixels()) return;
+  if (unsigned(pixel) >= p.pixels()) return;
   T* to = static_cast<T*>(p.masks) + p.in_masks(n, i, 0, pixel);
   const unsigned reach = others < 0 ? 0 : p.width;
 #pragma unroll 4
   for (int j = 0, x = pixel % width - p.half_width(); j < p.mask_width; ++j, ++x, to += p.pixels()) {
-    *to = unsigned(x) < reach ? strip[lane_id() * lane_step + x * other_step] : T{};
+    strips.store(to, unsigned(x) < reach ? strip[lane_id() * lane_step + x * other_step] : T{});
   }
 }
 
