@@ -19,7 +19,7 @@ struct GraphArguments : Arguments {
     graph.heads = count_of(rows.size(rows.rank() - 2));
     graph.depth = count_of(rows.size(rows.rank() - 1));
     graph.dtype = rows.dtype();
-    count_of(graph.width());
+    count_of(graph.width() * bytes_of(graph.dtype));
   }
 
   void* own_rows(const Tensor& rows) {
@@ -41,7 +41,9 @@ struct GraphArguments : Arguments {
 
   void use_tables(const Tensor& table_rows, int64_t length) {
     graph.table_rows = indices("the table index", table_rows, {graph.edges, 3});
-    graph.table_length = count_of(3 * length) / 3;
+    constexpr int64_t kLongest = (1 << kTableRowBits) / 3;
+    require(length >= 0 && length <= kLongest, "a table may have up to ", kLongest, " rows, got ", length);
+    graph.table_length = int(length);
   }
 
   void* table(const Tensor& table, const Tensor& table_rows) {
@@ -59,7 +61,7 @@ inline Tensor edge_dot_op(const Tensor& own_rows, const OptionalTensor& rows, co
   const Tensor out = own_rows.new_empty({in.graph.edges, in.graph.heads});
   const FarEnd far{in.other_rows(rows, other), in.table(table, table_rows)};
   const Trilinear p{in.graph, out.data(), in.own_rows(own_rows), far};
-  if (p.scalars) on_device_of(out, [&](auto& device) { edge_dot(device, p); });
+  p.scalars&& p.graph.has_ends() ? on_device_of(out, [&](auto& device) { edge_dot(device, p); }) : out.zero();
   return out;
 }
 
@@ -73,7 +75,7 @@ inline Tensor edge_sum_op(const Tensor& scalars, const OptionalTensor& rows, con
   const FarEnd far{in.other_rows(rows, other), in.table(table, table_rows)};
   const Trilinear p{in.graph, in.per_edge(scalars), out.data(), far, sorted};
   out.zero();
-  if (p.scalars && p.own_rows) on_device_of(out, [&](auto& device) { edge_sum(device, p); });
+  if (p.scalars && p.graph.has_ends()) on_device_of(out, [&](auto& device) { edge_sum(device, p); });
   return out;
 }
 
@@ -86,7 +88,8 @@ inline Tensor table_sum_op(const Tensor& scalars, const Tensor& own_rows, const 
   in.use_tables(table_rows, length);
   const Tensor out = scalars.new_empty({3, length, in.graph.heads, in.graph.depth});
   const Trilinear p{in.graph, in.per_edge(scalars), in.own_rows(own_rows), {nullptr, out.data()}};
-  p.scalars&& p.far.table ? on_device_of(out, [&](auto& device) { table_sum(device, p); }) : out.zero();
+  p.scalars&& p.far.table&& p.own_rows ? on_device_of(out, [&](auto& device) { table_sum(device, p); })
+                                       : out.zero();
   return out;
 }
 
@@ -123,7 +126,7 @@ inline std::array<Tensor, 2> attention_op(const Tensor& query, const Tensor& key
   p.lse = lse.data();
   out.zero();
   lse.zero();
-  if (p.out && p.graph.edges) on_device_of(out, [&](auto& device) { attention(device, p); });
+  if (p.graph.has_ends() && p.graph.edges) on_device_of(out, [&](auto& device) { attention(device, p); });
   return {out, lse};
 }
 
@@ -138,7 +141,11 @@ inline std::array<Tensor, 2> attention_edge_grads_op(
   p.lse = in.per_own(lse);
   const Tensor weights = query.new_empty({p.graph.edges, p.graph.heads}), grad_logits = weights.empty_like();
   const EdgeGrads g{in.own_rows(grad_out), in.per_own(delta), weights.data(), grad_logits.data()};
-  if (g.weights) on_device_of(query, [&](auto& device) { attention_edge_grads(device, p, g); });
+  if (g.weights && p.graph.has_ends()) {
+    on_device_of(query, [&](auto& device) { attention_edge_grads(device, p, g); });
+  } else {
+    weights.zero(), grad_logits.zero();
+  }
   return {weights, grad_logits};
 }
 

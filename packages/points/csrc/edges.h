@@ -5,6 +5,8 @@
 
 namespace nearops::points {
 
+constexpr int kTableRowBits = 21;  // the three table rows of an edge fit in 64 bits
+
 // An edge joins an `own` row to an `other` row, and to a table row for each of three axes. An edge with
 // any index out of range contributes nothing.
 struct Graph {
@@ -16,6 +18,10 @@ struct Graph {
   Indices order;  // where present, the edges in the order of `own`
 
   NEAROPS_HD int64_t width() const { return int64_t(heads) * depth; }
+  // Launchers may rely on this, and so read row 0 in place of one that is out of range.
+  bool has_ends() const {
+    return width() > 0 && own_count > 0 && (!other || other_count > 0) && (!table_rows || table_length > 0);
+  }
 
   struct Edge {
     int64_t number;

@@ -17,10 +17,26 @@ NEAROPS_D Ranked<A> from_lane(const Ranked<A>& r, int lane) {
   return {__shfl_sync(kAllLanes, r.distance, lane), __shfl_sync(kAllLanes, r.index, lane)};
 }
 
+// A bitonic sort of the lanes' points, nearest first.
+template <class A>
+NEAROPS_D Ranked<A> sorted(Ranked<A> mine) {
+#pragma unroll
+  for (int size = 2; size <= 32; size *= 2) {
+#pragma unroll
+    for (int step = size / 2; step > 0; step /= 2) {
+      const int partner = step == size / 2 ? size - 1 : step;
+      const Ranked<A> theirs{exchange(mine.distance, partner), exchange(mine.index, partner)};
+      if (theirs.nearer(mine) != bool(lane_id() & step)) mine = theirs;
+    }
+  }
+  return mine;
+}
+
 // Up to 32 neighbours, one to a lane; or, if kLong, any number, in the output itself.
 template <class A, bool kLong>
 struct Nearest {
   int k, filled = 0;
+  bool empty = true;
   int* index;
   A* distance;
   Ranked<A> mine = nothing<A>(), worst = nothing<A>();
@@ -30,6 +46,10 @@ struct Nearest {
 
   // Each lane offers a point.
   NEAROPS_D void offer(const Ranked<A>& found) {
+    if (!kLong && empty) {
+      mine = sorted(found), worst = from_lane(mine, k - 1), empty = false;
+      return;
+    }
     for (unsigned hopeful = __ballot_sync(kAllLanes, found.nearer(worst)); hopeful;) {
       insert(from_lane(found, __ffs(hopeful) - 1));
       hopeful &= (hopeful - 1) & __ballot_sync(kAllLanes, found.nearer(worst));
@@ -63,25 +83,34 @@ struct Nearest {
   }
 };
 
-// Visits the 32 boxes of `Level` under one parent, nearest first. At level -1 they are points.
+// Visits the 32 boxes of `Level` under one parent, nearest first. At level -1 they are points. Boxes overlap,
+// so the one where the query would be in the order goes before all: its points give a bound that prunes the
+// rest.
 template <int Level, class A, bool kLong>
-NEAROPS_D void visit(const BoxTree<A>& tree, int parent, Span points, const Point<A>& query,
+NEAROPS_D void visit(const BoxTree<A>& tree, int parent, Span points, const Entry<A>& query, bool at_home,
                      Nearest<A, kLong>& nearest) {
   const int child = 32 * parent + lane_id();
   constexpr int kShift = 5 * (Level + 1);
   const bool real = child >= points.begin >> kShift && child <= (points.end - 1) >> kShift;
   if constexpr (Level < 0) {
-    nearest.offer(real ? Ranked<A>{squared_distance(tree.entries[child].at, query), tree.entries[child].index}
-                       : nothing<A>());
+    nearest.offer(
+        real ? Ranked<A>{squared_distance(tree.entries[child].at, query.at), tree.entries[child].index}
+             : nothing<A>());
   } else {
-    Ranked<A> bound = real ? tree.boxes[Level][child].bound(query) : nothing<A>();
+    Ranked<A> bound = real ? tree.boxes[Level][child].bound(query.at) : nothing<A>();
+    if (at_home) {
+      const int64_t first = int64_t(child) << kShift;
+      const bool before = real && (first <= points.begin || ZOrder<A>{}(tree.entries[first], query));
+      const unsigned lanes = __ballot_sync(kAllLanes, before);
+      if (lanes >> lane_id() == 1) bound = {0, -1};
+    }
     while (true) {
       if (!bound.nearer(nearest.worst)) bound = nothing<A>();
       const Ranked<A> next = warp_best<false>(bound);
       if (next.index == kNoIndex) return;
       const int lane = __ffs(__ballot_sync(kAllLanes, bound.index == next.index)) - 1;
       if (lane == lane_id()) bound = nothing<A>();
-      visit<Level - 1>(tree, 32 * parent + lane, points, query, nearest);
+      visit<Level - 1>(tree, 32 * parent + lane, points, query, next.index < 0, nearest);
     }
   }
 }
@@ -92,7 +121,8 @@ __global__ void __launch_bounds__(256)
     knn_kernel(const __grid_constant__ Search p, const __grid_constant__ BoxTree<A> tree) {
   if (warp_item() >= p.queries.points) return;
   const Point<A> query = Point<A>::of(p.queries, int(warp_item()));
-  const Span points = p.clouds.span(p.queries.cloud_of(int(warp_item())));
+  const int cloud = p.queries.cloud_of(int(warp_item()));
+  const Span points = p.clouds.span(cloud);
   Nearest<A, kLong> nearest(p, warp_item());
   if (tree.levels == 0 || points.size() <= 0) {
     for (int first = points.begin; first < points.end; first += 32) {
@@ -101,8 +131,9 @@ __global__ void __launch_bounds__(256)
                                    : nothing<A>());
     }
   } else {
-    with_ceiling<0, 1, 2, 3, 4, 5>(tree.levels - 1,
-                                   [&](auto top) { visit<top>(tree, 0, points, query, nearest); });
+    with_ceiling<0, 1, 2, 3, 4, 5>(tree.levels - 1, [&](auto top) {
+      visit<top>(tree, 0, points, Entry<A>{query, 0, cloud}, true, nearest);
+    });
   }
   nearest.finish();
 }

@@ -33,7 +33,7 @@ __global__ void gather_kernel(Gather p, Divisor packets) {
   }
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
-    if (first + i < p.count) found[i].store(p.out, (first + i) * p.channels + c);
+    if (first + i < p.count) found[i].template store<Reuse::Never>(p.out, (first + i) * p.channels + c);
   }
 }
 
@@ -41,7 +41,8 @@ __global__ void gather_kernel(Gather p, Divisor packets) {
 template <class T, int N>
 NEAROPS_D Packet<T, N> value_at(const Aggregation& p, int64_t slot, int row, int c) {
   auto value = row < 0 ? Packet<T, N>{} : Packet<T, N>::load(p.rows, int64_t(row) * p.channels + c);
-  value.add(1, row < 0 ? Packet<T, N>{} : Packet<T, N>::load(p.position, slot * p.channels + c));
+  value.add(1, row < 0 ? Packet<T, N>{}
+                       : Packet<T, N>::template load<Reuse::Never>(p.position, slot * p.channels + c));
   return value;
 }
 

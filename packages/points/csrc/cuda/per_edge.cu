@@ -5,61 +5,66 @@
 namespace nearops::points {
 namespace {
 
-template <class A, int N, bool kTables>
-__global__ void __launch_bounds__(256)
+constexpr int kLongestRun = 32;
+
+template <class Team>
+__global__ void __launch_bounds__(kThreads)
     edge_dot_kernel(const __grid_constant__ Trilinear p, const __grid_constant__ Teams teams) {
-  const Team<A, N, kTables> team(p.graph, teams);
-  Edge edges[kInFlight];
-  A sums[kInFlight];
-  team.read_edges(edges, team.run * kInFlight);
-  team.dots(sums, edges, p.own_rows, p.far);
+  const Team team(p.graph, teams);
+  team.for_each_batch([&](const auto& links, int64_t place) {
+    typename Team::Numbers sums;
+    team.dots(sums, links, p.own_rows, p.far);
 #pragma unroll
-  for (int i = 0; i < kInFlight; ++i) {
-    const int64_t edge = team.run * kInFlight + i;
-    if (team.lane == 0 && edge < p.graph.edges) static_cast<A*>(p.scalars)[team.in_scalars(edge)] = sums[i];
-  }
+    for (int i = 0; i < Team::kBatch; ++i) sums[i] = links[i].valid() ? sums[i] : 0;
+    team.store_scalars(p.scalars, sums, place);
+  });
 }
 
-template <class A, int N, bool kTables>
-__global__ void __launch_bounds__(256)
+template <class Team>
+__global__ void __launch_bounds__(kThreads)
     edge_grads_kernel(const __grid_constant__ Attention p, const __grid_constant__ EdgeGrads g,
                       const __grid_constant__ Teams teams) {
-  const Team<A, N, kTables> team(p.graph, teams);
-  Edge edges[kInFlight];
-  A logits[kInFlight], grads[kInFlight];
-  team.read_edges(edges, team.run * kInFlight);
-  team.logits(logits, edges, p);
-  team.dots(grads, edges, g.grad_out, p.value);
+  using A = typename Team::Number;
+  const Team team(p.graph, teams);
+  team.for_each_batch([&](const auto& links, int64_t place) {
+    typename Team::Numbers logits, grads, lse, delta;
 #pragma unroll
-  for (int i = 0; i < kInFlight; ++i) {
-    const int64_t edge = team.run * kInFlight + i, row = team.in_scalars(edges[i].own);
-    if (team.lane != (i & (team.lanes - 1)) || edge >= p.graph.edges) continue;
-    const A weight = edges[i].valid ? fast_exp(logits[i] - static_cast<const A*>(p.lse)[row]) : 0;
-    static_cast<A*>(g.weights)[team.in_scalars(edge)] = weight;
-    static_cast<A*>(g.grad_logits)[team.in_scalars(edge)] =
-        edges[i].valid ? weight * (grads[i] - static_cast<const A*>(g.delta)[row]) : 0;
-  }
+    for (int i = 0; i < Team::kBatch; ++i) {
+      const auto of_query = [&](const void* array) {
+        return *step_from(static_cast<const A*>(array) + team.head, greater(links[i].own, 0),
+                          p.graph.heads * sizeof(A));
+      };
+      lse[i] = of_query(p.lse), delta[i] = of_query(g.delta);
+    }
+    team.logits(logits, links, place, p);
+    team.dots(grads, links, g.grad_out, p.value);
+#pragma unroll
+    for (int i = 0; i < Team::kBatch; ++i) {
+      logits[i] = links[i].valid() ? fast_exp(logits[i] - lse[i]) : 0;
+      grads[i] = links[i].valid() ? logits[i] * (grads[i] - delta[i]) : 0;
+    }
+    team.store_scalars(g.weights, logits, place);
+    team.store_scalars(g.grad_logits, grads, place);
+  });
 }
 
 }  // namespace
 
 void edge_dot(Cuda& device, const Trilinear& p) {
-  with_team(device, p.graph, {p.own_rows, p.far.rows, p.far.table}, "edge_dot/packed", "edge_dot/general",
-            [&]<class A, int N, bool kTables>(const char* name) {
-              const Teams teams(p.graph, N, kInFlight, false);
-              launch(device, name, edge_dot_kernel<A, N, kTables>, thread_per_item(teams.threads()), p,
-                     teams);
+  with_team(device, p.graph, true, {p.own_rows, p.far.rows, p.far.table}, "edge_dot/packed",
+            "edge_dot/general", [&]<class A, int N, bool kTables>(const char* name) {
+              const Teams teams(p.graph, N, count_tables(p), kLongestRun, false);
+              launch(device, name, edge_dot_kernel<Team<A, N, kTables>>, teams.grid, p, teams);
             });
 }
 
 void attention_edge_grads(Cuda& device, const Attention& p, const EdgeGrads& g) {
-  with_team(device, p.graph,
+  with_team(device, p.graph, true,
             {p.query, p.key.rows, p.key.table, p.key_table, p.value.rows, p.value.table, g.grad_out},
             "attention_edge_grads/packed", "attention_edge_grads/general",
             [&]<class A, int N, bool kTables>(const char* name) {
-              const Teams teams(p.graph, N, kInFlight, false);
-              launch(device, name, edge_grads_kernel<A, N, kTables>, thread_per_item(teams.threads()), p, g,
-                     teams);
+              const Teams teams(p.graph, N, count_tables(p), kLongestRun, false);
+              launch(device, name, edge_grads_kernel<Team<A, N, kTables>>, teams.grid, p, g, teams);
             });
 }
 

@@ -9,7 +9,7 @@
 namespace nearops::points {
 namespace {
 
-constexpr int kRun = 64;
+constexpr int kLongestRun = 64;
 
 template <class A, int N>
 struct alignas(sizeof(A) * N) Sum {
@@ -24,15 +24,15 @@ struct alignas(sizeof(A) * N) Sum {
   }
 
   template <class Team>
-  NEAROPS_D static void read(Sum (&parts)[kInFlight], const Edge (&edges)[kInFlight], const Trilinear& p,
-                             const Team& team) {
+  NEAROPS_D static void read(Sum (&parts)[Team::kBatch], const typename Team::Links& links, int64_t place,
+                             const Trilinear& p, const Team& team) {
+    typename Team::Rows rows;
+    typename Team::Numbers weights;
+    team.load_other(rows, p.far.rows, links, team.safe_channel());
+    team.load_scalars(weights, p.scalars, links, place);
+    team.add_table(rows, p.far.table, links, team.safe_channel());
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const A weight =
-          edges[i].valid ? static_cast<const A*>(p.scalars)[team.in_scalars(edges[i].number)] : 0;
-      parts[i].row = team.get(p.far, edges[i], team.channel, edges[i].valid && team.has_channel());
-      parts[i].row.scale(weight);
-    }
+    for (int i = 0; i < Team::kBatch; ++i) rows[i].scale(weights[i]), parts[i].row = rows[i];
   }
 };
 
@@ -52,21 +52,22 @@ struct alignas(sizeof(A) * 2) WeightedMean {
 
   template <class Team>
   NEAROPS_D void finish(const Attention& p, const Team& team, int own) {
-    row.scale(softmax_scale(total));
+    row.scale(total == 0 ? 0 : fast_reciprocal(total));
     row.store(p.out, team.in_rows(own, team.channel));
-    if (team.channel == 0) static_cast<A*>(p.lse)[team.in_scalars(own)] = softmax_shift(top + log(total));
+    if (team.channel == 0)
+      static_cast<A*>(p.lse)[team.in_scalars(own)] = softmax_shift(top + fast_log(total));
   }
 
   template <class Team>
-  NEAROPS_D static void read(WeightedMean (&parts)[kInFlight], const Edge (&edges)[kInFlight],
-                             const Attention& p, const Team& team) {
+  NEAROPS_D static void read(WeightedMean (&parts)[Team::kBatch], const typename Team::Links& links,
+                             int64_t place, const Attention& p, const Team& team) {
+    typename Team::Rows values;
+    typename Team::Numbers logits;
+    team.load_other(values, p.value.rows, links, team.safe_channel());
+    team.logits(logits, links, place, p);
+    team.add_table(values, p.value.table, links, team.safe_channel());
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i)
-      parts[i].row = team.get(p.value, edges[i], team.channel, edges[i].valid && team.has_channel());
-    A logits[kInFlight];
-    team.logits(logits, edges, p);
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) parts[i].top = logits[i], parts[i].total = 1;
+    for (int i = 0; i < Team::kBatch; ++i) parts[i] = {values[i], logits[i], 1};
   }
 };
 
@@ -79,87 +80,88 @@ NEAROPS_D int own_at(const Graph& graph, int64_t place) {
 template <class Part>
 struct SetAside {
   Part *continued, *begun;
+
+  template <class Team>
+  NEAROPS_D static int64_t index(const Team& team, int64_t run) {
+    return (run * team.teams.columns + team.column) * team.lanes + team.lane;
+  }
 };
 
 template <class Part, class Team, class Problem>
-__global__ void __launch_bounds__(256)
+__global__ void __launch_bounds__(kThreads)
     reduce_kernel(const __grid_constant__ Problem p, const __grid_constant__ Teams teams,
                   SetAside<Part> aside) {
   const Team team(p.graph, teams);
-  const int64_t first = team.run * kRun;
-  const bool stores = team.has_channel() && team.run < teams.runs;
+  const int64_t first = team.first();
+  const bool stores = team.has_channel() && team.real;
   int own = own_at(p.graph, first);
   bool continued = aside.continued && own == own_at(p.graph, first - 1);
   Part result;
   const auto close = [&](bool goes_on) {
     if (own < 0 || !stores) return;
     if (continued || goes_on) {
-      (continued ? aside.continued : aside.begun)[thread_item()] = result;
+      (continued ? aside.continued : aside.begun)[aside.index(team, team.run)] = result;
     } else {
       result.finish(p, team, own);
     }
   };
-#pragma unroll 1
-  for (int step = 0; step < kRun; step += kInFlight) {
-    Edge edges[kInFlight];
-    Part parts[kInFlight];
-    team.read_edges(edges, first + step);
-    Part::read(parts, edges, p, team);
+  team.for_each_batch([&](const auto& links, int64_t place) {
+    Part parts[Team::kBatch];
+    Part::read(parts, links, place, p, team);
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (edges[i].own != own) {
+    for (int i = 0; i < Team::kBatch; ++i) {
+      if (links[i].own != own) {
         close(false);
-        own = edges[i].own, continued = false, result = {};
+        own = links[i].own, continued = false, result = {};
       }
-      result.join(parts[i]);
+      if (links[i].valid()) result.join(parts[i]);
     }
-  }
-  close(aside.begun && own == own_at(p.graph, first + kRun));
+  });
+  close(aside.begun && own == own_at(p.graph, first + teams.run.value));
 }
 
 template <class Part, class Team, class Problem>
 __global__ void join_kernel(const __grid_constant__ Problem p, const __grid_constant__ Teams teams,
                             SetAside<Part> aside) {
   const Team team(p.graph, teams);
-  const auto begins_with = [&](int64_t run) { return own_at(p.graph, run * kRun); };
-  const int own = own_at(p.graph, (team.run + 1) * kRun - 1);
-  if (own < 0 || !team.has_channel() || begins_with(team.run + 1) != own ||
-      own_at(p.graph, team.run * kRun - 1) == own)
+  const auto begins_with = [&](int64_t run) { return own_at(p.graph, run * teams.run.value); };
+  const int own = own_at(p.graph, (team.run + 1) * teams.run.value - 1);
+  if (own < 0 || !team.real || !team.has_channel() || begins_with(team.run + 1) != own ||
+      own_at(p.graph, team.first() - 1) == own)
     return;
   int64_t runs = 1, step = 1;  // finds how many more runs the query reaches into
   for (; begins_with(team.run + runs + step) == own; step *= 2) runs += step;
   for (step /= 2; step > 0; step /= 2) runs += begins_with(team.run + runs + step) == own ? step : 0;
 
-  const int64_t threads_per_run = int64_t(teams.heads.value) * teams.slabs.value * team.lanes;
-  Part result = aside.begun[thread_item()];
+  Part result = aside.begun[aside.index(team, team.run)];
 #pragma unroll 8
-  for (int64_t i = 1; i <= runs; ++i) result.join(aside.continued[thread_item() + i * threads_per_run]);
+  for (int64_t i = 1; i <= runs; ++i) result.join(aside.continued[aside.index(team, team.run + i)]);
   result.finish(p, team, own);
 }
 
 template <class Part, class Team, class Problem>
 void reduce(Cuda& device, const char* name, const Problem& p, int packet, bool sorted) {
-  const Teams teams(p.graph, packet, kRun, true);
+  const Teams teams(p.graph, packet, count_tables(p), kLongestRun, true);
   SetAside<Part> aside{};
   if (sorted) aside = {device.scratch<Part>(teams.threads()), device.scratch<Part>(teams.threads())};
-  launch(device, name, reduce_kernel<Part, Team, Problem>, thread_per_item(teams.threads()), p, teams, aside);
+  launch(device, name, reduce_kernel<Part, Team, Problem>, teams.grid, p, teams, aside);
   if (sorted)
-    launch(device, "join", join_kernel<Part, Team, Problem>, thread_per_item(teams.threads()), p, teams,
-           aside);
+    launch(device, "join", join_kernel<Part, Team, Problem>, {teams.grid.blocks, kThreads}, p, teams, aside);
 }
 
 }  // namespace
 
 void edge_sum(Cuda& device, const Trilinear& p) {
-  with_team(device, p.graph, {p.far.rows, p.far.table}, "edge_sum/packed", "edge_sum/general",
+  with_team(device, p.graph, false, {p.far.rows, p.far.table}, "edge_sum/packed", "edge_sum/general",
             [&]<class A, int N, bool kTables>(const char* name) {
               reduce<Sum<A, N>, Team<A, N, kTables>>(device, name, p, N, p.sorted);
             });
 }
 
 void attention(Cuda& device, const Attention& p) {
-  with_team(device, p.graph, {p.query, p.key.rows, p.key.table, p.key_table, p.value.rows, p.value.table},
-            "attention/packed", "attention/general", [&]<class A, int N, bool kTables>(const char* name) {
+  with_team(device, p.graph, true,
+            {p.query, p.key.rows, p.key.table, p.key_table, p.value.rows, p.value.table}, "attention/packed",
+            "attention/general", [&]<class A, int N, bool kTables>(const char* name) {
               reduce<WeightedMean<A, N>, Team<A, N, kTables>>(device, name, p, N, true);
             });
 }

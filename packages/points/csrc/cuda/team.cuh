@@ -1,6 +1,7 @@
 // How the kernels over edges share out their work. A team of lanes takes one head of a run of edges, and each
 // lane a packet of its channels. Runs have one length, so a query with very many edges costs no more than
-// as many edges anywhere else. Neighbouring teams have neighbouring heads, and read whole rows together.
+// as many edges anywhere else. A block has neighbouring runs and heads, and checks their indices once, into
+// shared memory.
 #pragma once
 
 #include "edges.h"
@@ -11,117 +12,238 @@
 namespace nearops::points {
 
 using namespace cuda;
-using Edge = Graph::Edge;
 
-constexpr int kInFlight = 4;  // edges whose loads are issued together
+constexpr int kThreads = 256;
 
+// An edge, checked. One that contributes nothing has an `other` of -1, and the first row of the tables.
+template <bool kTables>
+struct alignas(8) Link {
+  int own, other;
+
+  Link() = default;
+  NEAROPS_D Link(const Graph::Edge& e, bool) : own(e.own), other(e.valid ? e.other : -1) {}
+  NEAROPS_D bool valid() const { return other >= 0; }
+};
+
+template <>
+struct alignas(16) Link<true> : Link<false> {
+  uint64_t rows = 0;
+
+  Link() = default;
+  NEAROPS_D Link(const Graph::Edge& e, bool has_tables) : Link<false>(e, false) {
+    for (int axis = 0; e.valid && has_tables && axis < 3; ++axis)
+      rows |= uint64_t(e.table_row[axis]) << kTableRowBits * axis;
+  }
+  NEAROPS_D int table_row(int axis) const { return rows >> kTableRowBits * axis & (1 << kTableRowBits) - 1; }
+};
+
+// A column is a head, or one of the slabs of a head too deep for one team's packets. A block takes a group of
+// columns, whose part of the tables stays in L1, and all blocks of a group come before the next group's.
 struct Teams {
-  int log_lanes;
-  Divisor heads, slabs;  // a head too deep for one team's packets is summed in several slabs
+  int log_lanes, columns, runs_per_block;
+  Divisor run, slabs, group, blocks_per_group;
   int64_t runs;
+  Grid grid;
 
-  Teams(const Graph& graph, int packet, int run, bool with_slabs)
-      : heads(graph.heads), runs(ceil_div(graph.edges, run)) {
+  Teams(const Graph& graph, int packet, int tables, int longest_run, bool with_slabs) {
+    constexpr int kCachedBytes = 112 << 10, kStagedBytes = 24 << 10;
     log_lanes = lesser(int(std::bit_width(unsigned(greater(graph.depth / packet, 1) - 1))), 5);
     slabs = with_slabs ? ceil_div(graph.depth, packet << log_lanes) : 1;
+    columns = graph.heads * slabs.value;
+    const int64_t table_bytes =
+        int64_t(tables) * 3 * graph.table_length * graph.depth * bytes_of(graph.dtype) / slabs.value;
+    int size = int(clamp(kCachedBytes / greater(table_bytes, 1), 1, 64 >> log_lanes));
+    while (columns % size) --size;
+    group = size;
+    runs_per_block = kThreads / (size << log_lanes);
+    const int link_bytes = packet == 1 || graph.table_rows ? 16 : 8;
+    run = clamp(kStagedBytes / link_bytes / runs_per_block / 4 * 4, 4, longest_run);
+    runs = ceil_div(graph.edges, run.value);
+    blocks_per_group = ceil_div(runs, runs_per_block);
+    grid = {ceil_div(runs, runs_per_block) * (columns / size), kThreads,
+            runs_per_block * (run.value + 1) * link_bytes};
   }
-  int64_t threads() const { return runs * heads.value * slabs.value << log_lanes; }
+  int64_t threads() const { return runs * columns << log_lanes; }
 };
 
 template <class A, int N, bool kTables>
 struct Team {
+  static constexpr int kBatch = kTables ? 2 : 4;  // edges whose loads are issued together
+  using Number = A;
   using Row = Packet<A, N>;
+  using Rows = Row[kBatch];
+  using Links = Link<kTables>[kBatch];
+  using Numbers = A[kBatch];
+
   const Graph& graph;
+  const Teams& teams;
   int64_t run;
-  int lanes, lane, head;
+  int lanes, lane, column, head, run_in_block;
   int channel;  // in the lane's slab
+  bool real;    // spare lanes repeat a run, so that whole warps can exchange numbers
 
   NEAROPS_D Team(const Graph& graph, const Teams& teams)
-      : graph(graph),
-        run(thread_item() >> teams.log_lanes),
-        lanes(1 << teams.log_lanes),
-        lane(threadIdx.x & (lanes - 1)) {
-    int slab;
-    if (run >> 31 == 0) {
-      int rest = int(run);
-      slab = peel(rest, teams.slabs), head = peel(rest, teams.heads), run = rest;
-    } else {
-      slab = peel(run, teams.slabs.value), head = peel(run, teams.heads.value);
-    }
-    channel = (slab * lanes + lane) * N;
+      : graph(graph), teams(teams), lanes(1 << teams.log_lanes), lane(threadIdx.x & (lanes - 1)) {
+    int group = blockIdx.x, place = threadIdx.x >> teams.log_lanes;
+    run = int64_t(peel(group, teams.blocks_per_group)) * teams.runs_per_block;
+    head = column = group * teams.group.value + peel(place, teams.group);
+    channel = (peel(head, teams.slabs) * lanes + lane) * N;
+    run_in_block = lesser(place, teams.runs_per_block - 1);
+    run += run_in_block;
+    real = place == run_in_block && run < teams.runs;
   }
 
+  NEAROPS_D int64_t first() const { return run * teams.run.value; }
   NEAROPS_D bool has_channel() const { return channel < graph.depth; }
+  NEAROPS_D int safe_channel() const { return has_channel() ? channel : 0; }
   NEAROPS_D int64_t in_rows(int row, int c) const {
     return int64_t(row) * int(graph.width()) + (head * graph.depth + c);
   }
+  NEAROPS_D const A* address(const void* rows, int row, int c) const {
+    return step_from(static_cast<const A*>(rows) + unsigned(head * graph.depth + c), row,
+                     graph.heads * graph.depth * sizeof(A));
+  }
   NEAROPS_D int64_t in_scalars(int64_t row) const { return row * graph.heads + head; }
 
-  NEAROPS_D void read_edges(Edge (&edges)[kInFlight], int64_t first) const {
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) edges[i] = graph.edge<kTables>(first + i);
-  }
-
-  // These give zeros unless `wanted`.
-  NEAROPS_D Row get(const void* rows, int row, int c, bool wanted) const {
-    return wanted ? Row::load(rows, in_rows(row, c)) : Row{};
-  }
-  NEAROPS_D Row add_table(Row sum, const void* table, const Edge& e, int c, bool wanted) const {
-    if (kTables && table) {
-#pragma unroll
-      for (int axis = 0; axis < 3; ++axis) sum.add(1, get(table, e.table_row[axis], c, wanted));
+  // Calls f(a batch of the run's edges, the place of its first in the order).
+  template <class F>
+  NEAROPS_D void for_each_batch(F f) const {
+    Link<kTables>* staged =
+        shared_memory<Link<kTables>>();  // a gap after each run spreads them over the banks
+    const int64_t block_first = (run - run_in_block) * teams.run.value;
+#pragma unroll 2
+    for (int i = threadIdx.x; i < teams.runs_per_block * teams.run.value; i += kThreads) {
+      staged[i + i / teams.run] = Link<kTables>(graph.edge<kTables>(block_first + i), bool(graph.table_rows));
     }
-    return sum;
-  }
-  NEAROPS_D Row get(const FarEnd& far, const Edge& e, int c, bool wanted) const {
-    return add_table(get(far.rows, e.other, c, wanted && far.rows), far.table, e, c, wanted);
+    __syncthreads();
+    staged += run_in_block * (teams.run.value + 1);
+#pragma unroll 1
+    for (int step = 0; step < teams.run.value; step += kBatch) {
+      Links links;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) links[i] = staged[step + i];
+      f(links, first() + step);
+    }
   }
 
-  // sums[i] = the sum of term(edges[i], channel) over the head's packets, in every lane of the team.
-  template <class Term>
-  NEAROPS_D void sum_over_head(A (&sums)[kInFlight], const Edge (&edges)[kInFlight], Term term) const {
+  // What these give for an edge that is not valid may be anything.
+  NEAROPS_D void load_own(Rows& to, const void* rows, const Links& links, int c) const {
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) sums[i] = 0;
+    for (int i = 0; i < kBatch; ++i) to[i] = Row::load(address(rows, greater(links[i].own, 0), c));
+  }
+  NEAROPS_D void load_other(Rows& to, const void* rows, const Links& links, int c) const {
+    constexpr Reuse kReuse = kTables ? Reuse::NotSoon : Reuse::Likely;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      to[i] =
+          !kTables || rows ? Row::template load<kReuse>(address(rows, greater(links[i].other, 0), c)) : Row{};
+    }
+  }
+  NEAROPS_D void add_table(Rows& to, const void* table, const Links& links, int c) const {
+    if constexpr (kTables) {
+      if (!table) return;
+#pragma unroll
+      for (int i = 0; i < 3 * kBatch; ++i)
+        to[i / 3].add(1, Row::load(address(table, links[i / 3].table_row(i % 3), c)));
+    }
+  }
+
+  // Calls add_terms(channel) for each of the lane's packets of the head, then sums `sums` over the team. Wide
+  // packets take a head in one go.
+  template <class AddTerms>
+  NEAROPS_D void sum_over_head(Numbers& sums, AddTerms add_terms) const {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) sums[i] = 0;
+    if constexpr (N > 1) {
+      add_terms(safe_channel());
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) sums[i] = has_channel() ? sums[i] : 0;
+    } else {
 #pragma unroll 1
-    for (int c = lane * N; c < graph.depth; c += lanes * N) {
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) sums[i] += term(edges[i], c);
+      for (int c = lane; c < graph.depth; c += lanes) add_terms(c);
     }
 #pragma unroll 1
     for (int step = lanes / 2; step > 0; step /= 2) {
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) sums[i] += exchange(sums[i], step);
+      for (int i = 0; i < kBatch; ++i) sums[i] += exchange(sums[i], step);
     }
   }
 
-  NEAROPS_D void dots(A (&sums)[kInFlight], const Edge (&edges)[kInFlight], const void* own_rows,
-                      const FarEnd& far) const {
-    sum_over_head(sums, edges, [&](const Edge& e, int c) {
-      return get(own_rows, e.own, c, e.valid).dot(get(far, e, c, e.valid));
+  NEAROPS_D void dots(Numbers& sums, const Links& links, const void* own_rows, const FarEnd& far) const {
+    sum_over_head(sums, [&](int c) {
+      Rows own, other;
+      load_other(other, far.rows, links, c);
+      load_own(own, own_rows, links, c);
+      add_table(other, far.table, links, c);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) sums[i] += own[i].dot(other[i]);
     });
   }
 
-  // Those of invalid edges are -inf.
-  NEAROPS_D void logits(A (&sums)[kInFlight], const Edge (&edges)[kInFlight], const Attention& p) const {
-    sum_over_head(sums, edges, [&](const Edge& e, int c) {
-      const Row key = get(p.key.rows, e.other, c, e.valid);
-      const A sum =
-          A(p.scale) * get(p.query, e.own, c, e.valid).dot(add_table(key, p.key.table, e, c, e.valid));
-      return kTables && p.key_table ? sum + key.dot(add_table({}, p.key_table, e, c, e.valid)) : sum;
-    });
+  // Those of edges that are not valid are -inf.
+  NEAROPS_D void logits(Numbers& sums, const Links& links, int64_t place, const Attention& p) const {
+    sum_over_head(sums, [&](int c) {
+      Rows query, key, by_query = {}, by_key = {};
+      load_other(key, p.key.rows, links, c);
+      load_own(query, p.query, links, c);
+      add_table(by_query, p.key.table, links, c);
+      add_table(by_key, p.key_table, links, c);
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (edges[i].valid && p.bias) sums[i] += static_cast<const A*>(p.bias)[in_scalars(edges[i].number)];
-      if (!edges[i].valid) sums[i] = -infinity<A>();
+      for (int i = 0; i < kBatch; ++i) {
+        if (kTables && p.key_table) sums[i] += key[i].dot(by_key[i]);
+        if (kTables) key[i].add(1, by_query[i]);
+        sums[i] += A(p.scale) * query[i].dot(key[i]);
+      }
+    });
+    if (p.bias) {
+      Numbers bias;
+      load_scalars(bias, p.bias, links, place);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) sums[i] += bias[i];
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) sums[i] = links[i].valid() ? sums[i] : -infinity<A>();
+  }
+
+  NEAROPS_D void load_scalars(Numbers& to, const void* scalars, const Links& links, int64_t place) const {
+    const A* from = static_cast<const A*>(scalars);
+    if (graph.order) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        to[i] = links[i].valid() ? from[in_scalars(graph.order[place + i])] : 0;
+    } else {
+      from += in_scalars(place);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        to[i] = links[i].valid() ? *step_from(from, graph.heads, i * sizeof(A)) : 0;
+    }
+  }
+
+  // The team's lanes take turns at writing a batch's numbers.
+  NEAROPS_D void store_scalars(void* scalars, const Numbers& numbers, int64_t place) const {
+    A* to = static_cast<A*>(scalars) + in_scalars(place);
+    const int count = real ? int(lesser(graph.edges - place, kBatch)) : 0;
+#pragma unroll 1
+    for (int i = lane; i < count; i += lanes) {
+      A number = numbers[0];
+#pragma unroll
+      for (int k = 1; k < kBatch; ++k) number = i == k ? numbers[k] : number;
+      to[i * graph.heads] = number;
     }
   }
 };
 
+inline int count_tables(const Trilinear& p) { return bool(p.far.table); }
+inline int count_tables(const Attention& p) {
+  return bool(p.key.table) + bool(p.key_table) + bool(p.value.table);
+}
+
 // Calls f.operator()<A, N, kTables>(name), where the name is `packed` if 16-byte packets can be used.
 template <class F>
-void with_team(Cuda& device, const Graph& graph, std::initializer_list<const void*> arrays,
+void with_team(Cuda& device, const Graph& graph, bool sums_heads, std::initializer_list<const void*> arrays,
                const char* packed, const char* general, F f) {
   bool aligned = may_run_tuned(device) && graph.depth * bytes_of(graph.dtype) % 16 == 0;
+  aligned &= !sums_heads || graph.depth * bytes_of(graph.dtype) <= 32 * 16;
   for (const void* array : arrays) aligned &= uintptr_t(array) % 16 == 0;
   with_accumulator(graph.dtype, [&]<class A>() {
     if (!aligned) return f.template operator()<A, 1, true>(general);

@@ -3,9 +3,12 @@
 
 #include <initializer_list>
 
-#include "nearops/core/numerics.h"
+#include "nearops/cuda/ptx.cuh"
 
 namespace nearops::cuda {
+
+// A hint for the caches, which packets of 16 bytes follow: `NotSoon` spares L1, and `Never` L2 as well.
+enum class Reuse { Likely, NotSoon, Never };
 
 template <class T, int N>
 struct Packet {
@@ -14,19 +17,33 @@ struct Packet {
   NEAROPS_D Acc<T>& operator[](int i) { return value[i]; }
   NEAROPS_D Acc<T> operator[](int i) const { return value[i]; }
 
+  template <Reuse kReuse = Reuse::Likely>
   NEAROPS_D static Packet load(const void* array, int64_t index = 0) {
-    const Stored stored = *reinterpret_cast<const Stored*>(static_cast<const T*>(array) + index);
+    const void* from = static_cast<const T*>(array) + index;
+    Stored stored;
+    if constexpr (sizeof(Stored) == 16 && kReuse != Reuse::Likely) {
+      stored = std::bit_cast<Stored>(kReuse == Reuse::Never ? __ldcs(static_cast<const uint4*>(from))
+                                                            : load_past_l1(from));
+    } else {
+      stored = *static_cast<const Stored*>(from);
+    }
     Packet packet;
 #pragma unroll
     for (int i = 0; i < N; ++i) packet[i] = stored.element[i];
     return packet;
   }
 
+  template <Reuse kReuse = Reuse::Likely>
   NEAROPS_D void store(void* array, int64_t index = 0) const {
     Stored stored;
 #pragma unroll
     for (int i = 0; i < N; ++i) stored.element[i] = T(value[i]);
-    *reinterpret_cast<Stored*>(static_cast<T*>(array) + index) = stored;
+    void* to = static_cast<T*>(array) + index;
+    if constexpr (sizeof(Stored) == 16 && kReuse == Reuse::Never) {
+      __stcs(static_cast<uint4*>(to), std::bit_cast<uint4>(stored));
+    } else {
+      *static_cast<Stored*>(to) = stored;
+    }
   }
 
   NEAROPS_D void scale(Acc<T> factor) {

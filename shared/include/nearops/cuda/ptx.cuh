@@ -87,6 +87,14 @@ NEAROPS_D float2 unpack_pair(uint32_t word) {
   }
 }
 
+// The address `count` times `bytes` further on, in one instruction.
+template <class T>
+NEAROPS_D T* step_from(T* base, int count, int bytes) {
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(base) : "r"(count), "r"(bytes));
+  __builtin_assume(__isGlobal(base));
+  return base;
+}
+
 // Accesses to base[count * step], in two instructions and with no branch. They do nothing unless `real`.
 // Elements of 2 or 4 bytes lie in the low end of a register.
 #define NEAROPS_STRIDED(access) \
@@ -135,6 +143,14 @@ NEAROPS_D uint32_t round_to_tf32(uint32_t bits) {
   return bits;
 }
 
+NEAROPS_D uint4 load_past_l1(const void* from) {
+  uint4 v;
+  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(from));
+  return v;
+}
+
 // Accesses that other blocks see, or that see theirs, without a fence. Each word moves whole.
 NEAROPS_D uint4 load_relaxed(const void* from) {
   uint4 v;
@@ -165,6 +181,10 @@ NEAROPS_D float fast_reciprocal(float x) {
 }
 
 NEAROPS_D float fast_exp(float x) { return fast_exp2(x * kLog2E); }
+NEAROPS_D float fast_log(float x) { return __log2f(x) * kLn2; }
+
+NEAROPS_D double fast_reciprocal(double x) { return 1 / x; }
 NEAROPS_D double fast_exp(double x) { return exp(x); }
+NEAROPS_D double fast_log(double x) { return log(x); }
 
 }  // namespace nearops::cuda
