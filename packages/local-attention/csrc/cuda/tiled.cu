@@ -89,9 +89,9 @@ NEAROPS_D void load_weights(const Tile<true>& tile, const Bilinear& p) {
     const int x = (rest - column) & (kWidth - 1), query_x = x + column + tile.back(),
               top = first_row + tile.up();
     const bool real = tile.image_x.contains(query_x) && column < tile.columns.size();
-    const unsigned image_rows = real ? bits_of(tile.image_y, top) : 0;
-    const unsigned tap_rows =
-        bits_of(tile.short_row().contains(column) ? Span{0, tile.rows.size()} : tile.full_rows(), first_row);
+    const unsigned image_rows = real ? bits_of<16>(tile.image_y, top) : 0;
+    const unsigned tap_rows = bits_of<16>(
+        tile.short_row().contains(column) ? Span{0, tile.rows.size()} : tile.full_rows(), first_row);
     const T* from = taps.at(top, query_x, tile.tap(first_row, column));
     uint32_t bits[kRows][kHeight] = {};
 #pragma unroll

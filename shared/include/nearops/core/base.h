@@ -75,6 +75,12 @@ struct Span {
   NEAROPS_HD bool operator==(Span other) const { return begin == other.begin && end == other.end; }
 };
 
+// Bit i, of `Count`, says whether the span holds first + i.
+template <int Count>
+NEAROPS_HD unsigned bits_of(Span span, int first) {
+  return ~(~0u << clamp(span.end - first, 0, Count)) & ~0u << clamp(span.begin - first, 0, Count);
+}
+
 // Division of numbers in [0, 2^31) by a run-time constant, as one multiplication and a shift.
 struct Divisor {
   int value = 1;

@@ -22,6 +22,13 @@ struct WindowAttention {
     return ((batch * query.size[kY] + y) * query.size[kX] + x) * query.size[kHead] + head;
   }
   NEAROPS_HD int64_t rows() const { return row(query.size[kBatch], 0, 0, 0); }
+
+  // An array that is laid out like `lse`, as a map of one channel.
+  Map per_query(const void* array) const {
+    Map shape = query;
+    shape.size[kChannel] = 1;
+    return shape.dense(const_cast<void*>(array), accumulator(query.dtype));
+  }
 };
 
 // The gradients that come in, and those that are wanted. `lse` and any wanted one may be absent.

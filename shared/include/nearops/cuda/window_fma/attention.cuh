@@ -47,13 +47,6 @@ NEAROPS_D void mix_piece(const Tile<kOwnsKeys>& tile, const Map& others, const M
   }
 }
 
-// An array that is laid out like lse, as a map of one channel.
-inline Map per_query(const WindowAttention& p, const void* array) {
-  Map shape = p.query;
-  shape.size[kChannel] = 1;
-  return shape.dense(const_cast<void*>(array), DType::Float32);
-}
-
 static __global__ void __launch_bounds__(kThreads, 2)
     attention_kernel(const __grid_constant__ WindowAttention p, const __grid_constant__ Plan plan,
                      const __grid_constant__ Map lse) {
@@ -100,8 +93,7 @@ static __global__ void __launch_bounds__(kThreads, 2)
       totals[pixel] = total;
       fades[pixel] *= scales[pixel] = !last ? 1 : total == 0 ? 0 : fast_reciprocal(total);
       const int y = pixel / kWidth, x = pixel % kWidth;
-      if (last && tile.inside(y, x))
-        *tile.queries<float>(lse).at(y, x) = fmaf(__log2f(total), kLn2, tops[pixel]);
+      if (last && tile.inside(y, x)) *tile.queries<float>(lse).at(y, x) = tops[pixel] + fast_log(total);
     });
     mix_piece(tile, p.value, p.out, first, [&](float sum, float so_far, int pixel) {
       return sum * scales[pixel] + so_far * fades[pixel];
@@ -188,7 +180,7 @@ inline bool forward(Cuda& device, const WindowAttention& p) {
   const Plan plan = make_plan(device, p.window, p.query, false, kAttentionRoom);
   if (p.query.dtype != DType::Float32 || !plan.grid.blocks) return false;
   if (!has_short_strides(p.window, {p.query, p.key, p.value, p.out})) return false;
-  launch(device, "attention/tiled", attention_kernel, plan.grid, p, plan, per_query(p, p.lse));
+  launch(device, "attention/tiled", attention_kernel, plan.grid, p, plan, p.per_query(p.lse));
   return true;
 }
 
@@ -198,7 +190,7 @@ inline bool backward(Cuda& device, const WindowAttention& p, const WindowAttenti
   if (p.query.dtype != DType::Float32 || !by_query.grid.blocks || !by_key.grid.blocks) return false;
   if (!has_short_strides(p.window, {p.query, p.key, p.value, p.out, g.out, g.query, g.key, g.value}))
     return false;
-  const Map lse = per_query(p, p.lse), delta = per_query(p, softmax_deltas<float>(device, p, g));
+  const Map lse = p.per_query(p.lse), delta = p.per_query(softmax_deltas<float>(device, p, g));
   if (g.query || g.bias) {
     const int64_t heads = p.query.size[kHead], rows = by_query.grid.blocks / heads;
     const int64_t columns = g.bias ? heads * p.window.bias_size() : 0;

@@ -90,11 +90,6 @@ struct Sheet {
   }
 };
 
-// Bit i, of 16, says whether the span holds first + i.
-NEAROPS_D unsigned bits_of(Span span, int first) {
-  return (1u << clamp(span.end - first, 0, 16)) - 1 & ~0u << clamp(span.begin - first, 0, 16);
-}
-
 template <bool kOwnsKeys>
 struct Tile {
   const Plan& plan;
@@ -161,7 +156,9 @@ struct Tile {
   }
 
   NEAROPS_D bool inside(int y, int x) const { return image_y.contains(y) && image_x.contains(x); }
-  NEAROPS_D unsigned inside_bits(int y, int x) const { return image_y.contains(y) ? bits_of(image_x, x) : 0; }
+  NEAROPS_D unsigned inside_bits(int y, int x) const {
+    return image_y.contains(y) ? bits_of<16>(image_x, x) : 0;
+  }
 
   // Tap (row, column) of the piece joins the owner (y, x) to the other (y + row + up(), x + column + back()).
   NEAROPS_D int up() const {

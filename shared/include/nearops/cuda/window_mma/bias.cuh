@@ -8,24 +8,32 @@ namespace nearops::cuda::window_mma {
 
 constexpr int kDiagonals = kSide + 1;
 
-NEAROPS_D float* bias_table(const WindowAttention& p, const Plan& plan) {
+struct Bias {
+  Window window;
+  const float* entries;
+  float pad_logit;  // in base 2
+};
+
+template <Owner kOwner>
+NEAROPS_D float* bias_table(const Bias& p, const Plan<kOwner>& plan) {
   return shared_memory<float>(plan.bias_offset) + bias_margin(p.window);
 }
 
 // Copies a head's bias to shared memory, in base 2. Keys see offsets mirrored, so they get it mirrored.
 template <Owner kOwner>
-NEAROPS_D void load_bias(const WindowAttention& p, const Plan& plan, int head) {
+NEAROPS_D void load_bias(const Bias& p, const Plan<kOwner>& plan, int head) {
   const int size = p.window.bias_size();
-  const float* from = static_cast<const float*>(p.bias) + int64_t(head) * size;
+  const float* from = p.entries + int64_t(head) * size;
+#pragma unroll 1
   for (int i = threadIdx.x; i < size; i += blockDim.x) {
     bias_table(p, plan)[kOwner == Owner::Query ? i : size - 1 - i] = from[i] * kLog2E;
   }
 }
 
 // Turns a patch's dot products into logits in base 2. Masked ones may become anything.
-template <class T, int Depth, Owner kOwner>
-NEAROPS_D void apply_bias(Scores& scores, const Walk<T, Depth, kOwner>& walk, int patch, float scale) {
-  const WindowAttention& p = walk.problem;
+template <int Depth, Owner kOwner>
+NEAROPS_D void apply_bias(Scores& scores, const Bias& p, const Walk<Depth, kOwner>& walk, int patch,
+                          float scale) {
   const auto centre = [](const Axis& axis) {
     return kOwner == Owner::Query ? axis.bias_centre() : axis.bias_size() - 1 - axis.bias_centre();
   };
@@ -37,45 +45,46 @@ NEAROPS_D void apply_bias(Scores& scores, const Walk<T, Depth, kOwner>& walk, in
   for (int i = 0; i < kDiagonals; ++i) bias[i] = entry[i * pitch];
   Scores::for_each([&](int o, int row) { scores(o, row) = fmaf(scores(o, row), scale, bias[row - o + 1]); });
 
-  const Span image_y{0, walk.y.line.others()}, image_x{0, walk.x.line.others()};
-  const bool overhangs = walk.y.warp_halo.within(image_y) != walk.y.warp_halo ||
-                         walk.x.warp_halo.within(image_x) != walk.x.warp_halo;
-  if (kOwner == Owner::Query && overhangs) {
+  const bool overhangs = (walk.top | walk.x.warp_halo.begin) < 0 || walk.top + kSide > walk.y.keys ||
+                         walk.x.warp_halo.end > walk.x.keys;
+  if (kOwner == Owner::Query && walk.plan.y.overhang && overhangs) {
+    const unsigned inside =
+        Span{0, walk.x.keys}.contains(column) ? bits_of<kSide>({0, walk.y.keys}, walk.top) : 0;
     Scores::for_each([&](int o, int row) {
-      const bool inside = image_x.contains(column) && image_y.contains(walk.top + row);
-      if (!inside) scores(o, row) = fmaf(float(p.pad_logit), kLog2E, bias[row - o + 1]);
+      if (!(inside >> row & 1)) scores(o, row) = p.pad_logit + bias[row - o + 1];
     });
   }
 }
 
 // Sums the logits' gradients by offset. Each warp has a table per column of owners, which spares atomics:
 // only lanes 16 apart can then meet in an entry, and they take turns.
-template <class T, int Depth>
+template <int Depth>
 struct BiasSums {
-  const Walk<T, Depth, Owner::Query>& walk;
+  const Walk<Depth, Owner::Query>& walk;
+  const Window& window;
 
-  NEAROPS_D const Window& window() const { return walk.problem.window; }
-  NEAROPS_D int pitch() const { return kSide * warp_bias_size(window().x); }
-  NEAROPS_D int warp_floats() const { return pitch() * warp_bias_size(window().y); }
+  NEAROPS_D int pitch() const { return kSide * warp_bias_size(window.x); }
+  NEAROPS_D int warp_floats() const { return pitch() * warp_bias_size(window.y); }
   NEAROPS_D float* table(int warp) const {
     return shared_memory<float>(walk.plan.bias_sums_offset) + warp * warp_floats();
   }
 
   // The lowest offset from its centre that any query of a warp sees.
-  NEAROPS_D static int lowest(const Place<Owner::Query>& place, int warp_first) {
-    const int last = lesser(warp_first + kSide, place.line.owners()) - 1;
-    return place.line.axis.start(last, place.line.count) - last;
+  NEAROPS_D static int lowest(const Axis& axis, const Place<Owner::Query>& place, int warp_first) {
+    const int last = lesser(warp_first + kSide, place.owners) - 1;
+    return axis.start(last, place.keys) - last;
   }
 
   NEAROPS_D void clear() const {
-    for (int i = lane_id(); i < warp_floats(); i += 32) table(warp_id())[i] = 0;
+    for (int i = lane_id(); i < warp_floats(); i += 32) table(walk.warp)[i] = 0;
   }
 
   // `gradients` is 0 where it is masked.
   NEAROPS_D void add(Scores& gradients, Mask mask, int patch) const {
-    float* entry =
-        table(warp_id()) + (walk.top - walk.y.owner - 1 - lowest(walk.y, walk.y.warp_first)) * pitch() +
-        (walk.column(patch) - walk.x.owner - lowest(walk.x, walk.x.warp_first)) * kSide + owner_column();
+    float* entry = table(walk.warp) +
+                   (walk.top - walk.y.owner - 1 - lowest(window.y, walk.y, walk.y.warp_first)) * pitch() +
+                   (walk.column(patch) - walk.x.owner - lowest(window.x, walk.x, walk.x.warp_first)) * kSide +
+                   owner_column();
     const unsigned live = (mask.bits & 15) << 1 | mask.bits >> 4;
     const auto add_diagonals = [&](auto... diagonal) {
       float sums[kDiagonals];
@@ -92,18 +101,18 @@ struct BiasSums {
 
   // Writes the block's sum for every entry of the bias. Call it after a barrier.
   NEAROPS_D void store(float* out) const {
-    const Plan& plan = walk.plan;
+    const auto& plan = walk.plan;
     const int last_x = (1 << plan.log_warps_x) - 1;
-    const int first_y = walk.y.warp_first - kSide * (warp_id() >> plan.log_warps_x);
-    const int first_x = walk.x.warp_first - kSide * (warp_id() & last_x);
-    for (int i = threadIdx.x; i < window().bias_size(); i += blockDim.x) {
-      const int offset_y = i / window().x.bias_size() - window().y.bias_centre();
-      const int offset_x = i % window().x.bias_size() - window().x.bias_centre();
+    const int first_y = walk.y.warp_first - kSide * (walk.warp >> plan.log_warps_x);
+    const int first_x = walk.x.warp_first - kSide * (walk.warp & last_x);
+    for (int i = threadIdx.x; i < window.bias_size(); i += blockDim.x) {
+      const int offset_y = i / window.x.bias_size() - window.y.bias_centre();
+      const int offset_x = i % window.x.bias_size() - window.x.bias_centre();
       float sum = 0;
       for (int warp = 0; warp < plan.warps(); ++warp) {
-        const int row = offset_y - lowest(walk.y, first_y + kSide * (warp >> plan.log_warps_x));
-        const int column = kSide * (offset_x - lowest(walk.x, first_x + kSide * (warp & last_x)));
-        if (row < 0 || row >= warp_bias_size(window().y) || column < 0 || column >= pitch()) continue;
+        const int row = offset_y - lowest(window.y, walk.y, first_y + kSide * (warp >> plan.log_warps_x));
+        const int column = kSide * (offset_x - lowest(window.x, walk.x, first_x + kSide * (warp & last_x)));
+        if (row < 0 || row >= warp_bias_size(window.y) || column < 0 || column >= pitch()) continue;
         const float* entry = table(warp) + row * pitch() + column;
         sum += (entry[0] + entry[1]) + (entry[2] + entry[3]);
       }

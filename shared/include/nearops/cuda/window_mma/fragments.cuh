@@ -26,18 +26,20 @@ struct Scores {
   }
 };
 
-// Where a lane's two owners keep their channels in global memory; null past the image's edge.
-template <class T>
+// Where a lane's two owners keep their channels in global memory.
 struct OwnerRows {
-  T* row[2];
-  int channels;
+  char* row[2];
+  int bytes[2];  // 0 past the image's edge
 
-  // The four lanes that share two owners take turns at their 16-byte chunks, `kChunks` to an owner.
-  template <int kChunks>
-  NEAROPS_D uint4* chunk(int turn) const {
-    const int item = 4 * turn + patch_column(), channel = item % kChunks * 8;
-    T* from = (kChunks >= 4 ? 4 * turn : item) < kChunks ? row[0] : row[1];
-    return from && channel < channels ? reinterpret_cast<uint4*>(from + channel) : nullptr;
+  // The four lanes that share two owners take turns at their 16-byte chunks, `kChunks` to an owner. Calls f
+  // with the lane's, if it has one.
+  template <int kChunks, class F>
+  NEAROPS_D void with_chunk(int turn, F f) const {
+    const int item = 4 * turn + patch_column(),
+              offset = (kChunks >= 4 ? 4 * turn % kChunks + patch_column() : item % kChunks) * 16;
+    const bool upper = (kChunks >= 4 ? 4 * turn : item) < kChunks;
+    if (offset < (upper ? bytes[0] : bytes[1]))
+      f(reinterpret_cast<uint4*>((upper ? row[0] : row[1]) + offset));
   }
 };
 
@@ -50,11 +52,11 @@ struct Operand {
   NEAROPS_D uint32_t& word(int owner, int chunk) { return tile[chunk / 2][chunk % 2 * 2 + owner]; }
 
   // Loading is split in two, so that other work can go between a load and its first use.
-  NEAROPS_D void request(const OwnerRows<T>& rows) {
+  NEAROPS_D void request(const OwnerRows& rows) {
 #pragma unroll
     for (int turn = 0; turn < kChunks / 2; ++turn) {
-      const uint4* from = rows.template chunk<kChunks>(turn);
-      const uint4 v = from ? __ldg(from) : uint4{};
+      uint4 v{};
+      rows.with_chunk<kChunks>(turn, [&](const uint4* from) { v = __ldg(from); });
       tile[turn][0] = v.x, tile[turn][1] = v.y, tile[turn][2] = v.z, tile[turn][3] = v.w;
     }
   }
@@ -119,7 +121,7 @@ struct Sums {
     for (int i = 0; i < 4 * kChunks; ++i) tile[i / 4][i % 4] *= i % 4 < 2 ? upper : lower;
   }
 
-  NEAROPS_D void store(const OwnerRows<T>& rows) const {
+  NEAROPS_D void store(const OwnerRows& rows) const {
 #pragma unroll
     for (int turn = 0; turn < kChunks / 2; ++turn) {
       uint32_t words[4];
@@ -129,7 +131,8 @@ struct Sums {
         words[i] = pack_pair<T>(tile[chunk][2 * owner], tile[chunk][2 * owner + 1]);
       }
       transpose_quad(words);
-      if (uint4* to = rows.template chunk<kChunks>(turn)) *to = {words[0], words[1], words[2], words[3]};
+      rows.with_chunk<kChunks>(turn,
+                               [&](uint4* to) { __stwb(to, {words[0], words[1], words[2], words[3]}); });
     }
   }
 };

@@ -14,55 +14,53 @@ constexpr int kSide = 4;
 
 enum class Owner { Query, Key };
 
-// One lattice of one axis, as the owners see it.
+// One axis as the owners see it. Its borders and causality are numbers, so that kernels need no branches.
 template <Owner kOwner>
 struct Line {
-  const Axis& axis;
-  int count;  // keys on the lattice
-  bool padded;
+  static constexpr int kFar = 1 << 30;
 
-  NEAROPS_HD int queries() const { return count * axis.ratio.value; }
-  NEAROPS_HD int owners() const { return kOwner == Owner::Query ? queries() : count; }
-  NEAROPS_HD int others() const { return kOwner == Owner::Query ? count : queries(); }
+  Axis axis;
+  int slide, overhang;  // how far a window's start, and its taps, may lie outside the image
+  int before, after;    // the taps on each side of the centre that count
+  int edge;             // this many keys at each end are in every window that is pushed against it
+
+  Line(const Axis& axis, bool padded, bool causal)
+      : axis(axis),
+        slide(axis.shift ? 0 : kFar),
+        overhang(padded ? kFar : 0),
+        before(axis.before()),
+        after(causal ? 0 : axis.size - 1 - axis.before()),
+        edge(axis.shift ? axis.size : 0) {}
+
+  // All of these are about a lattice of `keys` keys.
+  NEAROPS_HD int owners(int keys) const { return kOwner == Owner::Query ? keys * axis.ratio.value : keys; }
 
   // The others that an owner meets. Both ends grow with the owner.
-  NEAROPS_HD Span reach(int owner) const {
+  NEAROPS_HD Span reach(int owner, int keys) const {
     if constexpr (kOwner == Owner::Query) {
-      const int start = axis.start(owner / axis.ratio, count);
-      const Span all{start, start + axis.size};
-      return padded ? all : all.within({0, count});
+      const int start = clamp(owner / axis.ratio - before, -slide, keys - axis.size + slide);
+      return {greater(start, -overhang), lesser(start + before + after + 1, keys + overhang)};
     } else {
-      const Span centres = axis.centres(owner, count);
-      return {centres.begin * axis.ratio.value, centres.end * axis.ratio.value};
+      return {owner < edge ? 0 : greater(owner - after, 0) * axis.ratio.value,
+              (owner >= keys - edge ? keys : lesser(owner + before + 1, keys)) * axis.ratio.value};
     }
-  }
-
-  // The part of `others` where the key lies before the query's centre, or on it too if `or_level`.
-  NEAROPS_HD Span earlier(int owner, Span others, bool or_level) const {
-    if constexpr (kOwner == Owner::Query) {
-      return {others.begin, lesser(others.end, owner / axis.ratio + or_level)};
-    } else {
-      return {greater(others.begin, (owner + !or_level) * axis.ratio.value), others.end};
-    }
-  }
-
-  NEAROPS_HD Span reach(int owner, bool causal) const {
-    return causal ? earlier(owner, reach(owner), true) : reach(owner);
   }
 
   // All that `length` owners from `first` on meet.
-  NEAROPS_HD Span halo(int first, int length, bool causal) const {
-    if (first >= owners()) return {0, 0};
-    return {reach(first, causal).begin, reach(lesser(first + length, owners()) - 1, causal).end};
+  NEAROPS_HD Span halo(int first, int length, int keys) const {
+    const int begin = reach(first, keys).begin;
+    return {begin, first < owners(keys) ? reach(lesser(first + length, owners(keys)) - 1, keys).end : begin};
   }
 };
 
 // What the host has decided for one launch.
+template <Owner kOwner>
 struct Plan {
+  Line<kOwner> y, x;
   int warps_y, log_warps_x;
   Divisor blocks_y, blocks_x, lattices_y, lattices_x, heads;
   int64_t blocks;
-  int lead;  // the most rows by which a block's last warps run ahead of its first
+  int steps, lead;  // the most that a warp takes, and by which a block's last warps run ahead of its first
   int ring_rows, row_bytes;
   // Shared memory holds the ring, then the head's bias, then each warp's sums of the bias gradient.
   int bias_offset, bias_sums_offset, shared_bytes;
@@ -81,38 +79,49 @@ NEAROPS_HD int bias_margin(const Window& window) { return 7 * window.x.bias_size
 NEAROPS_HD int warp_bias_size(const Axis& axis) { return axis.size + (axis.shift ? kSide - 1 : 0); }
 
 struct Extent {
-  int blocks, longest_halo, lead;
+  int blocks, longest_halo, longest_warp_halo, lead;
 };
 
 template <Owner kOwner>
-Extent measure(const Axis& axis, int warps, bool padded, bool causal) {
+Extent measure(const Line<kOwner>& line, int warps) {
   Extent extent{};
-  for (const int residue : {0, axis.lattices() - 1}) {  // lattices come in at most two lengths
-    const Line<kOwner> line{axis, axis.lattice_keys(residue), padded};
-    extent.blocks = greater(extent.blocks, ceil_div(line.owners(), kSide * warps));
-    for (int first = 0; first < line.owners(); first += kSide * warps) {
-      const Span halo = line.halo(first, kSide * warps, causal);
-      const int last_warp = lesser(first + kSide * (warps - 1), (line.owners() - 1) / kSide * kSide);
+  for (const int residue : {0, line.axis.lattices() - 1}) {  // lattices come in at most two lengths
+    const int keys = line.axis.lattice_keys(residue), owners = line.owners(keys);
+    extent.blocks = greater(extent.blocks, ceil_div(owners, kSide * warps));
+    for (int first = 0; first < owners; first += kSide * warps) {
+      const Span halo = line.halo(first, kSide * warps, keys);
       extent.longest_halo = greater(extent.longest_halo, halo.size());
-      extent.lead = greater(extent.lead, line.reach(last_warp, causal).begin - halo.begin);
+      for (int warp = first; warp < lesser(first + kSide * warps, owners); warp += kSide) {
+        const Span warp_halo = line.halo(warp, kSide, keys);
+        extent.longest_warp_halo = greater(extent.longest_warp_halo, warp_halo.size());
+        extent.lead = greater(extent.lead, warp_halo.begin - halo.begin);
+      }
     }
-    if (axis.lattices() == 1) break;
+    if (line.axis.lattices() == 1) break;
   }
   return extent;
 }
 
 template <Owner kOwner>
-Plan make_plan(const WindowAttention& p, int depth, bool sums_bias, int warps_y, int log_warps_x) {
+Plan<kOwner> make_plan(const WindowAttention& p, int depth, bool sums_bias, int warps_y, int log_warps_x) {
   const Window& window = p.window;
   const Map& owner = kOwner == Owner::Query ? p.query : p.key;
-  const Extent y = measure<kOwner>(window.y, warps_y, p.padded, window.causal);
-  const Extent x = measure<kOwner>(window.x, 1 << log_warps_x, p.padded, false);
-  Plan plan{warps_y,          log_warps_x, y.blocks, x.blocks, window.y.lattices(), window.x.lattices(),
-            owner.size[kHead]};
+  const Line<kOwner> line_y(window.y, p.padded, window.causal), line_x(window.x, p.padded, false);
+  const Extent y = measure(line_y, warps_y), x = measure(line_x, 1 << log_warps_x);
+  Plan<kOwner> plan{line_y,
+                    line_x,
+                    warps_y,
+                    log_warps_x,
+                    y.blocks,
+                    x.blocks,
+                    window.y.lattices(),
+                    window.x.lattices(),
+                    owner.size[kHead]};
   plan.blocks = owner.size[kBatch] * owner.size[kHead] * y.blocks * x.blocks * window.y.lattices() *
                 window.x.lattices();
-  plan.lead = y.lead;
-  plan.ring_rows = round_up(lesser(y.lead + 2 * kSide, y.longest_halo), 2);
+  plan.steps = ceil_div(y.longest_warp_halo, kSide);
+  plan.lead = ceil_div(y.lead, kSide);
+  plan.ring_rows = kSide * lesser(plan.lead + 2, ceil_div(y.longest_halo, kSide));
 
   const int64_t row_bytes = round_up(int64_t(x.longest_halo) * pixel_bytes(depth) - 64, 128) + 64;
   const int64_t bias_offset = row_bytes * plan.ring_rows;

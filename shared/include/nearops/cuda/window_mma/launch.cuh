@@ -2,6 +2,7 @@
 // false, having done nothing, for a problem that they cannot take. `kBias` must say whether it has a bias.
 #pragma once
 
+#include <array>
 #include <optional>
 
 #include "nearops/cuda/partial_sums.cuh"
@@ -19,7 +20,9 @@ inline bool accepts(const Cuda& device, const WindowAttention& p) {
   const auto fits = [&](const Axis& axis) {
     return axis.ratio.value == 1 || (axis.dilation.value == 1 && !p.bias);
   };
-  return may_run_tuned(device) && is_half(p.query.dtype) && p.query.size[kChannel] <= 128 &&
+  const auto short_strides = [&](const Map& map) { return Pixels::can_hold(map, p.window); };
+  return std::ranges::all_of(std::array{p.query, p.key, p.value, p.out}, short_strides) &&
+         may_run_tuned(device) && is_half(p.query.dtype) && p.query.size[kChannel] <= 128 &&
          p.value.size[kChannel] <= 128 && fits(p.window.y) && fits(p.window.x) && can_repack(p.query) &&
          can_repack(p.out) && (p.bias || (float(p.scale) > 0 && p.pad_logit == 0));
 }
@@ -27,14 +30,14 @@ inline bool accepts(const Cuda& device, const WindowAttention& p) {
 // Larger blocks fetch less halo per owner; smaller ones leave fewer warps idle at the image's edge, and
 // more of them fit a multiprocessor. The cost below weighs the three.
 template <Owner kOwner>
-std::optional<Plan> choose_plan(const Cuda& device, const WindowAttention& p, bool sums_bias) {
+std::optional<Plan<kOwner>> choose_plan(const Cuda& device, const WindowAttention& p, bool sums_bias) {
   const int depth = depth_of(p), most_bytes = gpu(device).shared_bytes;
   const int most_warps = depth <= 32 && kOwner == Owner::Query ? 24 : depth <= 64 ? 16 : 8;
-  std::optional<Plan> best;
+  std::optional<Plan<kOwner>> best;
   double best_cost = 0;
   for (const auto& [warps_y, log_warps_x] : {std::pair{2, 2}, {4, 1}, {2, 1}, {1, 1}, {1, 0}}) {
     if (best && warps_y == 1) break;  // the smallest blocks are a last resort
-    const Plan plan = make_plan<kOwner>(p, depth, sums_bias, warps_y, log_warps_x);
+    const Plan<kOwner> plan = make_plan<kOwner>(p, depth, sums_bias, warps_y, log_warps_x);
     if (plan.shared_bytes > most_bytes || plan.blocks > kMostBlocks) continue;
     const int resident = lesser(most_warps, (most_bytes + 1024) / (plan.shared_bytes + 1024) * plan.warps());
     const double halo =
@@ -48,7 +51,10 @@ std::optional<Plan> choose_plan(const Cuda& device, const WindowAttention& p, bo
   return best;
 }
 
-inline Grid grid_of(const Plan& plan) { return {plan.blocks, 32 * plan.warps(), plan.shared_bytes}; }
+template <Owner kOwner>
+Grid grid_of(const Plan<kOwner>& plan) {
+  return {plan.blocks, 32 * plan.warps(), plan.shared_bytes};
+}
 
 template <class F>
 void with_tile_types(const WindowAttention& p, F f) {
@@ -66,7 +72,8 @@ bool forward(Cuda& device, const WindowAttention& problem) {
   for (Map* map : {&p.query, &p.key, &p.value}) *map = pack(device, *map);
   p.out = staging(device, p.out);
   with_tile_types(p, [&]<class T, int Depth>() {
-    launch(device, "attention/tensor_core", forward_kernel<T, Depth, kBias>, grid_of(*plan), p, *plan);
+    launch(device, "attention/tensor_core", forward_kernel<T, Depth, kBias>, grid_of(*plan), Problem(p),
+           *plan);
   });
   unpack(device, p.out, problem.out);
   return true;
@@ -74,7 +81,7 @@ bool forward(Cuda& device, const WindowAttention& problem) {
 
 template <bool kBias>
 bool backward(Cuda& device, const WindowAttention& problem, const WindowAttentionGrads& grads) {
-  if (!accepts(device, problem)) return false;
+  if (!accepts(device, problem) || !Pixels::can_hold(grads.out, problem.window)) return false;
   const auto by_query = choose_plan<Owner::Query>(device, problem, grads.bias);
   const auto by_key = choose_plan<Owner::Key>(device, problem, false);
   if (!by_query || !by_key) return false;
@@ -85,12 +92,15 @@ bool backward(Cuda& device, const WindowAttention& problem, const WindowAttentio
   float* deltas = device.scratch<float>(p.rows());
   float* partials = g.bias ? device.scratch<float>(by_query->blocks * p.window.bias_size()) : nullptr;
 
+  const auto pixels = [&](const Map& map) { return Pixels(map, p.window); };
+  const Grads results{pixels(g.out),   pixels(p.per_query(g.lse)),  pixels(g.query), pixels(g.key),
+                      pixels(g.value), pixels(p.per_query(deltas)), partials};
   with_tile_types(p, [&]<class T, int Depth>() {
     launch(device, "attention_query_grads/tensor_core", query_grads_kernel<T, Depth, kBias>,
-           grid_of(*by_query), p, g, *by_query, deltas, partials);
+           grid_of(*by_query), Problem(p), results, *by_query);
     if (!g.key && !g.value) return;
-    launch(device, "attention_key_grads/tensor_core", key_grads_kernel<T, Depth, kBias>, grid_of(*by_key), p,
-           g, *by_key, deltas);
+    launch(device, "attention_key_grads/tensor_core", key_grads_kernel<T, Depth, kBias>, grid_of(*by_key),
+           Problem(p), results, *by_key);
   });
   if (g.bias) {
     const int64_t heads = p.query.size[kHead];  // the fastest part of a block's index
