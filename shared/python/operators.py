@@ -20,7 +20,7 @@ from .library import NAMESPACE
 
 _LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
 _below_autograd = torch._C._AutoDispatchBelowAutograd
-_transforms_active = torch._C._are_functorch_transforms_active
+transforms_active = torch._C._are_functorch_transforms_active
 
 
 class Saved(NamedTuple):
@@ -89,7 +89,7 @@ class Operator:
             return self.op(*args)
         if forward_ad._current_level >= 0:
             return (self.composite or self.op)(*args)
-        if _transforms_active():
+        if transforms_active():
             return self.op(*args)
         return self._reverse_mode(*args)
 
@@ -103,7 +103,7 @@ class Operator:
     def _reverse_mode(self, *args: Any) -> Any:
         tensors, options = args[: self._tensors], args[self._tensors :]
         if self._differentiable and torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
-            if not _transforms_active():
+            if not transforms_active():
                 return self._function.apply(*tensors, options)
             with enable_single_level_autograd_function():
                 return self._function.apply(*tensors, options)
@@ -131,7 +131,7 @@ class Operator:
         def forward(ctx: Any, *args: Any) -> Any:
             *tensors, ctx.options = args
             with _below_autograd():
-                if _transforms_active():  # the levels outside this one must still see the call
+                if transforms_active():  # the levels outside this one must still see the call
                     with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
                         result = op(*tensors, *ctx.options)
                 else:

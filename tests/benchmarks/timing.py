@@ -17,7 +17,8 @@ def _larger_than_l2():
 def _median(sample, seconds):
     sample()
     times, end = [], time.perf_counter() + seconds
-    while len(times) < 3 or (time.perf_counter() < end and len(times) < 50):
+    # Three samples at least, unless they take seconds each.
+    while time.perf_counter() < end + (2 if len(times) < 3 else 0) and len(times) < 50:
         times.append(sample())
     return statistics.median(times)
 

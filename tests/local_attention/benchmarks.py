@@ -100,6 +100,8 @@ def natten(size):
 def fused(shape, size, block=None, bias=False, **options):
     def make(device):
         inputs = randn(device, torch.bfloat16, *[shape] * 3)
+        if device == "cpu" and shape[3] > 4:  # or else the plain forms take minutes, and most of the memory
+            inputs = [x[:, :, :, :2].contiguous() for x in inputs]
         inputs += [torch.randn(shape[3], size, size, device=device)] * bias
 
         def of(module):

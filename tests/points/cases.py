@@ -137,7 +137,6 @@ def over_neighbors(name, points, count, neighbors, channels, weight_channels, **
             getattr(package, function),
             plain,
             inputs,
-            paths=paths(channels),
             unchecked=UNCHECKED,
             **flags,
         )
@@ -169,7 +168,7 @@ def between_clouds():
         "offset": torch.tensor([5, 13]),
         "new_offset": torch.tensor([4, 7]),
     }
-    flags = {"paths": paths(4), "thorough": True, "unchecked": UNCHECKED, "geometry": ("xyz", "new_xyz")}
+    flags = {"thorough": True, "unchecked": UNCHECKED, "geometry": ("xyz", "new_xyz")}
     yield Case(
         "interpolation",
         package.interpolation,

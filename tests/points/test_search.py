@@ -46,6 +46,15 @@ def test_exact_on_awkward_clouds(device, kind):
         assert_all_close(points.knn(*arguments), reference.knn(*arguments))
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_cloud_as_its_own_queries(device, kind):
+    xyz, offset = awkward_cloud(kind, 2500).to(device), ends(1300, 0, 7, 1193, device=device)
+    expected = reference.knn(xyz, xyz, 33, offset, offset)
+    for k in (1, 11, 32, 33):
+        assert_all_close(points.knn(xyz, xyz, k, offset, offset), [x[:, :k] for x in expected])
+
+
 @given(
     sizes=st.lists(st.tuples(st.integers(0, 90), st.integers(0, 40)), min_size=1, max_size=4),
     k=st.integers(1, 40),
@@ -99,7 +108,8 @@ def test_unchecked_nonsense_never_hangs(device):
         offset, few = torch.tensor(offset, device=device), ends(40, 40, device=device)
         samples = points.farthest_point_sample(xyz, offset, few, num_samples=80, check=False)
         index = points.knn(xyz, xyz[:80], 5, offset, few, check=False)[0]
-        assert all(((found >= -1) & (found < 9000)).all() for found in (samples, index))
+        own = points.knn(xyz, xyz, 5, offset, offset, check=False)[0]
+        assert all(((found >= -1) & (found < 9000)).all() for found in (samples, index, own))
 
 
 def test_padding_and_patches(device):

@@ -79,9 +79,14 @@ struct alignas(16) Box {
   int first;
 
   // No point inside ranks nearer than this: rounding never reverses an order.
-  NEAROPS_HD Ranked<A> bound(const Point<A>& p) const {
-    const auto gap = [](A from, A to, A at) { return greater(greater(from - at, at - to), 0); };
-    return {squared_length(gap(low.x, high.x, p.x), gap(low.y, high.y, p.y), gap(low.z, high.z, p.z)), first};
+  NEAROPS_HD Ranked<A> bound(const Point<A>& p) const { return bound(p, p); }
+
+  // The same from anywhere in another box.
+  NEAROPS_HD Ranked<A> bound(const Point<A>& from, const Point<A>& to) const {
+    const auto gap = [&](int axis) {
+      return greater(greater(low[axis] - to[axis], from[axis] - high[axis]), 0);
+    };
+    return {squared_length(gap(0), gap(1), gap(2)), first};
   }
 };
 

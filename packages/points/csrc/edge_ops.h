@@ -96,7 +96,7 @@ inline Tensor table_sum_op(const Tensor& scalars, const Tensor& own_rows, const 
 inline Attention make_attention(GraphArguments& in, const Tensor& query, const Tensor& key,
                                 const Tensor& value, const Tensor& bias, const Tensor& query_table,
                                 const Tensor& key_table, const Tensor& value_table, const Tensor& other,
-                                const Tensor& table_rows, double scale) {
+                                const Tensor& table_rows, const Tensor& offsets, double scale) {
   for (const Tensor* table : {&query_table, &key_table, &value_table}) {
     if (*table) in.use_tables(table_rows, table->size(1));
   }
@@ -106,6 +106,7 @@ inline Attention make_attention(GraphArguments& in, const Tensor& query, const T
   p.value = {in.other_rows(value, other), in.table(value_table, table_rows)};
   p.key_table = in.table(key_table, table_rows);
   p.bias = in.per_edge(bias);
+  p.offsets = in.indices("the offsets", offsets, {query.size(0) + 1});
   p.scale = scale;
   p.graph = in.graph;
   return p;
@@ -119,9 +120,8 @@ inline std::array<Tensor, 2> attention_op(const Tensor& query, const Tensor& key
                                           const Tensor& offsets, double scale) {
   GraphArguments in(query, query.size(0), own, order);
   Attention p = make_attention(in, query, key, value, bias, query_table, key_table, value_table, other,
-                               table_rows, scale);
+                               table_rows, offsets, scale);
   const Tensor out = query.empty_like(), lse = query.new_empty({query.size(0), query.size(1)});
-  p.offsets = in.indices("the offsets", offsets, {query.size(0) + 1});
   p.out = out.data();
   p.lse = lse.data();
   out.zero();
@@ -130,23 +130,28 @@ inline std::array<Tensor, 2> attention_op(const Tensor& query, const Tensor& key
   return {out, lse};
 }
 
-inline std::array<Tensor, 2> attention_edge_grads_op(
+inline std::array<Tensor, 5> attention_backward_op(
     const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& bias,
     const OptionalTensor& query_table, const OptionalTensor& key_table, const OptionalTensor& value_table,
-    const Tensor& lse, const Tensor& grad_out, const Tensor& delta, const Tensor& own, const Tensor& other,
-    const OptionalTensor& table_rows, double scale) {
-  GraphArguments in(query, query.size(0), own);
+    const Tensor& own, const Tensor& other, const OptionalTensor& table_rows, const OptionalTensor& order,
+    const Tensor& offsets, const Tensor& out, const Tensor& lse, const Tensor& grad_out,
+    const OptionalTensor& grad_lse, double scale, bool need_query, bool need_key, bool need_value,
+    bool need_weights, bool need_logits) {
+  GraphArguments in(query, query.size(0), own, order);
   Attention p = make_attention(in, query, key, value, bias, query_table, key_table, value_table, other,
-                               table_rows, scale);
-  p.lse = in.per_own(lse);
-  const Tensor weights = query.new_empty({p.graph.edges, p.graph.heads}), grad_logits = weights.empty_like();
-  const EdgeGrads g{in.own_rows(grad_out), in.per_own(delta), weights.data(), grad_logits.data()};
-  if (g.weights && p.graph.has_ends()) {
-    on_device_of(query, [&](auto& device) { attention_edge_grads(device, p, g); });
-  } else {
-    weights.zero(), grad_logits.zero();
-  }
-  return {weights, grad_logits};
+                               table_rows, offsets, scale);
+  p.out = in.own_rows(out), p.lse = in.per_own(lse);
+  const auto per_edge = [&](bool wanted) {
+    return wanted ? query.new_empty({p.graph.edges, p.graph.heads}) : query.empty_like(false);
+  };
+  const std::array grads{query.empty_like(need_query), key.empty_like(need_key), value.empty_like(need_value),
+                         per_edge(need_weights), per_edge(need_logits)};
+  const AttentionGrads g{in.own_rows(grad_out), in.per_own(grad_lse), grads[0].data(), grads[1].data(),
+                         grads[2].data(),       grads[3].data(),      grads[4].data()};
+  const bool runs = p.graph.edges && p.graph.has_ends();
+  for (int i = 0; i < (runs && !order ? 3 : 5); ++i) grads[i].zero();
+  if (runs) on_device_of(query, [&](auto& device) { attention_backward(device, p, g); });
+  return grads;
 }
 
 inline Tensor softmax_backward_op(const Tensor& grad, const Tensor& weights, const Tensor& offsets,

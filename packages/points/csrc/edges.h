@@ -29,24 +29,39 @@ struct Graph {
     bool valid;
   };
 
-  // The edge at a place in the order.
+  // The edge at a place in the order, in two steps so that other work can go between them.
+  struct Unchecked {
+    int64_t number;
+    Indices::Words own, other, table_row[3];
+  };
+
   template <bool kTables = true>
-  NEAROPS_HD Edge edge(int64_t place) const {
-    Edge e{place, -1};
-    if (order && place < edges) e.number = order[place];
-    if (uint64_t(e.number) >= uint64_t(edges)) return e;
-    e.own = own.below(e.number, own_count);
-    e.other = other ? other.below(e.number, other_count) : 0;
+  NEAROPS_HD Unchecked read(int64_t place) const {
+    Unchecked e{order && place < edges ? order[place] : place};
+    const bool real = uint64_t(e.number) < uint64_t(edges);
+    e.own = own.words(e.number, real), e.other = other.words(e.number, real && other);
+    for (int axis = 0; kTables && axis < 3; ++axis)
+      e.table_row[axis] = table_rows.words(3 * e.number + axis, real && table_rows);
+    return e;
+  }
+
+  template <bool kTables = true>
+  NEAROPS_HD Edge check(const Unchecked& given) const {
+    Edge e{given.number, uint64_t(given.number) < uint64_t(edges) ? given.own.below(own_count) : -1,
+           other ? given.other.below(other_count) : 0};
     int signs = e.own | e.other;
-    if (kTables && table_rows) {
-      for (int axis = 0; axis < 3; ++axis) {
-        const int row = table_rows.below(3 * e.number + axis, table_length);
-        signs |= row;
-        e.table_row[axis] = axis * table_length + row;
-      }
+    for (int axis = 0; kTables && table_rows && axis < 3; ++axis) {
+      const int row = given.table_row[axis].below(table_length);
+      signs |= row;
+      e.table_row[axis] = axis * table_length + row;
     }
     e.valid = signs >= 0;
     return e;
+  }
+
+  template <bool kTables = true>
+  NEAROPS_HD Edge edge(int64_t place) const {
+    return check<kTables>(read<kTables>(place));
   }
 };
 
@@ -80,10 +95,11 @@ struct Attention {
   NEAROPS_HD bool has_tables() const { return bool(graph.table_rows); }
 };
 
-// Per edge and head, the softmax's weight and the logit's gradient. delta = grad_out . out - grad_lse.
-struct EdgeGrads {
-  const void *grad_out, *delta;
-  void *weights, *grad_logits;
+// The gradients of query, key and value, which come filled with zeros; and per edge and head, the softmax's
+// weight and the logit's gradient. Any of these five may be null, and so may grad_lse.
+struct AttentionGrads {
+  const void *grad_out, *grad_lse;
+  void *query, *key, *value, *weights, *logits;
 };
 
 // The softmax over each query's edges; or, given its `weights`, the derivative of that.
@@ -118,13 +134,13 @@ struct Expansion {
 };
 
 // The results of edge_sum, attention and softmax come to them filled with zeros.
-#define NEAROPS_LAUNCHERS(Device)                                         \
-  void edge_dot(Device&, const Trilinear&);                               \
-  void edge_sum(Device&, const Trilinear&);                               \
-  void table_sum(Device&, const Trilinear&);                              \
-  void attention(Device&, const Attention&);                              \
-  void attention_edge_grads(Device&, const Attention&, const EdgeGrads&); \
-  void softmax(Device&, const Softmax&);                                  \
+#define NEAROPS_LAUNCHERS(Device)                                            \
+  void edge_dot(Device&, const Trilinear&);                                  \
+  void edge_sum(Device&, const Trilinear&);                                  \
+  void table_sum(Device&, const Trilinear&);                                 \
+  void attention(Device&, const Attention&);                                 \
+  void attention_backward(Device&, const Attention&, const AttentionGrads&); \
+  void softmax(Device&, const Softmax&);                                     \
   void expand(Device&, const Expansion&);
 NEAROPS_LAUNCHERS(Cpu)
 NEAROPS_LAUNCHERS(Cuda)

@@ -6,9 +6,9 @@
 
 namespace nearops::points {
 
-// out[i] = rows[index[i]]
+// gather sets out[i] = rows[index[i]], and scatter adds the other way round, in float32 or float64.
 struct Gather {
-  const void* rows;
+  void* rows;
   Indices index;
   int64_t count, channels;
   int row_count;
@@ -34,6 +34,7 @@ struct AggregationGrads {
 
 #define NEAROPS_LAUNCHERS(Device)              \
   void gather(Device&, const Gather&);         \
+  void scatter(Device&, const Gather&);        \
   void aggregate(Device&, const Aggregation&); \
   void aggregate_backward(Device&, const Aggregation&, const AggregationGrads&);
 NEAROPS_LAUNCHERS(Cpu)

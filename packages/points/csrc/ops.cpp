@@ -53,6 +53,21 @@ Tensor gather_op(const Tensor& rows, const Tensor& index) {
   return out;
 }
 
+Tensor scatter_op(const Tensor& slots, const Tensor& index, int64_t count) {
+  Arguments in(wide_floating(slots));
+  const Tensor rows = slots.new_empty({count_of(count), slots.size(2)});
+  const Gather p{rows.data(),
+                 in.indices("idx", index, {-1, -1}),
+                 index.numel(),
+                 count_of(slots.size(2)),
+                 int(count),
+                 slots.dtype(),
+                 in.numbers("the slots", slots, {index.size(0), index.size(1), -1})};
+  rows.zero();
+  if (p.rows && p.out) on_device_of(rows, [&](auto& device) { scatter(device, p); });
+  return rows;
+}
+
 Aggregation make_aggregation(Arguments& in, const Tensor& rows, const Tensor& position, const Tensor& weight,
                              const Tensor& index) {
   const int64_t points = index.size(0), neighbors = index.size(1), channels = rows.size(1);
@@ -99,13 +114,14 @@ void nearops::torch::register_operators(Library& library) {
   library.add<edge_sum_op>("edge_sum");
   library.add<table_sum_op>("table_sum");
   library.add<attention_op>("attention");
-  library.add<attention_edge_grads_op>("attention_edge_grads");
+  library.add<attention_backward_op>("attention_backward");
   library.add<softmax_op>("softmax");
   library.add<softmax_backward_op>("softmax_backward");
   library.add<expand_op>("expand");
   library.add<sample_op>("sample");
   library.add<knn_op>("knn");
   library.add<gather_op>("gather");
+  library.add<scatter_op>("scatter");
   library.add<aggregate_op>("aggregate");
   library.add<aggregate_backward_op>("aggregate_backward");
 }

@@ -41,20 +41,21 @@ std::array<Tensor, 2> cell_op(const Tensor& input, const Tensor& hidden, const T
   return {h, c};
 }
 
-std::array<Tensor, 3> cell_backward_op(const Tensor& input, const Tensor& hidden, const Tensor& state,
+std::array<Tensor, 4> cell_backward_op(const Tensor& input, const Tensor& hidden, const Tensor& state,
                                        const OptionalTensor& input_bias, const OptionalTensor& hidden_bias,
                                        const OptionalTensor& grad_h, const OptionalTensor& grad_c, bool lstm,
-                                       bool need_input, bool need_hidden, bool need_state) {
+                                       bool need_input, bool need_hidden, bool need_state, bool need_sums) {
   DenseArguments in(state.dtype());
   const Step p = make_step(in, input, hidden, state, input_bias, hidden_bias, lstm);
   const std::array grads{input.empty_like(need_input), hidden.empty_like(need_hidden),
-                         state.empty_like(need_state)};
+                         state.empty_like(need_state), state.new_empty({need_sums ? p.bias_sums() : 0})};
   StepGrads g{.h = in.numbers("grad_h", grad_h, state.shape()),
               .c = in.numbers("grad_c", grad_c, state.shape()),
               .input = grads[0].data(),
-              .hidden = grads[1].data()};
+              .hidden = grads[1].data(),
+              .sums = grads[3].data()};
   (lstm ? g.old_c : g.old_h) = grads[2].data();
-  on_device_of(state, [&](auto& device) { step_backward(device, p, g); });
+  state.numel() ? on_device_of(state, [&](auto& device) { step_backward(device, p, g); }) : grads[3].zero();
   return grads;
 }
 

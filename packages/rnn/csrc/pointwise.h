@@ -38,8 +38,10 @@ class Pointwise {
     units_.store(p_.c, in_state_, c);
   }
 
-  NEAROPS_HD void backward(const StepGrads& g) const {
-    const bool cut = g.next_reset && g.next_reset[row_];
+  // Calls add(k, gradient) for the k'th block of StepGrads::sums.
+  template <class Add>
+  NEAROPS_HD void backward(const StepGrads& g, Add add) const {
+    const bool cut = (g.next_reset && g.next_reset[row_]) || (g.next_idle && g.next_idle[row_]);
     const Block carried = units_.load(g.carried_h, in_state_),
                 recurrent = units_.load(cut ? nullptr : g.recurrent_h, in_state_);
     Block h = units_.load(g.h, in_state_), c = units_.load(g.c, in_state_), input[Gates], hidden[Gates];
@@ -52,6 +54,8 @@ class Pointwise {
     for (int k = 0; k < Gates; ++k) {
       units_.store(g.input, in_gates_ + k * p_.units, input[k]);
       units_.store(g.hidden, in_gates_ + k * p_.units, hidden[k]);
+      add(k, input[k]);
+      if (Gates == 3) add(Gates + k, hidden[k]);
     }
     units_.store(g.old_h, in_state_, h);
     units_.store(g.old_c, in_state_, c);

@@ -12,6 +12,7 @@ struct Sizes {
   DType dtype;
 
   NEAROPS_HD bool is_lstm() const { return gates == 4; }
+  NEAROPS_HD int64_t bias_sums() const { return (is_lstm() ? 4 : 6) * units; }
 };
 
 // One step of a cell. Gates are (batch, gates * units). What is marked ? may be null.
@@ -26,12 +27,13 @@ struct Step : Sizes {
 
 struct StepGrads {
   // The gradient of h is the sum of these three, each of which may be null. The recurrent one does not count
-  // in the rows that the following step resets.
+  // in the rows where the following step resets or is idle.
   const void *h, *carried_h, *recurrent_h;
-  const bool* next_reset;
+  const bool *next_reset, *next_idle;
   const void* c;         // ?
   void *input, *hidden;  // ? the LSTM's are equal
   void *old_h, *old_c;   // ? they may be carried_h and c
+  void* sums;            // ? of `input` and then, for the GRU, of `hidden`, over the batch
 };
 
 // All the steps of one layer and direction. Arrays have time as their first axis.

@@ -36,6 +36,7 @@ class TimeLoop {
                       g.carried_h,
                       nullptr,
                       nullptr,
+                      nullptr,
                       g.carried_c,
                       p_.is_lstm() ? nullptr : at(g.input, gates_, time),
                       at(g.hidden, gates_, time),
@@ -44,6 +45,7 @@ class TimeLoop {
       if (i + 1 < p_.steps) {
         multiply(matrix(grad_hidden, gates_, p_.time(i + 1)), recurrent);
         grads.recurrent_h = recurrent.data();
+        grads.next_idle = flags(p_.idle, p_.time(i + 1));
         grads.next_reset = flags(p_.reset, p_.time(i + 1));
       }
       step_backward(device, step_at(i), grads);

@@ -224,7 +224,7 @@ void attention(Cuda& device, const WindowAttention& p) {
 void attention_backward(Cuda& device, const WindowAttention& p, const WindowAttentionGrads& g) {
   with_floating(p.query.dtype, [&]<class T>() {
     using A = Acc<T>;
-    const A* delta = softmax_deltas<T>(device, p, g);
+    const A* delta = softmax_deltas<T>(device, p.out, g.out, g.lse);
     if (g.query || g.bias) {
       const int64_t heads = p.query.size[kHead], shares = lesser(p.rows() / heads, ceil_div(16384, heads));
       const int64_t columns = g.bias ? heads * p.window.bias_size() : 0;

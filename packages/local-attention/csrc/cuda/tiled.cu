@@ -38,13 +38,13 @@ NEAROPS_D void for_each_tap(const Tile<false>& tile, const Bilinear& p, F f) {
   }
 }
 
-template <class T>
+template <class T, int Runs>
 __global__ void __launch_bounds__(kThreads, 2)
     similar_kernel(const __grid_constant__ Bilinear p, const __grid_constant__ Plan plan, float fill) {
   Tile<false> tile(plan);
   tile.for_each_piece({}, [&](bool, bool) {
-    Dots dots(tile);
-    dots.compute<T>(tile, p.fine, p.coarse);
+    Dots<Runs> dots;
+    dots.template compute<T>(tile, p.fine, p.coarse);
     dots.store(tile, [](float dot, float) { return dot; });
     __syncthreads();
     for_each_tap<T>(tile, p, [&](const TapRun<T>& run) {
@@ -138,12 +138,18 @@ bool weighted_sum(Cuda& device, const char* name, const Bilinear& p) {
 }  // namespace
 
 bool similar(Cuda& device, const Bilinear& p) {
-  const Plan plan = make_plan(device, p.window, p.fine, false, {kDotBytes, kWarps});
-  if (!plan.grid.blocks || !has_short_strides(p.window, {p.fine, p.coarse, p.taps})) return false;
-  with_float_or_half(p.fine.dtype, [&]<class T>() {
-    launch(device, "similar/tiled", similar_kernel<T>, plan.grid, p, plan, float(p.fill));
+  bool done = false;
+  // Wide pieces keep a query's scores contiguous, and a write to part of a sector is slow.
+  with_ceiling<1, 2>(ceil_div(p.window.x.size, Dots<>::kColumns), [&](auto runs) {
+    const Plan plan =
+        make_plan(device, p.window, p.fine, false, {kDotBytes, Dots<runs>::kRows, 0, Dots<runs>::kColumns});
+    done = plan.grid.blocks && has_short_strides(p.window, {p.fine, p.coarse, p.taps});
+    if (!done) return;
+    with_float_or_half(p.fine.dtype, [&]<class T>() {
+      launch(device, "similar/tiled", similar_kernel<T, runs>, plan.grid, p, plan, float(p.fill));
+    });
   });
-  return true;
+  return done;
 }
 
 bool weighting(Cuda& device, const Bilinear& p) { return weighted_sum<false>(device, "weighting/tiled", p); }

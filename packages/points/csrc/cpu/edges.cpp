@@ -33,15 +33,24 @@ struct Reader {
   V get(const void* rows, int64_t row, Piece piece) const {
     return cpu::load_some(static_cast<const A*>(rows) + row * graph.width() + piece.first, piece.count);
   }
+  void put(const void* rows, int64_t row, Piece piece, V value) const {
+    cpu::store_some(static_cast<A*>(const_cast<void*>(rows)) + row * graph.width() + piece.first, value,
+                    piece.count);
+  }
   void add(const void* rows, int64_t row, Piece piece, V amount) const {
-    A* to = static_cast<A*>(const_cast<void*>(rows)) + row * graph.width() + piece.first;
-    cpu::store_some(to, get(rows, row, piece) + amount, piece.count);
+    put(rows, row, piece, get(rows, row, piece) + amount);
   }
   V get(const FarEnd& far, const Edge& e, Piece piece) const {
     V sum = far.rows ? get(far.rows, e.other, piece) : V{};
     if (far.table) {
       for (const int row : e.table_row) sum += get(far.table, row, piece);
     }
+    return sum;
+  }
+
+  V mix(const A* weights, const FarEnd& far, const std::vector<Edge>& edges, Piece piece) const {
+    V sum = {};
+    for (size_t i = 0; i < edges.size(); ++i) sum += weights[i] * get(far, edges[i], piece);
     return sum;
   }
 
@@ -65,6 +74,33 @@ struct Reader {
     if (!rows || place + 8 >= graph.edges || graph.order) return;
     const uintptr_t row = uintptr_t(rows) + uint64_t(index[place + 8]) * graph.width() * sizeof(A);
     cpu::prefetch(row, lesser(graph.width() * sizeof(A), 1024));
+  }
+};
+
+// The valid edges of one query, and their logits.
+template <class A>
+struct QueryEdges {
+  std::vector<Edge> edges;
+  std::vector<A> numbers;
+  int64_t pitch;
+
+  A* logits(int head) { return numbers.data() + head * pitch; }
+
+  template <class In>
+  void read(const In& in, const Attention& p, int64_t query) {
+    const int64_t first = clamp(p.offsets[query], 0, p.graph.edges),
+                  last = clamp(p.offsets[query + 1], first, p.graph.edges);
+    pitch = last - first + cpu::kLanes<A>;
+    numbers.resize(greater(numbers.size(), p.graph.heads * pitch));
+    edges.clear();
+    for (int64_t place = first; place < last; ++place) {
+      in.prefetch(p.key.rows, p.graph.other, place);
+      in.prefetch(p.value.rows, p.graph.other, place);
+      const Edge e = p.graph.edge(place);
+      if (!e.valid) continue;
+      for (int head = 0; head < p.graph.heads; ++head) logits(head)[edges.size()] = in.logit(p, e, head);
+      edges.push_back(e);
+    }
   }
 };
 
@@ -165,65 +201,73 @@ void attention(Cpu& device, const Attention& problem) {
   launch(device, "attention", problem.graph, problem.graph.own_count,
          [&]<class A, bool kWhole>(const Reader<A, kWhole>& in, int64_t begin, int64_t end) {
            const Attention p = problem;
-           const int heads = p.graph.heads;
-           std::vector<Edge> edges;
-           std::vector<A> weights;
+           QueryEdges<A> mine;
            for (int64_t query = begin; query < end; ++query) {
-             const int64_t first = clamp(p.offsets[query], 0, p.graph.edges),
-                           last = clamp(p.offsets[query + 1], first, p.graph.edges);
-             const int64_t pitch = last - first + cpu::kLanes<A>;
-             weights.resize(greater(weights.size(), heads * pitch));
-             edges.clear();
-             for (int64_t place = first; place < last; ++place) {
-               in.prefetch(p.key.rows, p.graph.other, place);
-               in.prefetch(p.value.rows, p.graph.other, place);
-               const Edge e = p.graph.edge(place);
-               if (!e.valid) continue;
-               for (int head = 0; head < heads; ++head)
-                 weights[head * pitch + edges.size()] = in.logit(p, e, head);
-               edges.push_back(e);
-             }
-             for (int head = 0; head < heads && !edges.empty(); ++head) {
-               A* mine = weights.data() + head * pitch;
-               const A top = cpu::largest(mine, edges.size()),
-                       total = cpu::exponentiate(mine, edges.size(), top);
-               static_cast<A*>(p.lse)[query * heads + head] = softmax_shift(top + std::log(total));
+             mine.read(in, p, query);
+             for (int head = 0; head < p.graph.heads && !mine.edges.empty(); ++head) {
+               A* weights = mine.logits(head);
+               const A top = cpu::largest(weights, mine.edges.size()),
+                       total = cpu::exponentiate(weights, mine.edges.size(), top);
+               static_cast<A*>(p.lse)[query * p.graph.heads + head] = softmax_shift(top + std::log(total));
                in.for_each_piece(head, [&](auto piece) {
-                 cpu::Vec<A> sum = {};
-                 for (size_t i = 0; i < edges.size(); ++i) sum += mine[i] * in.get(p.value, edges[i], piece);
-                 in.add(p.out, query, piece, sum * softmax_scale(total));
+                 in.put(p.out, query, piece,
+                        softmax_scale(total) * in.mix(weights, p.value, mine.edges, piece));
                });
              }
            }
          });
 }
 
-void attention_edge_grads(Cpu& device, const Attention& problem, const EdgeGrads& grads) {
-  launch(device, "attention_edge_grads", problem.graph, problem.graph.edges,
+// A pass over the queries gives their gradient and the two numbers per edge; keys and values are summed by
+// those.
+void attention_backward(Cpu& device, const Attention& problem, const AttentionGrads& grads) {
+  const Graph& graph = problem.graph;
+  const auto or_scratch = [&](void* given, bool needed, int64_t count) {
+    return given || !needed ? given : device.scratch<char>(count * bytes_of(graph.dtype));
+  };
+  AttentionGrads all = grads;
+  all.weights = or_scratch(grads.weights, grads.value, graph.edges * graph.heads);
+  all.logits = or_scratch(grads.logits, grads.key, graph.edges * graph.heads);
+  for (void* array : {all.weights, all.logits}) {
+    if (array) std::memset(array, 0, graph.edges * graph.heads * bytes_of(graph.dtype));
+  }
+  void* scaled_query = or_scratch(nullptr, grads.key, graph.own_count * graph.width());
+
+  launch(device, "attention_grads", graph, graph.own_count,
          [&]<class A, bool kWhole>(const Reader<A, kWhole>& in, int64_t begin, int64_t end) {
            const Attention p = problem;
-           const EdgeGrads g = grads;
+           const AttentionGrads g = all;
            const int heads = p.graph.heads;
-           A *weights = static_cast<A*>(g.weights), *grad_logits = static_cast<A*>(g.grad_logits);
-           for (int64_t i = begin; i < end; ++i) {
-             in.prefetch(p.key.rows, p.graph.other, i);
-             in.prefetch(p.value.rows, p.graph.other, i);
-             const Edge e = p.graph.edge(i);
+           QueryEdges<A> mine;
+           std::vector<A> slopes;
+           for (int64_t query = begin; query < end; ++query) {
+             mine.read(in, p, query);
+             const auto& edges = mine.edges;
+             slopes.resize(edges.size());
              for (int head = 0; head < heads; ++head) {
-               const int64_t at = i * heads + head, row = int64_t(e.own) * heads + head;
-               weights[at] =
-                   e.valid ? in.logit(p, e, head) - static_cast<const A*>(p.lse)[row] : -infinity<A>();
-               grad_logits[at] =
-                   e.valid ? in.dot(g.grad_out, p.value, e, head) - static_cast<const A*>(g.delta)[row] : 0;
+               const int64_t row = query * heads + head;
+               A* weights = mine.logits(head);
+               cpu::exponentiate(weights, edges.size(), static_cast<const A*>(p.lse)[row]);
+               const A delta = in.dot(g.grad_out, {p.out}, {0, int(query), int(query)}, head) -
+                               (g.grad_lse ? static_cast<const A*>(g.grad_lse)[row] : 0);
+               for (size_t i = 0; i < edges.size(); ++i) {
+                 slopes[i] = weights[i] * (in.dot(g.grad_out, p.value, edges[i], head) - delta);
+                 if (g.weights) static_cast<A*>(g.weights)[edges[i].number * heads + head] = weights[i];
+                 if (g.logits) static_cast<A*>(g.logits)[edges[i].number * heads + head] = slopes[i];
+               }
+               in.for_each_piece(head, [&](auto piece) {
+                 if (g.query)
+                   in.put(g.query, query, piece, A(p.scale) * in.mix(slopes.data(), p.key, edges, piece));
+                 if (g.key) in.put(scaled_query, query, piece, A(p.scale) * in.get(p.query, query, piece));
+               });
              }
            }
-           for (int64_t at = begin * heads; at < end * heads; at += cpu::kLanes<A>) {
-             const int64_t count = end * heads - at;
-             const auto weight = cpu::exp(cpu::load_some(weights + at, count));
-             cpu::store_some(weights + at, weight, count);
-             cpu::store_some(grad_logits + at, weight * cpu::load_some(grad_logits + at, count), count);
-           }
          });
+
+  Graph by_key = graph;
+  std::swap(by_key.own, by_key.other), std::swap(by_key.own_count, by_key.other_count);
+  if (grads.key) edge_sum(device, {by_key, all.logits, grads.key, {scaled_query, problem.key_table}});
+  if (grads.value) edge_sum(device, {by_key, all.weights, grads.value, {grads.grad_out}});
 }
 
 }  // namespace nearops::points

@@ -46,6 +46,22 @@ void gather(Cpu& device, const Gather& p) {
   });
 }
 
+// Each thread has a range of rows, and looks at every slot.
+void scatter(Cpu& device, const Gather& p) {
+  with_accumulator(p.dtype, [&]<class A>() {
+    cpu::launch(device, "scatter", p.row_count, p.count * p.channels / p.row_count,
+                [&](int64_t begin, int64_t end) {
+                  for (int64_t i = 0, channels = p.channels; i < p.count; ++i) {
+                    const int64_t row = p.index[i];
+                    if (row < begin || row >= end) continue;
+                    A* __restrict__ to = static_cast<A*>(p.rows) + row * channels;
+                    for (int64_t c = 0; c < channels; ++c)
+                      to[c] += static_cast<const A*>(p.out)[i * channels + c];
+                  }
+                });
+  });
+}
+
 void aggregate(Cpu& device, const Aggregation& p) {
   with_floating(p.dtype, [&]<class T>() {
     cpu::launch(

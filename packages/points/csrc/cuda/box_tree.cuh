@@ -11,7 +11,7 @@
 
 namespace nearops::points {
 
-constexpr int kMostLevels = 7;  // 32^7 > 2^31
+constexpr int kMostLevels = 6;  // with 32 boxes at the top, and 32 points to each at the bottom: 32^7 > 2^31
 
 template <class A>
 struct Entry {
@@ -54,6 +54,36 @@ struct ZOrder {
            ordered(b.at[axis]);  // the sort is stable, so duplicates stay in index order
   }
 };
+
+// Walks, with a whole warp, the 32 boxes of `Level` under one parent that have any of `points`, nearest
+// first. Boxes overlap, so the one where the search is at home in the order goes before all: its points give
+// a bound that prunes the rest. In each lane, a search can rank() a box and tell if it may_need() that rank;
+// as a warp, it tells which lane's box is_home(), whether it needs() a box after all, and can take() a box of
+// level 0.
+template <int Level, class A, class Search>
+NEAROPS_D void walk(const BoxTree<A>& tree, Span points, Search& search, int parent = 0,
+                    bool at_home = true) {
+  using namespace cuda;
+  if constexpr (Level < 0) {
+    search.take(parent);
+  } else {
+    constexpr int kShift = 5 * (Level + 1);
+    const int child = 32 * parent + lane_id();
+    const bool real = child >= points.begin >> kShift && child <= (points.end - 1) >> kShift,
+               above = Level >= tree.levels;
+    Ranked<A> rank = real && !above ? search.rank(tree.boxes[Level][child]) : nothing_near<A>();
+    if (at_home && (above ? child == 0 : search.is_home(real, child << kShift, kShift))) rank = {0, -1};
+    while (true) {
+      if (!search.may_need(rank)) rank = nothing_near<A>();
+      const Ranked<A> next = warp_best<false>(rank);
+      if (next.index == kNoIndex) return;
+      const int lane = __ffs(__ballot_sync(kAllLanes, rank.index == next.index)) - 1;
+      if (lane == lane_id()) rank = nothing_near<A>();
+      if (above || search.needs(tree.boxes[Level][32 * parent + lane]))
+        walk<Level - 1>(tree, points, search, 32 * parent + lane, next.index < 0);
+    }
+  }
+}
 
 template <class A>
 __global__ void entries_kernel(Clouds clouds, Entry<A>* entries) {

@@ -1,16 +1,11 @@
 // Exact nearest neighbours on CUDA. A warp has one query: its lanes test 32 boxes or 32 points at a time, and
 // keep the sorted list of the best together.
-#include "cuda/box_tree.cuh"
+#include "cuda/own_neighbors.cuh"
 
 namespace nearops::points {
 namespace {
 
 using namespace cuda;
-
-template <class A>
-NEAROPS_D Ranked<A> nothing() {
-  return {infinity<A>(), kNoIndex};
-}
 
 template <class A>
 NEAROPS_D Ranked<A> from_lane(const Ranked<A>& r, int lane) {
@@ -39,7 +34,7 @@ struct Nearest {
   bool empty = true;
   int* index;
   A* distance;
-  Ranked<A> mine = nothing<A>(), worst = nothing<A>();
+  Ranked<A> mine = nothing_near<A>(), worst = nothing_near<A>();
 
   NEAROPS_D Nearest(const Search& p, int64_t query)
       : k(p.k), index(p.index + query * k), distance(static_cast<A*>(p.distance) + query * k) {}
@@ -83,57 +78,50 @@ struct Nearest {
   }
 };
 
-// Visits the 32 boxes of `Level` under one parent, nearest first. At level -1 they are points. Boxes overlap,
-// so the one where the query would be in the order goes before all: its points give a bound that prunes the
-// rest.
-template <int Level, class A, bool kLong>
-NEAROPS_D void visit(const BoxTree<A>& tree, int parent, Span points, const Entry<A>& query, bool at_home,
-                     Nearest<A, kLong>& nearest) {
-  const int child = 32 * parent + lane_id();
-  constexpr int kShift = 5 * (Level + 1);
-  const bool real = child >= points.begin >> kShift && child <= (points.end - 1) >> kShift;
-  if constexpr (Level < 0) {
-    nearest.offer(
-        real ? Ranked<A>{squared_distance(tree.entries[child].at, query.at), tree.entries[child].index}
-             : nothing<A>());
-  } else {
-    Ranked<A> bound = real ? tree.boxes[Level][child].bound(query.at) : nothing<A>();
-    if (at_home) {
-      const int64_t first = int64_t(child) << kShift;
-      const bool before = real && (first <= points.begin || ZOrder<A>{}(tree.entries[first], query));
-      const unsigned lanes = __ballot_sync(kAllLanes, before);
-      if (lanes >> lane_id() == 1) bound = {0, -1};
-    }
-    while (true) {
-      if (!bound.nearer(nearest.worst)) bound = nothing<A>();
-      const Ranked<A> next = warp_best<false>(bound);
-      if (next.index == kNoIndex) return;
-      const int lane = __ffs(__ballot_sync(kAllLanes, bound.index == next.index)) - 1;
-      if (lane == lane_id()) bound = nothing<A>();
-      visit<Level - 1>(tree, 32 * parent + lane, points, query, next.index < 0, nearest);
-    }
+// For walk().
+template <class A, bool kLong>
+struct Lookup {
+  const BoxTree<A>& tree;
+  const Span points;
+  const Entry<A> query;
+  Nearest<A, kLong>& nearest;
+
+  NEAROPS_D Ranked<A> rank(const Box<A>& box) const { return box.bound(query.at); }
+  NEAROPS_D bool may_need(const Ranked<A>& rank) const { return rank.nearer(nearest.worst); }
+  NEAROPS_D bool needs(const Box<A>&) const { return true; }
+
+  NEAROPS_D bool is_home(bool real, int first, int) const {
+    const bool before = real && (first <= points.begin || ZOrder<A>{}(tree.entries[first], query));
+    return __ballot_sync(kAllLanes, before) >> lane_id() == 1;
   }
-}
+
+  NEAROPS_D void take(int leaf) {
+    const int i = 32 * leaf + lane_id();
+    nearest.offer(points.contains(i)
+                      ? Ranked<A>{squared_distance(tree.entries[i].at, query.at), tree.entries[i].index}
+                      : nothing_near<A>());
+  }
+};
 
 // With no tree, it looks at every point of the cloud.
 template <class A, bool kLong>
-__global__ void __launch_bounds__(256)
+__global__ void __launch_bounds__(256, sizeof(A) == 4 ? 4 : 2)
     knn_kernel(const __grid_constant__ Search p, const __grid_constant__ BoxTree<A> tree) {
   if (warp_item() >= p.queries.points) return;
-  const Point<A> query = Point<A>::of(p.queries, int(warp_item()));
-  const int cloud = p.queries.cloud_of(int(warp_item()));
+  const int number = int(warp_item());
+  const Point<A> query = Point<A>::of(p.queries, number);
+  const int cloud = p.queries.cloud_of(number);
   const Span points = p.clouds.span(cloud);
-  Nearest<A, kLong> nearest(p, warp_item());
+  Nearest<A, kLong> nearest(p, number);
   if (tree.levels == 0 || points.size() <= 0) {
     for (int first = points.begin; first < points.end; first += 32) {
       const int i = first + lane_id();
       nearest.offer(i < points.end ? Ranked<A>{squared_distance(Point<A>::of(p.clouds, i), query), i}
-                                   : nothing<A>());
+                                   : nothing_near<A>());
     }
   } else {
-    with_ceiling<0, 1, 2, 3, 4, 5>(tree.levels - 1, [&](auto top) {
-      visit<top>(tree, 0, points, Entry<A>{query, 0, cloud}, true, nearest);
-    });
+    Lookup<A, kLong> lookup{tree, points, {query, 0, cloud}, nearest};
+    walk<kMostLevels - 1>(tree, points, lookup);
   }
   nearest.finish();
 }
@@ -147,6 +135,10 @@ void knn(Cuda& device, const Search& p) {
     const bool indexed =
         may_run_tuned(device) && p.clouds.points > 2048 && (average > 256 || p.clouds.points > 1 << 16);
     const BoxTree<A> tree = indexed ? build_box_tree<A>(device, p.clouds) : BoxTree<A>{};
+    if constexpr (std::is_same_v<A, float>) {
+      if (indexed && p.queries.xyz == p.clouds.xyz && p.queries.points == p.clouds.points && p.k <= 32)
+        return find_own_neighbors(device, p, tree);
+    }
     launch(device, indexed ? "knn/tree" : "knn/general",
            p.k > 32 ? knn_kernel<A, true> : knn_kernel<A, false>, warp_per_item(p.queries.points), p, tree);
   });

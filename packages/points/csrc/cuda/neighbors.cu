@@ -3,6 +3,7 @@
 
 #include "nearops/cuda/launch.cuh"
 #include "nearops/cuda/packet.cuh"
+#include "nearops/cuda/warp.cuh"
 #include "neighbors.h"
 
 namespace nearops::points {
@@ -19,7 +20,7 @@ NEAROPS_D int64_t locate(const Divisor& packets, int& channel) {
   return channel = peel(narrow, packets) * N, narrow;
 }
 
-constexpr int kRows = 4;  // to a thread of gather_kernel, so that several loads are in flight
+constexpr int kRows = 4;  // to a thread of the next two kernels, so that several loads are in flight
 
 template <class T, int N>
 __global__ void gather_kernel(Gather p, Divisor packets) {
@@ -34,6 +35,23 @@ __global__ void gather_kernel(Gather p, Divisor packets) {
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
     if (first + i < p.count) found[i].template store<Reuse::Never>(p.out, (first + i) * p.channels + c);
+  }
+}
+
+template <class A, int N>
+__global__ void scatter_kernel(Gather p, Divisor packets) {
+  int c, rows[kRows];
+  const int64_t first = locate<N>(packets, c) * kRows;
+  Packet<A, N> found[kRows];
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    const int64_t slot = lesser(first + i, p.count - 1);
+    rows[i] = p.index.below(slot, first + i < p.count ? p.row_count : 0);
+    found[i] = Packet<A, N>::template load<Reuse::Never>(p.out, slot * p.channels + c);
+  }
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    if (rows[i] >= 0) found[i].add_atomically(static_cast<A*>(p.rows) + rows[i] * p.channels + c);
   }
 }
 
@@ -86,20 +104,24 @@ __global__ void position_grads_kernel(Aggregation p, void* out, Divisor packets)
   }
 }
 
-template <class T, int N>
-__global__ void weight_grads_kernel(Aggregation p, void* out, Divisor packets) {
-  int w;
-  const int64_t slot = locate<N>(packets, w), n = slot / p.neighbors;
-  if (n >= p.points) return;
-  const int row = p.index.below(slot, p.row_count);
+// `Lanes` neighbouring lanes share out the channels of one weight, so that a warp reads whole lines.
+template <class T, int N, int Lanes>
+__global__ void weight_grads_kernel(Aggregation p, void* out, Divisor packets, Divisor neighbors) {
+  int place;
+  const int64_t slot = locate<1>(packets, place),
+                n = slot >> 31 ? slot / neighbors.value : int(slot) / neighbors;
+  const int w = place / Lanes * N, row = n < p.points ? p.index.below(slot, p.row_count) : -1;
   Packet<T, N> sum{};
 #pragma unroll 4
-  for (int c = w; c < p.channels; c += p.weight_channels) {
+  for (int c = w + place % Lanes * p.weight_channels; c < p.channels && row >= 0;
+       c += Lanes * p.weight_channels) {
     const auto value = value_at<T, N>(p, slot, row, c), grad = Packet<T, N>::load(p.out, n * p.channels + c);
 #pragma unroll
     for (int i = 0; i < N; ++i) sum[i] += value[i] * grad[i];
   }
-  sum.store(out, slot * p.weight_channels + w);
+#pragma unroll
+  for (int i = 0; i < N; ++i) sum[i] = warp_sum<Lanes>(sum[i]);
+  if (n < p.points && place % Lanes == 0) sum.store(out, slot * p.weight_channels + w);
 }
 
 template <class F>
@@ -116,6 +138,15 @@ void gather(Cuda& device, const Gather& p) {
   });
 }
 
+void scatter(Cuda& device, const Gather& p) {
+  with_packets(p.dtype, p.channels, {p.out}, [&]<class T, int N>() {
+    if constexpr (std::is_same_v<T, Acc<T>>) {
+      launch(device, "scatter/general", scatter_kernel<T, N>,
+             thread_per_item(ceil_div(p.count, kRows) * (p.channels / N)), p, Divisor(p.channels / N));
+    }
+  });
+}
+
 void aggregate(Cuda& device, const Aggregation& p) {
   with_aggregation_packets(p, [&]<class T, int N>() {
     launch(device, "aggregate/general", aggregate_kernel<T, N>, thread_per_item(p.points * (p.channels / N)),
@@ -127,8 +158,11 @@ void aggregate_backward(Cuda& device, const Aggregation& p, const AggregationGra
   with_aggregation_packets(p, [&]<class T, int N>() {
     const int packets = p.channels / N, weight_packets = p.weight_channels / N;
     if (g.weight) {
-      launch(device, "aggregate_weight_grads/general", weight_grads_kernel<T, N>,
-             thread_per_item(p.points * p.neighbors * weight_packets), p, g.weight, Divisor(weight_packets));
+      with_ceiling<1, 4>(p.channels / p.weight_channels / 4, [&](auto lanes) {
+        launch(device, "aggregate_weight_grads/general", weight_grads_kernel<T, N, lanes>,
+               thread_per_item(p.points * p.neighbors * weight_packets * lanes), p, g.weight,
+               Divisor(weight_packets * lanes), Divisor(p.neighbors));
+      });
     }
     if (g.position) {
       launch(device, "aggregate_position_grads/general", position_grads_kernel<T, N>,

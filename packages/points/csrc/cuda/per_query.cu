@@ -4,7 +4,7 @@
 // atomically. With sorted ones it stores it, unless the query's edges cross the end of the run: such parts
 // are set aside, and a second kernel joins them in order, which makes the result repeatable.
 #include "cuda/team.cuh"
-#include "nearops/cuda/ptx.cuh"
+#include "nearops/cuda/softmax_deltas.cuh"
 
 namespace nearops::points {
 namespace {
@@ -64,10 +64,48 @@ struct alignas(sizeof(A) * 2) WeightedMean {
     typename Team::Rows values;
     typename Team::Numbers logits;
     team.load_other(values, p.value.rows, links, team.safe_channel());
-    team.logits(logits, links, place, p);
+    typename Team::Factors unused;
+    team.logits(logits, links, place, p, unused);
     team.add_table(values, p.value.table, links, team.safe_channel());
 #pragma unroll
     for (int i = 0; i < Team::kBatch; ++i) parts[i] = {values[i], logits[i], 1};
+  }
+};
+
+struct Backward : Attention {
+  AttentionGrads grads;
+  const void* delta;
+};
+
+// The gradient of the query. On the way, each edge gives its part to every other gradient.
+template <class A, int N>
+struct QueryGrad : Sum<A, N> {
+  template <class Team>
+  NEAROPS_D void finish(const Backward& p, const Team& team, int own) {
+    this->row.scale(A(p.scale));
+    if (p.grads.query) this->row.store(p.grads.query, team.in_rows(own, team.channel));
+  }
+
+  template <class Team>
+  NEAROPS_D static void read(QueryGrad (&parts)[Team::kBatch], const typename Team::Links& links,
+                             int64_t place, const Backward& p, const Team& team) {
+    const AttentionGrads& g = p.grads;
+    typename Team::Numbers weights, grads, lse, delta;
+    typename Team::Factors factors;
+    typename Team::Rows grad_out;
+    team.load_own(lse, p.lse, links), team.load_own(delta, p.delta, links);
+    team.dots(grads, links, g.grad_out, p.value, grad_out);
+    team.logits(weights, links, place, p, factors);
+#pragma unroll
+    for (int i = 0; i < Team::kBatch; ++i) {
+      weights[i] = links[i].valid() ? fast_exp(weights[i] - lse[i]) : 0;
+      grads[i] = links[i].valid() ? weights[i] * (grads[i] - delta[i]) : 0;
+      (parts[i].row = factors.by_query[i]).scale(grads[i]);
+    }
+    if (g.key) team.add_to_others(g.key, links, grads, factors.by_key);
+    if (g.value) team.add_to_others(g.value, links, weights, grad_out);
+    if (g.weights) team.store_scalars(g.weights, weights, place);
+    if (g.logits) team.store_scalars(g.logits, grads, place);
   }
 };
 
@@ -164,6 +202,22 @@ void attention(Cuda& device, const Attention& p) {
             "attention/general", [&]<class A, int N, bool kTables>(const char* name) {
               reduce<WeightedMean<A, N>, Team<A, N, kTables>>(device, name, p, N, true);
             });
+}
+
+void attention_backward(Cuda& device, const Attention& p, const AttentionGrads& g) {
+  with_team(
+      device, p.graph, true,
+      {p.query, p.key.rows, p.key.table, p.key_table, p.value.rows, p.value.table, g.grad_out},
+      "attention_grads/packed", "attention_grads/general",
+      [&]<class A, int N, bool kTables>(const char* name) {
+        const auto rows = [&](const void* array) {
+          return Map{
+              nullptr, p.graph.dtype, {int64_t(p.graph.own_count) * p.graph.heads, 1, 1, 1, p.graph.depth}}
+              .dense(const_cast<void*>(array), p.graph.dtype);
+        };
+        const Backward backward{p, g, softmax_deltas<A>(device, rows(p.out), rows(g.grad_out), g.grad_lse)};
+        reduce<QueryGrad<A, N>, Team<A, N, kTables>>(device, name, backward, N, true);
+      });
 }
 
 }  // namespace nearops::points

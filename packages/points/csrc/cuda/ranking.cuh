@@ -34,6 +34,11 @@ NEAROPS_D Ranked<A> no_point() {
   return {A(-1), kNoIndex};
 }
 
+template <class A>
+NEAROPS_D Ranked<A> nothing_near() {
+  return {infinity<A>(), kNoIndex};
+}
+
 // One barrier a call: calls alternate between two tables.
 template <class A, int Warps>
 struct BlockFarthest {

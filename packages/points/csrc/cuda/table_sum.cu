@@ -32,12 +32,13 @@ __global__ void __launch_bounds__(32)
   const A* const own_rows = static_cast<const A*>(p.own_rows) + (real ? channel : 0);
   int64_t first = part * run;
   const int64_t end = lesser(first + run, graph.edges);
-  Graph::Edge next = graph.edge(first + lane_id() % kLanes);
+  Graph::Unchecked upcoming = graph.read(first + lane_id() % kLanes);
   struct Batch {
     A scalar[kLanes], number[kLanes];
   };
   const auto request = [&](Batch& batch, int turn) {
     const int count = real ? int(clamp(end - first, 0, kLanes)) : 0;
+    const Graph::Edge next = graph.check(upcoming);
     __syncwarp();
     owns[lane_id()] = greater(next.own, 0);
     table_rows[turn][lane_id()] =
@@ -50,7 +51,7 @@ __global__ void __launch_bounds__(32)
       batch.number[i] = *step_from(own_rows, owns[half + i], width * sizeof(A));
     }
     first += kLanes;
-    next = graph.edge(first + lane_id() % kLanes);
+    upcoming = graph.read(first + lane_id() % kLanes);
   };
   const auto add = [&](const Batch& batch, int turn) {
     if (!real) return;

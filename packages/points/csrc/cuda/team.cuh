@@ -131,6 +131,12 @@ struct Team {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) to[i] = Row::load(address(rows, greater(links[i].own, 0), c));
   }
+  NEAROPS_D void load_own(Numbers& to, const void* per_own, const Links& links) const {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i)
+      to[i] = *step_from(static_cast<const A*>(per_own) + head, greater(links[i].own, 0),
+                         graph.heads * sizeof(A));
+  }
   NEAROPS_D void load_other(Rows& to, const void* rows, const Links& links, int c) const {
     constexpr Reuse kReuse = kTables ? Reuse::NotSoon : Reuse::Likely;
 #pragma unroll
@@ -148,8 +154,8 @@ struct Team {
     }
   }
 
-  // Calls add_terms(channel) for each of the lane's packets of the head, then sums `sums` over the team. Wide
-  // packets take a head in one go.
+  // Calls add_terms(channel) for each of the lane's packets of the head, its own slab's last, then sums
+  // `sums` over the team. Wide packets take a head in one go.
   template <class AddTerms>
   NEAROPS_D void sum_over_head(Numbers& sums, AddTerms add_terms) const {
 #pragma unroll
@@ -160,7 +166,10 @@ struct Team {
       for (int i = 0; i < kBatch; ++i) sums[i] = has_channel() ? sums[i] : 0;
     } else {
 #pragma unroll 1
-      for (int c = lane; c < graph.depth; c += lanes) add_terms(c);
+      for (int slab = 1; slab <= ceil_div(graph.depth, lanes); ++slab) {
+        const int c = (channel + slab * lanes) % round_up(graph.depth, lanes);
+        if (c < graph.depth) add_terms(c);
+      }
     }
 #pragma unroll 1
     for (int step = lanes / 2; step > 0; step /= 2) {
@@ -169,9 +178,10 @@ struct Team {
     }
   }
 
-  NEAROPS_D void dots(Numbers& sums, const Links& links, const void* own_rows, const FarEnd& far) const {
+  NEAROPS_D void dots(Numbers& sums, const Links& links, const void* own_rows, const FarEnd& far,
+                      Rows& own) const {
     sum_over_head(sums, [&](int c) {
-      Rows own, other;
+      Rows other;
       load_other(other, far.rows, links, c);
       load_own(own, own_rows, links, c);
       add_table(other, far.table, links, c);
@@ -180,19 +190,31 @@ struct Team {
     });
   }
 
-  // Those of edges that are not valid are -inf.
-  NEAROPS_D void logits(Numbers& sums, const Links& links, int64_t place, const Attention& p) const {
+  // A logit's derivatives by the key and, but for the scale, by the query.
+  struct Factors {
+    Rows by_key, by_query;
+  };
+
+  // Those of edges that are not valid are -inf. `mine` is left with the lane's slab.
+  NEAROPS_D void logits(Numbers& sums, const Links& links, int64_t place, const Attention& p,
+                        Factors& mine) const {
     sum_over_head(sums, [&](int c) {
-      Rows query, key, by_query = {}, by_key = {};
+      Rows key, by_table = {};
       load_other(key, p.key.rows, links, c);
-      load_own(query, p.query, links, c);
-      add_table(by_query, p.key.table, links, c);
-      add_table(by_key, p.key_table, links, c);
+      load_own(mine.by_key, p.query, links, c);
+      add_table(by_table, p.key.table, links, c);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) mine.by_key[i].scale(A(p.scale));
+      if constexpr (kTables) {
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) sums[i] += p.key.table ? mine.by_key[i].dot(by_table[i]) : 0;
+        add_table(mine.by_key, p.key_table, links, c);
+      }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (kTables && p.key_table) sums[i] += key[i].dot(by_key[i]);
-        if (kTables) key[i].add(1, by_query[i]);
-        sums[i] += A(p.scale) * query[i].dot(key[i]);
+        sums[i] += mine.by_key[i].dot(key[i]);
+        mine.by_query[i] = key[i];
+        if (kTables) mine.by_query[i].add(1, by_table[i]);
       }
     });
     if (p.bias) {
@@ -219,16 +241,25 @@ struct Team {
     }
   }
 
+  NEAROPS_D void add_to_others(void* rows, const Links& links, const Numbers& factors, Rows& amounts) const {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      amounts[i].scale(factors[i]);
+      if (real && has_channel() && links[i].valid())
+        amounts[i].add_atomically(const_cast<A*>(address(rows, links[i].other, channel)));
+    }
+  }
+
   // The team's lanes take turns at writing a batch's numbers.
   NEAROPS_D void store_scalars(void* scalars, const Numbers& numbers, int64_t place) const {
-    A* to = static_cast<A*>(scalars) + in_scalars(place);
-    const int count = real ? int(lesser(graph.edges - place, kBatch)) : 0;
+    const int count = real && channel < lanes * N ? int(lesser(graph.edges - place, kBatch)) : 0;
 #pragma unroll 1
     for (int i = lane; i < count; i += lanes) {
       A number = numbers[0];
 #pragma unroll
       for (int k = 1; k < kBatch; ++k) number = i == k ? numbers[k] : number;
-      to[i * graph.heads] = number;
+      const int64_t edge = graph.order ? graph.order[place + i] : place + i;
+      if (uint64_t(edge) < uint64_t(graph.edges)) static_cast<A*>(scalars)[in_scalars(edge)] = number;
     }
   }
 };

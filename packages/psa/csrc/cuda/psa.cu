@@ -44,14 +44,16 @@ Grid sheared_grid(const Psa& p, int64_t warps) {
 
 void to_matrix(Cuda& device, const Psa& p, bool softmax) {
   with_floating(p.dtype, [&]<class T>() {
-    const sheared::Strips<T> strips(p);
+    const sheared::Strips<T> strips(p, 32);
     if (!can_shear<T>(device, p)) {
       launch(device, softmax ? "softmax/general" : "to_matrix/general",
              softmax ? general::to_matrix_kernel<T, true> : general::to_matrix_kernel<T, false>,
              thread_per_item(p.batch * p.pixels()), p);
     } else if (!softmax) {
+      const int warps = getenv("PW") ? atoi(getenv("PW")) : kWarps;  // TUNE
+      const sheared::Strips<T> wide(p, 32 * warps);
       launch(device, "to_matrix/sheared", sheared::to_matrix_kernel<T>,
-             sheared_grid<T>(p, p.batch * strips.count * p.height), p, strips);
+             {p.batch * wide.count * p.height, 32 * warps, warps * sheared::strip_bytes<T>(p)}, p, wide);
     } else {
       const int per_warp = sheared::strip_bytes<T>(p) + 32 * sizeof(RunningSoftmax<Acc<T>>);
       const int most = lesser(gpu(device).shared_bytes / per_warp, 16);
@@ -64,7 +66,7 @@ void to_matrix(Cuda& device, const Psa& p, bool softmax) {
 
 void to_masks(Cuda& device, const Psa& p, Weights weights) {
   with_floating(p.dtype, [&]<class T>() {
-    const sheared::Strips<T> strips(p);
+    const sheared::Strips<T> strips(p, 32);
     Acc<T>* deltas = weights ? device.scratch<Acc<T>>(p.batch * p.pixels()) : nullptr;
     const Gradient<T> gradient{static_cast<const T*>(p.matrix), static_cast<const T*>(weights), deltas};
     if (weights)

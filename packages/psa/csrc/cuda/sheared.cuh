@@ -19,22 +19,24 @@ NEAROPS_HD int strip_bytes(const Psa& p) {
   return round_up(p.width, 2) * 32 * sizeof(T);
 }
 
-// How warps share out the pixels. A write to part of a 32-byte sector is slow, so where rows of pixels do not
-// start on one, neighbouring warps overlap, and in each row a warp writes whole sectors only.
+// How warps or blocks share out the pixels. A write to part of a 32-byte sector is slow, so where rows of
+// pixels do not start on one, neighbours overlap, and in each row each writes whole sectors only.
 template <class T>
 struct Strips {
   static constexpr int kSector = 32 / sizeof(T);
-  int overlap, count;
+  int overlap, step, count;
 
-  explicit Strips(const Psa& p)
-      : overlap(p.pixels() % kSector ? kSector : 0), count(ceil_div(p.pixels() + overlap, 32 - overlap)) {}
+  Strips(const Psa& p, int threads)
+      : overlap(p.pixels() % kSector ? kSector : 0),
+        step(threads - overlap),
+        count(ceil_div(p.pixels() + overlap, step)) {}
 
   // Takes the strip off a flat index, and gives its first pixel.
-  NEAROPS_D int peel_first(int64_t& index) const { return peel(index, count) * (32 - overlap) - overlap; }
+  NEAROPS_D int peel_first(int64_t& index) const { return peel(index, count) * step - overlap; }
 
   NEAROPS_D void store(T* to, T number) const {
     const unsigned sector_lane = lane_id() - (overlap ? unsigned(uintptr_t(to)) / sizeof(T) % kSector : 0);
-    if (sector_lane < 32 - overlap) *to = number;
+    if (sector_lane < step) *to = number;
   }
 };
 
@@ -67,17 +69,25 @@ NEAROPS_D void read_line(const Column<T>& column, int row_y, T* strip) {
   }
 }
 
-// A warp per 32 columns and image row of rows.
+// A block per strip of columns and image row of rows. Each thread writes the number of the one a few places
+// on.
 template <class T>
 __global__ void to_matrix_kernel(const __grid_constant__ Psa p, Strips<T> strips) {
-  int64_t n = warp_item();
-  const int index = strips.peel_first(n) + lane_id(), row_y = peel(n, p.height);
-  if (n >= p.batch || unsigned(index) >= p.pixels()) return;
-  T* strip = shared_memory<T>(warp_id() * strip_bytes<T>(p)) + lane_id();
-  read_line(Column<T>(p, n, index), row_y, strip);
+  int64_t n = blockIdx.x;
+  const int index = strips.peel_first(n) + threadIdx.x, row_y = peel(n, p.height);
+  const auto strip_of = [&](unsigned thread) {
+    return shared_memory<T>(thread / 32 * strip_bytes<T>(p)) + thread % 32;
+  };
+  if (unsigned(index) < p.pixels()) read_line(Column<T>(p, n, index), row_y, strip_of(threadIdx.x));
+  __syncthreads();
+  if (threadIdx.x >= strips.step) return;
   T* to = static_cast<T*>(p.matrix) + p.in_matrix(n, row_y * p.width, index);
 #pragma unroll 4
-  for (int x = 0; x < p.width; ++x, to += p.pixels()) strips.store(to, strip[32 * x]);
+  for (int x = 0; x < p.width; ++x, to += p.pixels()) {
+    const int shift =
+        strips.overlap ? (threadIdx.x - unsigned(uintptr_t(to)) / sizeof(T)) % strips.kSector : 0;
+    if (unsigned(index + shift) < p.pixels()) to[shift] = strip_of(threadIdx.x + shift)[32 * x];
+  }
 }
 
 // A block per 32 columns, whose warps share out the image rows. A warp still holds its last line when the

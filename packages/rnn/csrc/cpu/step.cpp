@@ -2,6 +2,7 @@
 #include <array>
 
 #include "nearops/cpu/launch.h"
+#include "nearops/cpu/partial_sums.h"
 #include "nearops/cpu/simd.h"
 #include "pointwise.h"
 
@@ -26,25 +27,44 @@ struct Units {
   }
 };
 
-template <class F>
-void for_each_vector(Cpu& device, const char* name, const Step& problem, F f) {
-  with_cell(problem, [&]<class T, int Gates>() {
-    cpu::for_each(device, name, problem.batch, 16 * problem.units, [&](int64_t row) {
-      const Step p = problem;  // a copy that no store can alias
-      for (int64_t unit = 0; unit < p.units; unit += cpu::kLanes<Acc<T>>)
-        f(Pointwise<Gates, Units<T>>(p, {p.units - unit}, row, unit));
-    });
-  });
+// Calls f(the vector's Pointwise, its first unit).
+template <class T, int Gates, class F>
+void for_each_vector(const Step& problem, int64_t row, F f) {
+  const Step p = problem;  // a copy that no store can alias
+  for (int64_t unit = 0; unit < p.units; unit += cpu::kLanes<Acc<T>>) {
+    f(Pointwise<Gates, Units<T>>(p, {p.units - unit}, row, unit), unit);
+  }
 }
 
 }  // namespace
 
 void step(Cpu& device, const Step& p) {
-  for_each_vector(device, "step", p, [](const auto& units) { units.forward(); });
+  with_cell(p, [&]<class T, int Gates>() {
+    cpu::for_each(device, "step", p.batch, 16 * p.units, [&](int64_t row) {
+      for_each_vector<T, Gates>(p, row, [](const auto& units, int64_t) { units.forward(); });
+    });
+  });
 }
 
 void step_backward(Cpu& device, const Step& p, const StepGrads& g) {
-  for_each_vector(device, "step_grads", p, [&](const auto& units) { units.backward(g); });
+  with_cell(p, [&]<class T, int Gates>() {
+    const int64_t share = g.sums ? clamp(p.batch / 64, 8, 256) : 1, parts = ceil_div(p.batch, share);
+    Acc<T>* partials = g.sums ? device.scratch<Acc<T>>(parts * p.bias_sums()) : nullptr;
+    cpu::for_each(device, "step_grads", parts, 16 * p.units * share, [&](int64_t part) {
+      for (int64_t row = part * share; row < lesser(p.batch, (part + 1) * share); ++row) {
+        for_each_vector<T, Gates>(p, row, [&](const auto& units, int64_t unit) {
+          units.backward(g, [&](int k, const auto& gradient) {
+            if (!partials) return;
+            const Units<Acc<T>> sums{p.units - unit};
+            const int64_t at = part * p.bias_sums() + k * p.units + unit;
+            sums.store(partials, at,
+                       {sums.load(row == part * share ? nullptr : partials, at)[0] + gradient[0]});
+          });
+        });
+      }
+    });
+    if (g.sums) cpu::sum_partials(device, partials, parts, p.bias_sums(), static_cast<T*>(g.sums));
+  });
 }
 
 }  // namespace nearops::rnn

@@ -10,10 +10,7 @@ struct GpuMath {
   using Number = A;
 
   NEAROPS_D static A exp(A x) { return cuda::fast_exp(x); }
-  NEAROPS_D static A reciprocal(A x) {
-    if constexpr (std::is_same_v<A, float>) return cuda::fast_reciprocal(x);
-    return 1 / x;
-  }
+  NEAROPS_D static A reciprocal(A x) { return cuda::fast_reciprocal(x); }
 };
 
 }  // namespace nearops::rnn

@@ -12,7 +12,7 @@ struct Plan {
   int blocks_per_group, groups, rows;
 
   Plan(Cuda& device, const Sequence& p) : blocks_per_group(int(ceil_div(p.units, kUnits))) {
-    const int most = gpu(device).multiprocessors / blocks_per_group;
+    const int most = gpu(device).multiprocessors / blocks_per_group * (getenv("TWO") ? 2 : 1);  // TUNE
     rows = p.batch <= 8 * most ? 8 : kMostRows;
     groups = int(lesser(ceil_div(p.batch, rows), most));
   }
@@ -23,24 +23,36 @@ template <class T, int Gates>
 struct Seat {
   const Sequence& p;
   const int unit, rows;
-  const int64_t first_row, row;
+  const int row, state_step, gates_step;  // fits() keeps a step's arrays small
   const bool real;
   float hidden_bias[Gates];
 
-  NEAROPS_D Seat(const Sequence& p, const Plan& plan, int64_t first_row)
+  NEAROPS_D Seat(const Sequence& p, const Plan& plan, int first_row)
       : p(p),
         unit(blockIdx.x % plan.blocks_per_group * kUnits + threadIdx.x % kUnits),
         rows(int(lesser(p.batch - first_row, plan.rows))),
-        first_row(first_row),
         row(first_row + threadIdx.x / kUnits),
+        state_step(int(p.batch * p.units)),
+        gates_step(Gates * state_step),
         real(unit < p.units && threadIdx.x / kUnits < rows) {
 #pragma unroll
     for (int k = 0; k < Gates; ++k) hidden_bias[k] = read(p.hidden_bias, k * p.units + unit);
   }
 
-  NEAROPS_D int64_t in_state(int64_t time) const { return (time * p.batch + row) * p.units + unit; }
-  NEAROPS_D int64_t in_gates(int64_t time, int gate) const {
-    return ((time * p.batch + row) * Gates + gate) * p.units + unit;
+  NEAROPS_D int time(int step) const { return p.reverse ? int(p.steps) - 1 - step : step; }
+  NEAROPS_D int64_t in_state(int time) const {
+    return int64_t(time) * state_step + (row * int(p.units) + unit);
+  }
+  NEAROPS_D int64_t in_gates(int time, int gate) const {
+    return int64_t(time) * gates_step + ((row * Gates + gate) * int(p.units) + unit);
+  }
+
+  // Brings the gates of a later step to L2, so that waiting for memory never holds up the wait for other
+  // blocks.
+  NEAROPS_D void prefetch(const void* gates, int step) const {
+    if (real && unit % kUnits < Gates && step >= 0 && step < p.steps) {
+      prefetch_to_l2(static_cast<const T*>(gates) + in_gates(time(step), unit % kUnits));
+    }
   }
 
   NEAROPS_D T read(const void* array, int64_t i) const {
@@ -59,12 +71,12 @@ struct Seat {
     NEAROPS_D Transition<Gates, GpuMath<float>, float> transition() const { return {idle != 0, reset != 0}; }
   };
 
-  NEAROPS_D Given given(int64_t step, const SequenceGrads* g) const {
+  NEAROPS_D Given given(int step, const SequenceGrads* g) const {
     Given result{};
     if (!real || step < 0 || step >= p.steps) return result;
-    const int64_t time = p.time(step);
+    const int time = this->time(step);
     const auto flag = [&](const bool* flags) {
-      return flags ? reinterpret_cast<const unsigned char*>(flags)[time * p.batch + row] : 0;
+      return flags ? reinterpret_cast<const unsigned char*>(flags)[int64_t(time) * int(p.batch) + row] : 0;
     };
     result.idle = flag(p.idle), result.reset = flag(p.reset);
 #pragma unroll
@@ -74,61 +86,78 @@ struct Seat {
     }
     if (!g) return result;
     const void* states = step == 0 ? (Gates == 4 ? p.first_c : p.first_h) : (Gates == 4 ? p.c : p.h);
-    result.in.state = read(states, in_state(step == 0 ? 0 : p.time(step - 1)));
+    result.in.state = read(states, in_state(step == 0 ? 0 : this->time(step - 1)));
     result.grad_h = read(g->h, in_state(time));
     return result;
   }
 };
 
-template <class T, int Gates, int Chunks>
-__global__ void __launch_bounds__(kThreads)
+// With kCluster, each group is a cluster and has a single tile of rows.
+template <class T, int Gates, int Chunks, bool kCluster>
+__global__ void __launch_bounds__(kThreads, Chunks == 1 ? 2 : 1)
     forward_kernel(const __grid_constant__ Sequence p, Plan plan, const T* weight) {
-  const RecurrentTile<T, Gates, Chunks> tile(
-      weight, int(p.units), blockIdx.x % plan.blocks_per_group * kUnits, p.units * p.units, p.units);
+  const int units = int(p.units), steps = int(p.steps);
+  const RecurrentTile<T, Gates, Chunks> tile(weight, units, blockIdx.x % plan.blocks_per_group * kUnits,
+                                             p.units * p.units, p.units);
+  Inbox<T>& inbox = *shared_memory<Inbox<T>>();
+  if constexpr (kCluster) inbox.open();
   T* const h = static_cast<T*>(p.h);
-  for (int64_t first = blockIdx.x / plan.blocks_per_group * plan.rows; first < p.batch;
+  for (int first = blockIdx.x / plan.blocks_per_group * plan.rows; first < p.batch;
        first += plan.groups * plan.rows) {
     const Seat<T, Gates> seat(p, plan, first);
     CellOutput<float> state{seat.read(p.first_h, seat.in_state(0)), seat.read(p.first_c, seat.in_state(0))};
-    const T* old_h = static_cast<const T*>(p.first_h) + first * p.units;
-    auto next = seat.given(0, nullptr);
-    for (int64_t step = 0; step < p.steps; ++step) {
-      const int64_t time = p.time(step);
-      const auto given = next;
-      next = seat.given(step + 1, nullptr);
-      const float4 product = tile.times_state(old_h, seat.rows, step > 0);
+    uint4 operands[2][Chunks];
+    fetch_present(operands, tile.pieces(static_cast<const T*>(p.first_h) + first * units, units, seat.rows));
+    auto given = seat.given(0, nullptr);
+    for (int step = 0;; ++step) {
+      const int time = seat.time(step);
+      const float4 product = tile.times_state(operands, seat.rows);
       const float hidden[4] = {product.x, product.y, product.z, product.w};
       CellInput<Gates, float> in;
 #pragma unroll
       for (int k = 0; k < Gates; ++k) in.input[k] = given.in.input[k], in.hidden[k] = hidden[k];
       in.state = Gates == 4 ? state.c : state.h;
       state = given.transition().forward(in, seat.hidden_bias, state.h);
-      publish(h + seat.in_state(time), state.h, seat.real);
+      if constexpr (kCluster) {
+        inbox.send(step, plan.blocks_per_group, seat.unit, state.h, seat.real && step + 1 < steps);
+      } else {
+        publish(h + seat.in_state(time), state.h, seat.real);
+      }
 
-      if (seat.real && step + 2 < p.steps) prefetch_to_l2(h + seat.in_state(p.time(step + 2)));
+      given = seat.given(step + 1, nullptr);
+      seat.prefetch(p.input, step + 4);
+      if (kCluster) seat.write(h, seat.in_state(time), state.h);
+      if (!kCluster && seat.real && step + 2 < steps) prefetch_to_l2(h + seat.in_state(seat.time(step + 2)));
       seat.write(p.c, seat.in_state(time), state.c);
 #pragma unroll
       for (int k = 0; k < Gates; ++k) seat.write(p.hidden, seat.in_gates(time, k), hidden[k]);
-      old_h = h + (time * p.batch + first) * p.units;
+      if (step + 1 == steps) break;
+      if constexpr (kCluster) {
+        fetch_present(operands, tile.pieces(inbox.receive(step, seat.rows * units), inbox.kPitch, seat.rows));
+      } else {
+        fetch_published(operands,
+                        tile.pieces(h + (int64_t(time) * seat.state_step + first * units), units, seat.rows));
+      }
     }
   }
+  if constexpr (kCluster) sync_cluster();
 }
 
 template <class T, int Gates, int Chunks>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, Chunks == 1 ? 2 : 1)
     backward_kernel(const __grid_constant__ Sequence p, const __grid_constant__ SequenceGrads g, Plan plan,
                     const T* weight) {
   const RecurrentTile<T, Gates, Chunks> tile(
       weight, int(p.units), blockIdx.x % plan.blocks_per_group * kUnits, p.units, Gates * p.units);
   T* const grad_hidden = static_cast<T*>(g.hidden);
-  for (int64_t first = blockIdx.x / plan.blocks_per_group * plan.rows; first < p.batch;
+  for (int first = blockIdx.x / plan.blocks_per_group * plan.rows; first < p.batch;
        first += plan.groups * plan.rows) {
     const Seat<T, Gates> seat(p, plan, first);
     CellOutput<float> carry{seat.read(g.carried_h, seat.in_state(0)),
                             seat.read(g.carried_c, seat.in_state(0))};
     auto given = seat.given(p.steps - 1, &g);
-    for (int64_t step = p.steps - 1;; --step) {
-      const int64_t time = p.time(step);
+    for (int step = p.steps - 1;; --step) {
+      const int time = seat.time(step);
       CellInput<Gates, float> in;
 #pragma unroll
       for (int k = 0; k < Gates; ++k) in.input[k] = given.in.input[k], in.hidden[k] = given.in.hidden[k];
@@ -139,16 +168,16 @@ __global__ void __launch_bounds__(kThreads)
       for (int k = 0; k < Gates; ++k)
         publish(grad_hidden + seat.in_gates(time, k), grads.hidden[k], seat.real);
 #pragma unroll
-      for (int k = 0; k < Gates; ++k) {
-        if (Gates == 3) seat.write(g.input, seat.in_gates(time, k), grads.input[k]);
-        if (seat.real && step >= 2) prefetch_to_l2(grad_hidden + seat.in_gates(p.time(step - 2), k));
-      }
+      for (int k = 0; k < Gates && Gates == 3; ++k)
+        seat.write(g.input, seat.in_gates(time, k), grads.input[k]);
+      seat.prefetch(grad_hidden, step - 2), seat.prefetch(p.input, step - 4),
+          seat.prefetch(p.hidden, step - 4);
       if (step == 0) break;
 
-      const bool cut = given.reset;
+      const bool cut = given.reset | given.idle;
       given = seat.given(step - 1, &g);
-      const float recurrent =
-          tile.times_gate_grads(grad_hidden + (time * p.batch + first) * Gates * p.units, seat.rows);
+      const float recurrent = tile.times_gate_grads(
+          grad_hidden + (int64_t(time) * seat.gates_step + first * Gates * int(p.units)), seat.rows);
       carry.h += cut ? 0 : recurrent;
     }
     seat.write(g.carried_h, seat.in_state(0), carry.h);
@@ -177,15 +206,28 @@ bool fits(Cuda& device, const Sequence& p) {
   constexpr int kMostTurns = 4;  // beyond that, a matrix product per step is quicker
   if (!may_run_tuned(device) || !(is_half(p.dtype) || (p.dtype == DType::Float32 && p.allow_tf32)))
     return false;
-  if (p.units * bytes_of(p.dtype) % 16 != 0 || p.units > 1024 || chunks_of(p) > kMostChunks) return false;
+  if (p.units * bytes_of(p.dtype) % 16 != 0 || p.units > 1024 || p.steps >> 30 || chunks_of(p) > kMostChunks)
+    return false;
   const Plan plan(device, p);
   return p.batch <= int64_t(kMostTurns) * plan.groups * plan.rows;
 }
 
 void forward(Cuda& device, const Sequence& p, const void* weight) {
-  fill_bytes(device, p.h, kUnwritten & 0xff, p.steps * p.batch * p.units * bytes_of(p.dtype));
-  with_tile(device, p, [&]<class T, int Gates, int Chunks>(const Plan& plan, const Grid& grid) {
-    launch(device, "sequence/persistent", forward_kernel<T, Gates, Chunks>, grid, p, plan,
+  with_tile(device, p, [&]<class T, int Gates, int Chunks>(Plan plan, const Grid& grid) {
+    if constexpr (Chunks * kWarps * kChunkBytes <= kMostInCluster * kUnits * sizeof(T)) {
+      const auto kernel = forward_kernel<T, Gates, Chunks, true>;
+      // Far more shared memory than the Inbox needs, so that no two blocks share a multiprocessor.
+      const Grid clusters{.blocks = grid.blocks,
+                          .threads = kThreads,
+                          .shared_bytes = gpu(device).shared_bytes / 2,
+                          .cluster = plan.blocks_per_group};
+      if (p.batch <= plan.groups * plan.rows && resident_clusters(device, kernel, clusters) >= plan.groups) {
+        return launch(device, "sequence_in_clusters/persistent", kernel, clusters, p, plan,
+                      static_cast<const T*>(weight));
+      }
+    }
+    fill_bytes(device, p.h, kUnwritten & 0xff, p.steps * p.batch * p.units * bytes_of(p.dtype));
+    launch(device, "sequence/persistent", forward_kernel<T, Gates, Chunks, false>, grid, p, plan,
            static_cast<const T*>(weight));
   });
 }

@@ -1,35 +1,13 @@
-// The recurrent product of the persistent kernels, and how their blocks hand each other its operand.
+// The recurrent product of the persistent kernels.
 //
 // A block owns 16 units of up to 16 rows of the batch, and keeps those units' weights in registers for the
-// whole sequence. Each warp takes an eighth of the product's inner axis.
-//
-// Every step needs what all the blocks of those rows wrote in the step before. The array that they write
-// comes filled with a word that no result has, so a warp simply reads until it sees results: there is no flag
-// and no fence. The launch is cooperative, so the writers are certain to be running.
+// whole sequence. Each warp takes an eighth of the product's inner axis. Every step needs what all the blocks
+// of those rows made in the step before: see handover.cuh.
 #pragma once
 
-#include "nearops/cuda/ptx.cuh"
-#include "nearops/cuda/warp.cuh"
-#include "problems.h"
+#include "cuda/handover.cuh"
 
 namespace nearops::rnn::persistent {
-
-using namespace cuda;
-
-constexpr int kUnits = 16, kMostRows = 16, kWarps = 8, kThreads = 32 * kWarps;
-constexpr int kChunkBytes = 64, kMostChunks = 4;  // of the inner axis, per warp and gate
-constexpr uint32_t kUnwritten = 0xffffffff, kOtherNan = 0x7fff7fff;
-
-// Writes a thread's number for other blocks. All lanes must call it: two 16-bit neighbours go as one word.
-template <class T>
-NEAROPS_D void publish(T* to, float number, bool real) {
-  uint32_t word = __float_as_uint(number);
-  if constexpr (sizeof(T) == 2) {
-    word = pack_pair<T>(number, exchange(number, 1));
-    real &= threadIdx.x % 2 == 0;
-  }
-  if (real) store_relaxed(to, word == kUnwritten ? kOtherNan : word);
-}
 
 template <class T, int Gates, int Chunks>
 class RecurrentTile {
@@ -50,14 +28,14 @@ class RecurrentTile {
     }
   }
 
-  // Gives each thread, for its own unit and row, each gate's weights times that row of `h`.
-  NEAROPS_D float4 times_state(const T* h, int rows, bool wait) const {
+  // Where a lane's pieces of some rows are, by tile of 8 rows and chunk; null for zeros.
+  NEAROPS_D auto pieces(const T* h, int pitch, int rows) const {
+    return [=, this](int tile, int chunk) { return operand_address(h, pitch, 8 * tile, rows, chunk); };
+  }
+
+  // Gives each thread, for its own unit and row, each gate's weights times that row of the state.
+  NEAROPS_D float4 times_state(const uint4 (&operands)[2][Chunks], int rows) const {
     __shared__ float4 partials[kWarps][kMostRows][kUnits + 1];
-    uint4 operands[2][Chunks];
-    const auto address = [&](int tile, int chunk) {
-      return operand_address(h, units_, 8 * tile, rows, chunk);
-    };
-    fetch(operands, address, wait);
     __syncthreads();
 #pragma unroll
     for (int tile = 0; tile < 2; ++tile) {
@@ -88,7 +66,7 @@ class RecurrentTile {
       const auto address = [&](int gate, int chunk) {
         return operand_address(grads + gate * units_, Gates * units_, 8 * tile, rows, chunk);
       };
-      fetch(operands, address, true);
+      fetch_published(operands, address);
       float sums[4][4] = {};
 #pragma unroll
       for (int gate = 0; gate < Gates; ++gate) multiply(sums[gate], gate, operands[gate]);
@@ -122,28 +100,6 @@ class RecurrentTile {
     if constexpr (sizeof(T) == 4)
       v = {round_to_tf32(v.x), round_to_tf32(v.y), round_to_tf32(v.z), round_to_tf32(v.w)};
     return v;
-  }
-
-  NEAROPS_D static bool is_unwritten(const uint4& v) {
-    return greater(greater(v.x, v.y), greater(v.z, v.w)) == kUnwritten;
-  }
-
-  template <int Count, class Address>
-  NEAROPS_D static void fetch(uint4 (&operands)[Count][Chunks], Address address, bool wait) {
-#pragma unroll
-    for (int i = 0; i < Count * Chunks; ++i)
-      operands[i / Chunks][i % Chunks] = {address(i / Chunks, i % Chunks) ? kUnwritten : 0};
-    for (bool missing = true; missing;) {
-#pragma unroll
-      for (int i = 0; i < Count * Chunks; ++i) {
-        uint4& operand = operands[i / Chunks][i % Chunks];
-        if (is_unwritten(operand)) operand = load_relaxed(address(i / Chunks, i % Chunks));
-      }
-      missing = false;
-#pragma unroll
-      for (int i = 0; i < Count * Chunks; ++i) missing |= is_unwritten(operands[i / Chunks][i % Chunks]);
-      missing = __any_sync(kAllLanes, missing && wait);
-    }
   }
 
   NEAROPS_D void multiply(float (&sums)[4], int gate, const uint4 (&operands)[Chunks]) const {

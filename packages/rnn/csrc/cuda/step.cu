@@ -1,7 +1,8 @@
-// One step of a cell on CUDA. A thread has a packet of neighbouring units.
+// One step of a cell on CUDA. A thread has a packet of neighbouring units, in one row or in several.
 #include "cuda/math.cuh"
 #include "nearops/cuda/launch.cuh"
 #include "nearops/cuda/packet.cuh"
+#include "nearops/cuda/partial_sums.cuh"
 #include "pointwise.h"
 
 namespace nearops::rnn {
@@ -21,32 +22,107 @@ struct Units : GpuMath<Acc<T>> {
   }
 };
 
-template <class T, int N, int Gates, bool kBackward>
-__global__ void __launch_bounds__(256)
-    step_kernel(const __grid_constant__ Step p, const __grid_constant__ StepGrads g) {
-  int64_t row = thread_item();
-  const int64_t unit = int64_t(peel(row, p.units / N)) * N;
-  if (row >= p.batch) return;
-  const Pointwise<Gates, Units<T, N>> units(p, {}, row, unit);
-  kBackward ? units.backward(g) : units.forward();
+// Few warps fit beside their many registers, so each asks for its rows ahead.
+template <class T, int N, int Gates>
+NEAROPS_D void prefetch(bool bulk, const Step& p, int64_t row, int64_t unit, const void* grad_h = nullptr,
+                        const void* grad_c = nullptr) {
+  if (grad_c != (void*)1 && bulk) {
+    const int k = lane_id();
+    if (row >= p.batch || k >= 2 * Gates + 3) return;
+    const void* a = k < Gates            ? p.input
+                    : k < 2 * Gates      ? p.hidden
+                    : k == 2 * Gates     ? p.state
+                    : k == 2 * Gates + 1 ? grad_h
+                                         : grad_c;
+    if (a)
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
+                       static_cast<const T*>(a) + (k < 2 * Gates ? row * Gates + k % Gates : row) * p.units +
+                       unit - k * N),
+                   "r"(int(32 * N * sizeof(T))));
+    return;
+  }  // TUNE
+  if (row >= p.batch || unit * sizeof(T) % 32 != 0) return;
+  for (int k = 0; k < Gates; ++k) {
+    for (const void* gates : {p.input, p.hidden})
+      prefetch_to_l2(static_cast<const T*>(gates) + (row * Gates + k) * p.units + unit);
+  }
+  for (const void* array : {p.state, grad_h, grad_c}) {
+    if (array) prefetch_to_l2(static_cast<const T*>(array) + row * p.units + unit);
+  }
 }
 
-template <bool kBackward>
-void launch_step(Cuda& device, const char* name, const Step& p, const StepGrads& g) {
-  // A thread holds a dozen packets, and wider ones would cost more in registers than they save.
-  with_packets<8>(
-      p.dtype, p.units, {p.input, p.hidden, p.input_bias, p.hidden_bias, p.state, p.old_h, g.h, g.c},
-      [&]<class T, int N>() {
-        launch(device, name, p.is_lstm() ? step_kernel<T, N, 4, kBackward> : step_kernel<T, N, 3, kBackward>,
-               thread_per_item(p.batch * (p.units / N)), p, g);
-      });
+template <class T, int N, int Gates, int B>
+__global__ void __launch_bounds__(256, B)
+    step_kernel(const __grid_constant__ Step p, int64_t parts, int ahead) {
+  int64_t part = thread_item();
+  const int64_t unit = int64_t(peel(part, p.units / N)) * N;
+  if (part >= parts) return;
+#pragma unroll 1
+  for (int64_t row = part; row < p.batch; row += parts) {
+    if (ahead) prefetch<T, N, Gates>(ahead == 2, p, row + parts, unit);
+    Pointwise<Gates, Units<T, N>>(p, {}, row, unit).forward();
+  }
+}
+
+// With `partials`, each of the batch's `parts` leaves its sums there.
+template <class T, int N, int Gates, int B>
+__global__ void __launch_bounds__(256, B)
+    grads_kernel(const __grid_constant__ Step p, const __grid_constant__ StepGrads g, int64_t parts,
+                 Acc<T>* partials, int ahead) {
+  constexpr int kSums = Gates == 4 ? 4 : 6;
+  int64_t part = thread_item();
+  const int64_t unit = int64_t(peel(part, p.units / N)) * N;
+  if (part >= parts) return;
+  Packet<T, N> sums[kSums] = {};
+#pragma unroll 1
+  for (int64_t row = part; row < p.batch; row += parts) {
+    if (ahead) prefetch<T, N, Gates>(ahead == 2, p, row + parts, unit, g.h, g.c);
+    Pointwise<Gates, Units<T, N>>(p, {}, row, unit).backward(g, [&](int k, const auto& gradient) {
+      sums[k].add(1, gradient);
+    });
+  }
+  if (!partials) return;
+#pragma unroll
+  for (int i = 0; i < kSums * N; ++i)
+    partials[(part * kSums + i / N) * p.units + unit + i % N] = sums[i / N][i % N];
+}
+
+template <int Bytes, class F>
+void with_units(const Step& p, const StepGrads& g, F f) {
+  with_packets<Bytes>(p.dtype, p.units,
+                      {p.input, p.hidden, p.input_bias, p.hidden_bias, p.state, p.old_h, g.h, g.c},
+                      [&]<class T, int N>() {
+                        p.is_lstm() ? f.template operator()<T, N, 4>() : f.template operator()<T, N, 3>();
+                      });
+}
+
+// As many parts of the batch as the GPU holds at once.
+template <class Kernel>
+int64_t one_wave(Cuda& device, Kernel kernel, const Step& p, int packet) {
+  return clamp(int64_t(resident_blocks(device, kernel, 256, 0, 8)) * 256 * packet / p.units, 1, p.batch);
 }
 
 }  // namespace
 
-void step(Cuda& device, const Step& p) { launch_step<false>(device, "step/general", p, {}); }
+void step(Cuda& device, const Step& p) {
+  if (p.batch * p.units == 0) return;
+  with_units<8>(p, {}, [&]<class T, int N, int Gates>() {
+    const auto kernel = getenv("CB") ? step_kernel<T, N, Gates, 3> : step_kernel<T, N, Gates, 2>;  // TUNE
+    const int64_t parts = one_wave(device, kernel, p, N);
+    launch(device, "step/general", kernel, thread_per_item(parts * (p.units / N)), p, parts,
+           getenv("CA") ? atoi(getenv("CA")) : 0);
+  });
+}
+
 void step_backward(Cuda& device, const Step& p, const StepGrads& g) {
-  launch_step<true>(device, "step_grads/general", p, g);
+  with_units<8>(p, g, [&]<class T, int N, int Gates>() {
+    const auto kernel = getenv("CB") ? grads_kernel<T, N, Gates, 3> : grads_kernel<T, N, Gates, 2>;
+    const int64_t parts = g.sums ? one_wave(device, kernel, p, N) : p.batch;
+    Acc<T>* partials = g.sums ? device.scratch<Acc<T>>(parts * p.bias_sums()) : nullptr;
+    launch(device, "step_grads/general", kernel, thread_per_item(parts * (p.units / N)), p, g, parts,
+           partials, getenv("CA") ? atoi(getenv("CA")) : 0);
+    if (g.sums) sum_partials(device, partials, parts, p.bias_sums(), static_cast<T*>(g.sums));
+  });
 }
 
 }  // namespace nearops::rnn

@@ -57,11 +57,31 @@ struct Grid {
   int threads;
   int64_t shared_bytes = 0;
   bool cooperative = false;  // all blocks are resident at once, so they may wait for each other
+  int cluster = 0;           // or else this many neighbouring blocks are
+};
+
+// A grid in the run-time's terms.
+struct Configuration : cudaLaunchConfig_t {
+  cudaLaunchAttribute together{cudaLaunchAttributeCooperative};
+
+  Configuration(const Cuda& device, const Grid& grid)
+      : cudaLaunchConfig_t{unsigned(grid.blocks),
+                           unsigned(grid.threads),
+                           size_t(grid.shared_bytes),
+                           cudaStream_t(device.stream),
+                           &together,
+                           grid.cooperative || grid.cluster} {
+    together.val.cooperative = 1;
+    if (grid.cluster)
+      together.id = cudaLaunchAttributeClusterDimension,
+      together.val.clusterDim = {unsigned(grid.cluster), 1, 1};
+  }
+  Configuration(const Configuration&) = delete;
 };
 
 template <class Kernel>
 void allow_shared_memory(Cuda& device, Kernel kernel, int64_t bytes) {
-  if (bytes <= 32 << 10) return;
+  if (bytes <= 12 << 10) return;  // no kernel has more than 36 KB of static shared memory
   // Always the same limit, so that two host threads cannot lower it under each other.
   cudaFuncAttributes compiled;
   check(cudaFuncGetAttributes(&compiled, kernel), "loading a kernel");
@@ -80,11 +100,7 @@ void launch(Cuda& device, const char* name, void (*kernel)(Parameters...), Grid 
           grid.blocks);
   allow_shared_memory(device, kernel, grid.shared_bytes);
   paths.record(name);
-  cudaLaunchAttribute cooperative{cudaLaunchAttributeCooperative};
-  cooperative.val.cooperative = 1;
-  const cudaLaunchConfig_t configuration{
-      unsigned(grid.blocks),       unsigned(grid.threads), size_t(grid.shared_bytes),
-      cudaStream_t(device.stream), &cooperative,           grid.cooperative};
+  const Configuration configuration(device, grid);
   check(cudaLaunchKernelEx(&configuration, kernel, arguments...), name);
 }
 
@@ -96,6 +112,21 @@ int resident_blocks(Cuda& device, Kernel kernel, int threads, int64_t shared_byt
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads, shared_bytes),
         "sizing a launch");
   return lesser(each, most) * gpu(device).multiprocessors;
+}
+
+// How many of a grid's clusters the GPU holds at once; 0 if it cannot run them.
+template <class Kernel>
+int resident_clusters(Cuda& device, Kernel kernel, const Grid& grid) {
+  allow_shared_memory(device, kernel, grid.shared_bytes);
+  const Configuration configuration(device, grid);
+  int count = 0;
+  if (gpu(device).architecture >= 90 &&
+      (cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1) != cudaSuccess ||
+       cudaOccupancyMaxActiveClusters(&count, kernel, &configuration) != cudaSuccess)) {
+    cudaGetLastError();
+    return 0;
+  }
+  return count;
 }
 
 inline void fill_bytes(Cuda& device, void* memory, int value, int64_t bytes) {

@@ -128,6 +128,13 @@ NEAROPS_D int pinned(int value) {
   return value;
 }
 
+// threadIdx.x, read again rather than kept in a register.
+NEAROPS_D unsigned fresh_thread_id() {
+  unsigned id;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(id));
+  return id;
+}
+
 // The value of what load_if() gave.
 template <class T>
 NEAROPS_D float widen(uint32_t bits) {

@@ -1,7 +1,7 @@
 // What the derivative of an attention's softmax subtracts from each weight's gradient.
 #pragma once
 
-#include "nearops/core/window_attention.h"
+#include "nearops/core/view.h"
 #include "nearops/cuda/launch.cuh"
 #include "nearops/cuda/warp.cuh"
 
@@ -11,7 +11,8 @@ template <class T, int Lanes>
 __global__ void deltas_kernel(Map out, Map grad_out, int64_t rows, const Acc<T>* grad_lse, Acc<T>* deltas) {
   const int64_t row = lesser(thread_item() / Lanes, rows - 1);
   int64_t batch = row;
-  const int head = peel(batch, out.size[kHead]), x = peel(batch, out.size[kX]), y = peel(batch, out.size[kY]);
+  const auto next = [&](MapAxis axis) { return out.size[axis] == 1 ? 0 : peel(batch, out.size[axis]); };
+  const int head = next(kHead), x = next(kX), y = next(kY);
   Acc<T> sum = 0;
 #pragma unroll 8
   for (int64_t c = threadIdx.x % Lanes; c < out.size[kChannel]; c += Lanes) {
@@ -21,14 +22,15 @@ __global__ void deltas_kernel(Map out, Map grad_out, int64_t rows, const Acc<T>*
   if (thread_item() == row * Lanes) deltas[row] = sum - (grad_lse ? grad_lse[row] : 0);
 }
 
-// Per query, grad_out . out - grad_lse, laid out like lse.
+// Per pixel and head, grad_out . out - grad_lse. The latter is dense, and may be null.
 template <class T>
-const Acc<T>* softmax_deltas(Cuda& device, const WindowAttention& p, const WindowAttentionGrads& g) {
-  Acc<T>* deltas = device.scratch<Acc<T>>(p.rows());
-  const bool channels_last = p.out.stride[kChannel] == 1;
-  launch(device, "deltas", channels_last ? deltas_kernel<T, 8> : deltas_kernel<T, 1>,
-         thread_per_item(p.rows() * (channels_last ? 8 : 1)), p.out, g.out, p.rows(),
-         static_cast<const Acc<T>*>(g.lse), deltas);
+const Acc<T>* softmax_deltas(Cuda& device, const Map& out, const Map& grad_out, const void* grad_lse) {
+  const int64_t rows = out.numel() / out.size[kChannel];
+  Acc<T>* deltas = device.scratch<Acc<T>>(rows);
+  with_ceiling<1, 4, 8>(out.stride[kChannel] == 1 ? out.size[kChannel] / 4 : 1, [&](auto lanes) {
+    launch(device, "deltas", deltas_kernel<T, lanes>, thread_per_item(rows * lanes), out, grad_out, rows,
+           static_cast<const Acc<T>*>(grad_lse), deltas);
+  });
   return deltas;
 }
 

@@ -10,6 +10,9 @@ constexpr unsigned kAllLanes = 0xffffffff;
 NEAROPS_D int lane_id() { return threadIdx.x % 32; }
 NEAROPS_D int warp_id() { return threadIdx.x / 32; }
 
+// The same, in a form that the compiler knows all lanes to share, so that it needs no register in each.
+NEAROPS_D unsigned uniform_warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+
 template <class T>
 NEAROPS_D T exchange(T value, int lane_xor) {
   return __shfl_xor_sync(kAllLanes, value, lane_xor);

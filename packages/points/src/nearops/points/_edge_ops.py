@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._runtime.operators import Operator, Saved
+from ._runtime.operators import Operator, Saved, empty_like_if
 
 Grads = Sequence[Tensor | None]
 
@@ -174,11 +174,13 @@ softmax = Operator(
     saves_outputs=True,
 )
 
-# Fused attention. Its backward pass recomputes two numbers per edge and head, and sums by them.
+# Fused attention. Its backward operator also gives two numbers per edge and head, the weight and the
+# logit's gradient, by which the tables' gradients are summed.
 
 _INPUTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? bias,"
-    " Tensor? query_table, Tensor? key_table, Tensor? value_table"
+    " Tensor? query_table, Tensor? key_table, Tensor? value_table,"
+    " Tensor own, Tensor other, Tensor? table_rows, Tensor? order, Tensor offsets"
 )
 
 
@@ -205,52 +207,84 @@ def _attention_composite(*args: Any) -> tuple[Tensor, Tensor]:
     return graph.sum(weights, inputs[2], inputs[6], count), lse
 
 
-def _edge_grads_composite(*args: Any) -> tuple[Tensor, Tensor]:
-    inputs, (lse, grad_out, delta, own, other, table_rows, scale) = args[:7], args[7:]
-    graph = _attention_graph(inputs, own, other, table_rows)
-    weights = (_logits(graph, inputs, scale) - _per_edge(Graph(own), lse)).exp()
-    return weights, weights * (graph.dot(grad_out, inputs[2], inputs[6]) - _per_edge(Graph(own), delta))
+def _far_sums(
+    graph: Graph,
+    inputs: Sequence[Any],
+    numbers: Sequence[Tensor],
+    grad_out: Tensor,
+    scale: float,
+    needs: Sequence[bool],
+) -> Grads:
+    """Give the gradients of key and value from the weights and the logits' gradients."""
+    query, key, key_table, by_key = inputs[0], inputs[1], inputs[5], graph.reversed()
+    return (
+        by_key.sum(numbers[1], scale * query, key_table, key.shape[0]) if needs[0] else None,
+        by_key.sum(numbers[0], grad_out, None, key.shape[0]) if needs[1] else None,
+    )
+
+
+def _attention_backward_composite(*args: Any) -> tuple[Tensor, ...]:
+    inputs, (out, lse, grad_out, grad_lse, scale), needs = args[:7], args[12:17], args[17:]
+    graph, by_query = _attention_graph(inputs, *args[7:10]), Graph(args[7])
+    delta = (grad_out * out).sum(-1) - (0 if grad_lse is None else grad_lse)
+    weights = (_logits(graph, inputs, scale) - _per_edge(by_query, lse)).exp()
+    grads = weights * (graph.dot(grad_out, inputs[2], inputs[6]) - _per_edge(by_query, delta))
+    results = (
+        scale * graph.sum(grads, inputs[1], inputs[4], out.shape[0]),
+        *_far_sums(graph, inputs, (weights, grads), grad_out, scale, needs[1:]),
+        weights,
+        grads,
+    )
+    return tuple(
+        x if need and x is not None else out.new_empty(0) for x, need in zip(results, needs, strict=True)
+    )
+
+
+def _attention_backward_fake(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    per_edge = query.new_empty(rest[4].shape[0], query.shape[1])
+    return tuple(map(empty_like_if, rest[-5:], (query, key, value, per_edge, per_edge)))
 
 
 def _attention_backward(saved: Saved, grad_out: Tensor | None, grad_lse: Tensor | None) -> Grads:
-    inputs, (own, other, table_rows, order, _) = saved.inputs[:7], saved.inputs[7:]
-    query, key, _, _, query_table, key_table, _ = inputs
-    (out, lse), (scale,), needs = saved.outputs, saved.options, saved.needs
-    grad_out = torch.zeros_like(out) if grad_out is None else grad_out.contiguous()
-    delta = (grad_out * out).sum(-1) if grad_lse is None else (grad_out * out).sum(-1) - grad_lse
-    weights, grads = attention_edge_grads(*inputs, lse, grad_out, delta, own, other, table_rows, scale)
-
-    graph = _attention_graph(inputs, own, other, table_rows)._replace(order=order, is_sorted=True)
-    by_key, scaled = graph.reversed(), scale * query
-
-    def total(edges: Graph, scalars: Tensor, rows: Tensor, table: Tensor | None, like: Tensor) -> Tensor:
-        # Invalid edges have scalars of 0 by now, so the table index is read only where a table needs it.
-        return (edges._replace(table_rows=None) if table is None else edges).sum(
-            scalars, rows, table, like.shape[0]
-        )
-
+    inputs, (scale,), needs = saved.inputs, saved.options, saved.needs
+    graph = _attention_graph(inputs, *inputs[7:10])
+    grad_out = torch.zeros_like(saved.outputs[0]) if grad_out is None else grad_out.contiguous()
+    # The kernel adds to keys and values atomically.
+    apart = grad_out.is_cuda and torch.are_deterministic_algorithms_enabled()
+    wanted = (
+        needs[0],
+        needs[1] and not apart,
+        needs[2] and not apart,
+        needs[6] or apart,
+        any(needs[3:6]) or apart,
+    )
+    by_query, by_key, by_value, weights, grads = attention_backward(
+        *inputs, *saved.outputs, grad_out, grad_lse, scale, *wanted
+    )
+    if apart:
+        by_key, by_value = _far_sums(graph, inputs, (weights, grads), grad_out, scale, needs[1:])
     return (
-        scale * total(graph, grads, key, query_table, query) if needs[0] else None,
-        total(by_key, grads, scaled, key_table, key) if needs[1] else None,
-        total(by_key, weights, grad_out, None, key) if needs[2] else None,
+        by_query,
+        by_key,
+        by_value,
         grads,
-        graph.sum_by_table(grads, scaled) if needs[4] else None,
-        by_key.sum_by_table(grads, key) if needs[5] else None,
+        scale * graph.sum_by_table(grads, inputs[0]) if needs[4] else None,
+        graph.reversed().sum_by_table(grads, inputs[1]) if needs[5] else None,
         graph.sum_by_table(weights, grad_out) if needs[6] else None,
     )
 
 
 attention = Operator(
-    f"attention({_INPUTS}, Tensor own, Tensor other, Tensor? table_rows, Tensor? order,"
-    " Tensor offsets, float scale) -> (Tensor, Tensor)",
+    f"attention({_INPUTS}, float scale) -> (Tensor, Tensor)",
     fake=lambda query, *_: (query.new_empty(query.shape), query.new_empty(query.shape[:2])),
     backward=_attention_backward,
     composite=_attention_composite,
     saves_outputs=True,
 )
-attention_edge_grads = Operator(
-    f"attention_edge_grads({_INPUTS}, Tensor lse, Tensor grad_out, Tensor delta, Tensor own, Tensor other,"
-    " Tensor? table_rows, float scale) -> (Tensor, Tensor)",
-    fake=lambda query, *rest: tuple(query.new_empty(rest[-4].shape[0], query.shape[1]) for _ in range(2)),
-    composite=_edge_grads_composite,
+attention_backward = Operator(
+    f"attention_backward({_INPUTS}, Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, float scale,"
+    " bool need_query, bool need_key, bool need_value, bool need_weights, bool need_logits)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    fake=_attention_backward_fake,
+    composite=_attention_backward_composite,
 )

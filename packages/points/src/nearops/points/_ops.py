@@ -25,12 +25,23 @@ knn = Operator(
 
 def scatter(slots: Tensor, index: Tensor, count: int) -> Tensor:
     """Add the (n, s, c) `slots` into the `count` rows that `index` names: the transpose of `gather`."""
-    rows = slots.flatten(0, 1)[:, None].to(accumulator(slots.dtype))
+    wide = slots.to(accumulator(slots.dtype))
+    if not (slots.is_cuda and torch.are_deterministic_algorithms_enabled()):
+        result: Tensor = _scatter(wide, index, count)
+        return result.to(slots.dtype)
+    rows = wide.flatten(0, 1)[:, None]
     graph = Graph(index.flatten(), torch.arange(index.numel(), device=index.device, dtype=torch.int32))
     return graph.sum(rows.new_ones(index.numel(), 1), rows, None, count)[:, 0].to(slots.dtype)
 
 
-gather = Operator(
+_scatter: Operator = Operator(
+    "scatter(Tensor slots, Tensor index, SymInt count) -> Tensor",
+    fake=lambda slots, index, count: slots.new_empty(count, slots.shape[2]),
+    backward=lambda saved, grad: [gather(grad, saved.inputs[1])],
+    linear=(0,),
+    unsaved=(0,),
+)
+gather: Operator = Operator(
     "gather(Tensor rows, Tensor index) -> Tensor",
     fake=lambda rows, index: rows.new_empty(*index.shape, rows.shape[1]),
     backward=lambda saved, grad: [scatter(grad, saved.inputs[1], saved.shapes[0][0])],

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import reference
 from ._runtime.derivatives import pull_back
-from ._runtime.operators import Operator, Saved, empty_like_if
+from ._runtime.operators import Operator, Saved, empty_like_if, transforms_active
 
 Grads = Sequence[Tensor | None]
 
@@ -29,15 +29,37 @@ def _cell_composite(*args: Any) -> tuple[Tensor, ...]:
 
 def _cell_backward(saved: Saved, grad_h: Tensor | None, grad_c: Tensor | None) -> Grads:
     (lstm,), needs = saved.options, saved.needs
-    need_input, need_hidden = needs[0] or needs[3], needs[1] or needs[4]
+    # The kernel sums the biases' gradients over the batch, which must not take in vmap's axis.
+    sums = (needs[3] or needs[4]) and not transforms_active()
+    need_input, need_hidden = needs[:2] if sums else (needs[0] or needs[3], needs[1] or needs[4])
     wanted = (need_input or need_hidden, False) if lstm else (need_input, need_hidden)  # the LSTM's are equal
-    by_input, by_hidden, by_state = cell_backward(
-        *saved.inputs, grad_h, grad_c if lstm else None, lstm, *wanted, needs[2]
+    by_input, by_hidden, by_state, summed = cell_backward(
+        *saved.inputs, grad_h, grad_c if lstm else None, lstm, *wanted, needs[2], sums
     )
     by_hidden = by_input if lstm else by_hidden
-    input_sum = by_input.sum(0) if needs[3] else None
-    hidden_sum = None if not needs[4] else input_sum if lstm and needs[3] else by_hidden.sum(0)
-    return by_input, by_hidden, by_state, input_sum, hidden_sum
+    if sums:
+        return by_input, by_hidden, by_state, *((summed, summed) if lstm else summed.view(2, -1))
+    return (
+        by_input,
+        by_hidden,
+        by_state,
+        by_input.sum(0) if needs[3] else None,
+        by_hidden.sum(0) if needs[4] else None,
+    )
+
+
+def _cell_backward_fake(*args: Any) -> tuple[Tensor, ...]:
+    state, lstm, sums = args[2], args[7], args[11]
+    return *map(empty_like_if, args[8:11], args[:3]), state.new_empty(
+        (4 if lstm else 6) * state.shape[1] if sums else 0
+    )
+
+
+def _cell_backward_composite(*args: Any) -> tuple[Tensor, ...]:
+    lstm, needs, sums = args[7], args[8:11], args[11]
+    grads: Any = pull_back(_cell_composite, (*args[:5], lstm), (True, True, True), args[5:7])
+    summed = torch.cat([x.sum(0) for x in grads[: 1 if lstm else 2]]) if sums else None
+    return _or_empty([*(x if need else None for x, need in zip(grads, needs, strict=True)), summed], args[0])
 
 
 cell = Operator(
@@ -49,12 +71,11 @@ cell = Operator(
 )
 cell_backward = Operator(
     f"cell_backward({_CELL}, Tensor? grad_h, Tensor? grad_c, bool lstm,"
-    " bool need_input, bool need_hidden, bool need_state) -> (Tensor, Tensor, Tensor)",
-    fake=lambda *args: tuple(map(empty_like_if, args[8:], args[:3])),
-    composite=lambda *args: _or_empty(
-        pull_back(_cell_composite, (*args[:5], args[7]), args[8:], args[5:7]), args[0]
-    ),
-    batched=(0, 1, 2, 5, 6),
+    " bool need_input, bool need_hidden, bool need_state, bool need_sums)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    fake=_cell_backward_fake,
+    composite=_cell_backward_composite,
+    batched=lambda *args: () if args[11] else (0, 1, 2, 5, 6),
 )
 
 # One layer in one direction. The results are h at every step, the last h and c, and, for the backward
@@ -99,7 +120,7 @@ def _sequence_backward_composite(*args: Any) -> tuple[Tensor, ...]:
 def _sequence_backward(
     saved: Saved, grad_h: Tensor | None, grad_last_h: Tensor | None, grad_last_c: Tensor | None, *_: Any
 ) -> Grads:
-    weight, first_h, first_c, reset = (saved.inputs[i] for i in (1, 3, 4, 6))
+    weight, first_h, first_c, idle, reset = (saved.inputs[i] for i in (1, 3, 4, 5, 6))
     h, c, hidden = saved.outputs[0], *saved.outputs[3:]
     lstm, reverse, needs = first_c is not None, saved.options[0], saved.needs
     grads = grad_h, grad_last_h, grad_last_c if lstm else None
@@ -112,12 +133,14 @@ def _sequence_backward(
     by_weight = None
     if needs[1]:
         entering = torch.cat([h[1:], first_h[None]] if reverse else [first_h[None], h[:-1]])
-        factors = [x if reset is None else x.masked_fill(reset[..., None], 0) for x in (by_hidden, entering)]
+        factors = [x if reset is None else torch.where(reset[..., None], 0, x) for x in (by_hidden, entering)]
         by_weight = factors[0].flatten(0, 1).T @ factors[1].flatten(0, 1)
     if needs[3]:
         first = -1 if reverse else 0
         recurrent = by_hidden[first] @ weight
-        by_h = by_h + (recurrent if reset is None else recurrent.masked_fill(reset[first, :, None], 0))
+        for cut in (reset, idle):
+            recurrent = recurrent if cut is None else recurrent.masked_fill(cut[first, :, None], 0)
+        by_h = by_h + recurrent
     return by_hidden if lstm else by_gates, by_weight, by_hidden.sum((0, 1)) if needs[2] else None, by_h, by_c
 
 

@@ -45,7 +45,10 @@ class _Recurrent(nn.RNNBase):
         self, x: Tensor, suffix: str, states: list[Tensor], idle: Tensor | None, reset: Tensor | None
     ) -> tuple[Tensor, list[Tensor]]:
         """Run one layer one way. It gives h at every step, and the last states."""
-        gates = F.linear(x, self._weight(f"weight_ih{suffix}"), self._weight(f"bias_ih{suffix}"))
+        input_bias, bias = self._weight(f"bias_ih{suffix}"), self._weight(f"bias_hh{suffix}")
+        if self.mode == "LSTM" and bias is not None:  # one sum then gives both gradients
+            input_bias, bias = input_bias + bias, None
+        gates = F.linear(x, self._weight(f"weight_ih{suffix}"), input_bias)
         weight, projection, reverse = (
             self._weight(f"weight_hh{suffix}"),
             self._weight(f"weight_hr{suffix}"),
@@ -62,9 +65,7 @@ class _Recurrent(nn.RNNBase):
             gates = gates + (entering if reset is None else entering.masked_fill(reset[..., None], 0))
             weight, h = folded.nan_to_num(0, 0, 0), torch.zeros_like(states[1])
         options = reverse, x.is_cuda and _allows_tf32()
-        out, h, c, _, _ = _ops.sequence(
-            gates, weight, self._weight(f"bias_hh{suffix}"), h, c, idle, reset, *options
-        )
+        out, h, c, _, _ = _ops.sequence(gates, weight, bias, h, c, idle, reset, *options)
         if projection is not None:
             out, h = (
                 F.linear(out, projection),

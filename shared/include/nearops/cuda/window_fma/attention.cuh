@@ -12,14 +12,15 @@ namespace nearops::cuda::window_fma {
 
 // Two tables lie between the buffers and the scores.
 constexpr int kTableFloats = kWarps * kPixels;
-constexpr Room kAttentionRoom{kDotBytes + 4 * (kTableFloats + 4 * kPixels), kWarps};
+constexpr Room kAttentionRoom{kDotBytes + 4 * (kTableFloats + 4 * kPixels), Dots<>::kRows, 0,
+                              Dots<>::kColumns};
 static_assert(kDotBytes >= kMixBytes && kDotBytes >= kResultBytes && kDotHaloPixels <= 4 * kPixels);
 
 NEAROPS_D float* table(int which) { return shared_memory<float>(kDotBytes) + which * kTableFloats; }
 
 // Turns dot products into logits, with -inf for the taps that do not count.
 template <bool kOwnsKeys>
-NEAROPS_D void to_logits(Dots& dots, const Tile<kOwnsKeys>& tile, const WindowAttention& p) {
+NEAROPS_D void to_logits(Dots<>& dots, const Tile<kOwnsKeys>& tile, const WindowAttention& p) {
   const float outside = p.padded && !kOwnsKeys ? float(p.pad_logit) : -infinity<float>(),
               scale = float(p.scale);
   const float* bias =
@@ -57,13 +58,13 @@ static __global__ void __launch_bounds__(kThreads, 2)
         *fades = scales + kPixels;
   if (threadIdx.x < kPixels) tops[threadIdx.x] = -infinity<float>(), totals[threadIdx.x] = 0;
   tile.for_each_piece(p.head_ratio, [&](bool first, bool last) {
-    Dots dots(tile);
+    Dots<> dots{};
     dots.compute<float>(tile, p.query, p.key);
     to_logits(dots, tile, p);
     const auto update_owners = [&](const Chunk& part, auto update) {
       part.store(parts, warp_id() * kPixels + dots.pixel());
       __syncthreads();
-      if (threadIdx.x < kPixels) update(pinned(threadIdx.x));
+      if (threadIdx.x < kPixels) update(fresh_thread_id());
     };
 
     Chunk top = Chunk::load(tops, dots.pixel()), sum{};
@@ -111,7 +112,7 @@ struct Backward {
 template <bool kOwnsKeys>
 NEAROPS_D void load_query_terms(const Tile<kOwnsKeys>& tile, const Backward& b) {
   const Sheet<float> lse = tile.template queries<float>(b.lse), delta = tile.template queries<float>(b.delta);
-  for (int i = pinned(threadIdx.x); i < (kOwnsKeys ? kDotHaloPixels : kHeight * kHaloWidth); i += kThreads) {
+  for (int i = fresh_thread_id(); i < (kOwnsKeys ? kDotHaloPixels : kHeight * kHaloWidth); i += kThreads) {
     const int y = i / kHaloWidth + (kOwnsKeys ? tile.up() : 0),
               x = i % kHaloWidth + (kOwnsKeys ? tile.back() : 0);
     table(0)[i] = tile.inside(y, x) ? softmax_shift(*lse.at(y, x)) : 0;
@@ -146,7 +147,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll 1
     for (int pass = 0; pass < (b.own || b.bias_partials ? 2 : 1); ++pass) {
       const Map &of_queries = pass ? b.grad_out : p.query, &of_keys = pass ? p.value : p.key;
-      Dots dots(tile);
+      Dots<> dots{};
       dots.compute<float>(tile, kOwnsKeys ? of_keys : of_queries, kOwnsKeys ? of_queries : of_keys);
       const float* terms = table(pass) + (dots.y + (kOwnsKeys ? dots.row : 0)) * kHaloWidth + dots.x;
       if (pass == 0) to_logits(dots, tile, p);
@@ -190,7 +191,7 @@ inline bool backward(Cuda& device, const WindowAttention& p, const WindowAttenti
   if (p.query.dtype != DType::Float32 || !by_query.grid.blocks || !by_key.grid.blocks) return false;
   if (!has_short_strides(p.window, {p.query, p.key, p.value, p.out, g.out, g.query, g.key, g.value}))
     return false;
-  const Map lse = p.per_query(p.lse), delta = p.per_query(softmax_deltas<float>(device, p, g));
+  const Map lse = p.per_query(p.lse), delta = p.per_query(softmax_deltas<float>(device, p.out, g.out, g.lse));
   if (g.query || g.bias) {
     const int64_t heads = p.query.size[kHead], rows = by_query.grid.blocks / heads;
     const int64_t columns = g.bias ? heads * p.window.bias_size() : 0;

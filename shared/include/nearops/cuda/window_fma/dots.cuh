@@ -14,18 +14,25 @@ constexpr int kOwnPitch = slot(kWidth) + 1;
 constexpr int kDotPlane = round_up(slot(kDotHaloPixels) + kHeight * kOwnPitch - 4, 8) + 4;
 constexpr int kDotBytes = 2 * 2 * kDotPlane * sizeof(float4);
 
+// With two `Runs`, a piece has half the rows, and two warps share each row. A second run must start on a
+// quad. One run stops at 11 columns: more would spill registers, which are reloaded behind the loads in
+// flight.
+template <int Runs = 1>
 struct Dots {
-  int y, x, row;  // of the thread's first owner, and of its taps
-  int count;      // the columns of `value` in use; 0 in a warp that has no row
-  Chunk value[kMostColumns];
+  static constexpr int kRun = Runs == 1 ? 11 : 12, kRows = kWarps / Runs, kColumns = Runs * kRun;
+
+  int y, x, row, first;  // of the thread's first owner, and of its first tap
+  int count;             // the columns of `value` in use; 0 in a warp that has no row
+  Chunk value[kRun];
 
   template <bool kOwnsKeys>
-  NEAROPS_D explicit Dots(const Tile<kOwnsKeys>& tile) {
-    const unsigned thread = pinned(threadIdx.x);
-    const int warp = thread / 32;
+  NEAROPS_D void locate(const Tile<kOwnsKeys>& tile, unsigned in_block) {
+    const unsigned thread = fresh_thread_id();
+    const int warp = in_block % kRows, run = in_block / kRows % Runs;
+    first = run * kRun;
     y = thread / 16 % 2 * 2 + thread % 2, x = 4 * quad_of(thread);
     row = thread % 2 ? warp : warp + 1 == tile.rows.size() ? 0 : warp + 1;
-    count = warp < tile.rows.size() ? tile.columns.size() : 0;
+    count = warp < tile.rows.size() ? clamp(tile.columns.size() - first, 0, kRun) : 0;
   }
 
   NEAROPS_D int pixel() const { return y * kWidth + x; }
@@ -34,7 +41,7 @@ struct Dots {
   template <class F>
   NEAROPS_D void for_each(F f) {
 #pragma unroll
-    for (int column = 0; column < kMostColumns; ++column) {
+    for (int column = 0; column < kRun; ++column) {
       if (column < count) f(value[column], column);
     }
   }
@@ -42,7 +49,7 @@ struct Dots {
   // Sets each score to combine(the value, the score). Other threads see them after the next barrier.
   template <bool kOwnsKeys, class Combine>
   NEAROPS_D void store(const Tile<kOwnsKeys>& tile, Combine combine) {
-    float* scores = tile.scores(row, 0) + pixel();
+    float* scores = tile.scores(row, first) + pixel();
     for_each([&](const Chunk& values, int column) {
       Chunk s = Chunk::load(scores, column * kScorePitch);
 #pragma unroll
@@ -53,13 +60,13 @@ struct Dots {
 
   template <class T, bool kOwnsKeys>
   NEAROPS_D void compute(const Tile<kOwnsKeys>& tile, const Map& own_map, const Map& other_map) {
+    const int warp = uniform_warp_id();
+    constexpr int kAcross = round_up(kWidth + kColumns - 1, 4);
     const Sheet<T> own = tile.template owners<T>(own_map), other = tile.template others<T>(other_map);
     Feeder<T, 2, kPixels, kWidth, kDotPlane> owners(own, 0, tile.image_y, tile.image_x,
                                                     kOwnPitch - slot(kWidth));
-    Feeder<T, 2, kDotHaloPixels, kHaloWidth, kDotPlane> others(other.from(tile.up(), tile.back()), 0,
-                                                               tile.halo_rows(), tile.halo_columns());
-    const int own_slot = pinned(slot(kDotHaloPixels) + y * kOwnPitch + slot(x)),
-              other_slot = pinned(slot((y + row) * kHaloWidth + x));
+    Feeder<T, 2, (kHeight + kRows - 1) * kAcross, kAcross, kDotPlane> others(
+        other.from(tile.up(), tile.back()), 0, tile.halo_rows(), tile.halo_columns());
 #pragma unroll
     for (Chunk& sums : value) sums = {};
 
@@ -68,14 +75,18 @@ struct Dots {
         [&](int stage) { others.request(8 * stage), owners.request(8 * stage); },
         [&](float4* buffer) { others.deliver(buffer), owners.deliver(buffer + slot(kDotHaloPixels)); },
         [&](const float4* buffer, int) {
+          locate(tile, warp);  // each time, which spares registers
           if (count == 0) return;
-          with_ceiling<3, 5, 7, 9, 11, 13>(count, [&](auto columns) {
+          const int own_slot = slot(kDotHaloPixels) + y * kOwnPitch + slot(x),
+                    other_slot = slot((y + row) * kAcross + x + first);
+          with_ceiling<3, 5, 7, 9, kRun>(count, [&](auto columns) {
 #pragma unroll 1
             for (int plane = 0; plane < 2 * kDotPlane; plane += kDotPlane) {
               add<columns>(buffer + plane + own_slot, buffer + plane + other_slot);
             }
           });
         });
+    locate(tile, warp);
   }
 
  private:

@@ -26,8 +26,7 @@ struct Share {
   unsigned chunk, first;
 
   NEAROPS_D explicit Share(bool channels_last) {
-    const unsigned thread = pinned(threadIdx.x), half = thread / 4 % 2,
-                   pixel = thread % 4 * 4 + thread / 8 % 4;
+    const unsigned thread = fresh_thread_id(), half = thread / 4 % 2, pixel = thread % 4 * 4 + thread / 8 % 4;
     const unsigned group = thread / 128 % 2, member = thread / 32 % 4;
     chunk = channels_last ? thread % Chunks : Chunks == 2 ? group : 8 * group + 4 * half + member;
     first = channels_last ? thread / Chunks % kStep : Chunks == 2 ? 32 * member + 16 * half + pixel : pixel;
@@ -45,16 +44,20 @@ class Feeder {
       : channel_stride_(sheet.channel_stride), whole_(sheet.has_chunks()) {
     const Share<Chunks> share(sheet.channel_stride == 1);
     channel += 4 * share.chunk;
-    channels_left_ = sheet.channels - channel;
-    slot_ = pinned(share.chunk * Plane + slot(share.first) + share.first / Width * row_gap);
-    unsigned flags = (share.pixel(kItems - 1) < Pixels) << kItems;
+    channels_left_ = pinned(sheet.channels - channel);
+    const int y0 = share.first / Width, x0 = share.first % Width;
+    from_ = sheet.at(y0, x0, channel);
+    unsigned state = (share.chunk * Plane + slot(share.first) + y0 * row_gap) << kSlotShift |
+                     (share.pixel(kItems - 1) < Pixels) << kItems;
 #pragma unroll
     for (int i = 0; i < kItems; ++i) {
       const int y = share.pixel(i) / Width, x = share.pixel(i) % Width;
-      from_[i] = sheet.at(y, x, channel);
-      flags |= (rows.contains(y) && columns.contains(x)) << i;
+      offset_[i] = i == 0            ? 0
+                   : Pixels == Width ? i * kStep * sheet.column_stride
+                                     : pinned((y - y0) * sheet.row_stride + (x - x0) * sheet.column_stride);
+      state |= (rows.contains(y) && columns.contains(x)) << i;
     }
-    flags_ = pinned(flags);
+    state_ = pinned(state);
   }
 
   // Starts loading the stage that begins `channel` channels further on.
@@ -68,44 +71,44 @@ class Feeder {
     } else {
 #pragma unroll
       for (int i = 0; i < kItems; ++i) {
-        if (!(flags_ >> i & 1)) continue;
-        const uint4 v = __ldg(reinterpret_cast<const uint4*>(from_[i] + channel));
+        if (!(state_ >> i & 1)) continue;
+        const uint4 v = __ldg(reinterpret_cast<const uint4*>(from_ + channel + offset_[i]));
         held_[i][0] = v.x, held_[i][1] = v.y, held_[i][2] = v.z, held_[i][3] = v.w;
       }
     }
   }
 
-  NEAROPS_D void advance(int elements) {
-#pragma unroll
-    for (const T*& from : from_) from += elements;
-  }
+  NEAROPS_D void advance(int elements) { from_ += elements; }
 
   NEAROPS_D void deliver(float4* stage) const {
 #pragma unroll
     for (int i = 0; i < kItems; ++i) {
-      if (i == kItems - 1 && Pixels % kStep && !(flags_ >> kItems)) break;
-      stage[slot_ + slot(i * kStep)] = {widen<T>(held_[i][0]), widen<T>(held_[i][1]), widen<T>(held_[i][2]),
-                                        widen<T>(held_[i][3])};
+      if (i == kItems - 1 && Pixels % kStep && !(state_ >> kItems & 1)) break;
+      stage[(state_ >> kSlotShift) + slot(i * kStep)] = {widen<T>(held_[i][0]), widen<T>(held_[i][1]),
+                                                         widen<T>(held_[i][2]), widen<T>(held_[i][3])};
     }
   }
 
  private:
-  static constexpr int kStep = Share<Chunks>::kStep, kItems = ceil_div(Pixels, kStep);
+  static constexpr int kStep = Share<Chunks>::kStep, kItems = ceil_div(Pixels, kStep), kSlotShift = 8;
 
   NEAROPS_D void load(int channel, int count) {
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
 #pragma unroll
       for (int i = 0; i < kItems; ++i)
-        load_if(held_[i][c], from_[i], channel + c, channel_stride_, flags_ >> i & 1 && c < count);
+        load_if(held_[i][c], from_ + offset_[i], channel + c, channel_stride_, state_ >> i & 1 && c < count);
     }
   }
 
   const int channel_stride_;
   const bool whole_;
-  int channels_left_, slot_;
-  unsigned flags_;  // which items are real, then whether the last one is in the stage
-  const T* from_[kItems];
+  int channels_left_;
+  // Which items are real, whether the last one is in the stage, and the first one's slot. They share a
+  // register because a spilled one is reloaded behind the loads in flight.
+  unsigned state_;
+  const T* from_;
+  int offset_[kItems];
   uint32_t held_[kItems][4] = {};  // unconverted, since a conversion would wait for its load
 };
 

@@ -19,7 +19,7 @@ struct Mix {
 
   // The warps of any one scheduler take both halves of the tile, which are busy at different times.
   NEAROPS_D explicit Mix(int channel) : channel(channel) {
-    const unsigned thread = pinned(threadIdx.x), warp = thread / 32;
+    const unsigned thread = fresh_thread_id(), warp = thread / 32;
     y = (warp ^ warp / 4) % 2 * 2, x = 4 * quad_of(thread),
     chunk = warp / 2 * 4 + thread / 16 % 2 * 2 + thread % 2;
   }

@@ -29,14 +29,16 @@ struct Plan {
 
 // What a kernel asks of shared memory: `bytes` before the scores, and no less than `least_bytes` in all.
 struct Room {
-  int bytes, most_rows, least_bytes = 0;
+  int bytes, most_rows, least_bytes = 0, most_columns = kMostColumns;
 };
 
-// Sheets keep their strides in 32 bits.
+// Sheets keep their strides in 32 bits, and so the offsets within a halo.
 inline bool has_short_strides(const Window& window, std::initializer_list<Map> maps) {
   return std::all_of(maps.begin(), maps.end(), [&](const Map& map) {
     const auto step = [](const Axis& axis) { return double(axis.dilation.value) * axis.ratio.value; };
-    return map.stride[kY] * step(window.y) + map.stride[kX] * step(window.x) + map.stride[kChannel] < 0x1p31;
+    return 16 * step(window.y) * map.stride[kY] + 64 * step(window.x) * map.stride[kX] +
+               map.stride[kChannel] <
+           0x1p31;
   });
 }
 
@@ -45,11 +47,11 @@ inline Plan make_plan(const Cuda& device, const Window& window, const Map& owner
   const Axis &y = window.y, &x = window.x;
   if (!may_run_tuned(device) || y.shift || owner.dtype == DType::Float64) return {};
   const auto even_part = [](int whole, int most) { return ceil_div(whole, ceil_div(whole, most)); };
-  const int columns = even_part(x.size, kMostColumns), row_bytes = 4 * kScorePitch * columns;
+  const int columns = even_part(x.size, room.most_columns), row_bytes = 4 * kScorePitch * columns;
   // Two blocks fit a multiprocessor of 228 KB; smaller ones get what they can hold.
   const int most_bytes = lesser(gpu(device).shared_bytes, 113 << 10);
-  const int rows =
-      even_part(window.tap_rows(), clamp((most_bytes - room.bytes) / row_bytes, 1, room.most_rows));
+  const int most_rows = clamp((most_bytes - room.bytes) / row_bytes, 1, room.most_rows);
+  const int rows = even_part(window.tap_rows(), most_rows);
   Plan plan{window,
             owner.size[kHead],
             owns_keys ? 1 : y.ratio,

@@ -5,7 +5,10 @@
 
 namespace nearops::cuda::window_mma {
 
-constexpr int kMostThreads = 256;
+// To a thread. Fewer would spill, and a spilled register is reloaded behind the copies in flight.
+constexpr int registers(int depth, Owner owner) {
+  return depth > 64 ? 255 : depth > 32 || owner == Owner::Key ? 128 : 96;
+}
 
 // A WindowAttention and its gradients, in the form that takes the kernels fewest instructions.
 struct Problem {
@@ -41,9 +44,7 @@ NEAROPS_D float& number(const OwnerRows& rows, int o) { return *reinterpret_cast
 
 // The forward pass, with an online softmax that steps once per group of patches.
 template <class T, int Depth, bool kBias>
-__global__ void __launch_bounds__(kMostThreads, Depth <= 32   ? 3
-                                                : Depth <= 64 ? 2
-                                                              : 1)
+__global__ void __maxnreg__(registers(Depth, Owner::Query))
     forward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Plan<Owner::Query> plan) {
   Walk<Depth, Owner::Query> walk(plan, p.bias.window.causal);
   Operand<T, Depth> query;
@@ -112,9 +113,7 @@ __global__ void __launch_bounds__(kMostThreads, Depth <= 32   ? 3
 
 // Per query, delta = grad_out . out - grad_lse; then the gradients of the query and of the bias.
 template <class T, int Depth, bool kBias>
-__global__ void __launch_bounds__(kMostThreads, Depth <= 32   ? 3
-                                                : Depth <= 64 ? 2
-                                                              : 1)
+__global__ void __maxnreg__(registers(Depth, Owner::Query))
     query_grads_kernel(const __grid_constant__ Problem p, const __grid_constant__ Grads g,
                        const __grid_constant__ Plan<Owner::Query> plan) {
   Walk<Depth, Owner::Query> walk(plan, p.bias.window.causal);
@@ -175,7 +174,7 @@ __global__ void __launch_bounds__(kMostThreads, Depth <= 32   ? 3
 
 // The gradients of the key and of the value, over every query batch and head that shares them.
 template <class T, int Depth, bool kBias>
-__global__ void __launch_bounds__(kMostThreads, Depth <= 64 ? 2 : 1)
+__global__ void __maxnreg__(registers(Depth, Owner::Key))
     key_grads_kernel(const __grid_constant__ Problem p, const __grid_constant__ Grads g,
                      const __grid_constant__ Plan<Owner::Key> plan) {
   Walk<Depth, Owner::Key> walk(plan, p.bias.window.causal);

@@ -32,14 +32,15 @@ inline bool accepts(const Cuda& device, const WindowAttention& p) {
 template <Owner kOwner>
 std::optional<Plan<kOwner>> choose_plan(const Cuda& device, const WindowAttention& p, bool sums_bias) {
   const int depth = depth_of(p), most_bytes = gpu(device).shared_bytes;
-  const int most_warps = depth <= 32 && kOwner == Owner::Query ? 24 : depth <= 64 ? 16 : 8;
+  const int most_warps = 2048 / registers(depth, kOwner);
   std::optional<Plan<kOwner>> best;
   double best_cost = 0;
   for (const auto& [warps_y, log_warps_x] : {std::pair{2, 2}, {4, 1}, {2, 1}, {1, 1}, {1, 0}}) {
     if (best && warps_y == 1) break;  // the smallest blocks are a last resort
     const Plan<kOwner> plan = make_plan<kOwner>(p, depth, sums_bias, warps_y, log_warps_x);
     if (plan.shared_bytes > most_bytes || plan.blocks > kMostBlocks) continue;
-    const int resident = lesser(most_warps, (most_bytes + 1024) / (plan.shared_bytes + 1024) * plan.warps());
+    const int resident =
+        lesser(most_warps / plan.warps(), (most_bytes + 1024) / (plan.shared_bytes + 1024)) * plan.warps();
     const double halo =
         double(kSide * warps_y + p.window.tap_rows() - 1) * plan.row_bytes / pixel_bytes(depth);
     const double patches =

@@ -38,7 +38,7 @@ struct Walk {
   const bool causal;
   int batch;  // what remains of the block's index once the members below have peeled it
   const int head, residue_x, residue_y;
-  const int warp = __shfl_sync(kAllLanes, warp_id(), 0);  // so that the compiler knows it to be uniform
+  const int warp = uniform_warp_id();
   const Place<kOwner> x, y;
 
   // The others that each of the lane's owners meets. In a causal window, the centre's row ends at the centre:
@@ -92,8 +92,9 @@ struct Walk {
     for (int step = 0; step < plan.steps; ++step, top += kSide, slot = wrap(slot + kSide)) {
       wait_for_copies();
       __syncthreads();
+      begin_step();
       ring.fetch();
-      if (top < y.warp_halo.end && patches() > 0) begin_step(), visit();
+      if (top < y.warp_halo.end && patches() > 0) visit();
     }
   }
 
