@@ -16,21 +16,32 @@ TORCH = os.environ.get("NEAROPS_TORCH", "torch")  # a requirement, such as torch
 TEST_TOOLS = nox.project.load_toml("pyproject.toml")["project"]["optional-dependencies"]["test"]
 BUILD_TOOLS = ["scikit-build-core>=1.0", "cmake>=3.26", "ninja"]
 
-TORCHES = ["2.10", "2.11", "2.12", "2.13", "2.14"]
+# Each torch, with a Python that conda-forge has built it for.
+TORCHES = {"2.10": "3.10", "2.11": "3.12", "2.12": "3.11", "2.13": "3.12", "2.14": "3.13"}
 TOOLKITS = ["none", "12.6", "12.9", "13.0", "13.2"]
 EVERY_ARCHITECTURE = {"13.0": "7.5;8.0;8.9;9.0;10.0;12.0"}
 
 
-def build_wheels(session: nox.Session, name: str, env: dict[str, str] | None = None) -> list[str]:
+def pip(
+    session: nox.Session,
+    *arguments: str | Path,
+    python: str | Path = "python",
+    env: dict[str, str] | None = None,
+) -> None:
+    """Run pip quietly, by default in the session's own environment."""
+    session.run(python, "-m", "pip", "-q", *arguments, env=env, external=True)
+
+
+def build_wheels(
+    session: nox.Session, name: str, python: str | Path = "python", env: dict[str, str] | None = None
+) -> list[str]:
     """Build every package, incrementally, under build/<name>."""
     root = Path("build", name).resolve()
     shutil.rmtree(root / "wheels", ignore_errors=True)
-    session.install(*BUILD_TOOLS)
+    pip(session, "install", *BUILD_TOOLS, python=python)
     for package in PACKAGES:
         options = ["--no-deps", "--no-build-isolation", f"--config-settings=build-dir={root / package.name}"]
-        session.run(
-            "python", "-m", "pip", "wheel", "-q", *options, "-w", root / "wheels", f"./{package}", env=env
-        )
+        pip(session, "wheel", *options, "-w", root / "wheels", f"./{package}", python=python, env=env)
     return sorted(map(str, (root / "wheels").glob("*.whl")))
 
 
@@ -152,11 +163,20 @@ def conda(session: nox.Session) -> None:
     session.conda_install("rattler-build", channel="conda-forge")
     channel, prefix = Path("build/channel").resolve(), Path(session.create_tmp(), "user").resolve()
     options = session.posargs or ["--variant", "cuda_compiler_version=None"]
+    shutil.rmtree(channel, ignore_errors=True)  # or else an older nearops-shared of this version may be taken
     session.run("rattler-build", "build", "--experimental", "-r", "recipe", "--output-dir", channel, *options)
     shutil.rmtree(prefix, ignore_errors=True)
     sources = ["-c", channel.as_uri(), "-c", "conda-forge"]
     session.run("micromamba", "create", "-qy", "-p", prefix, *sources, "nearops-psa", external=True)
     session.run(prefix / "bin" / "python", "-c", SMOKE_TEST, external=True)
+
+
+def environment(session: nox.Session, name: str, *specs: str) -> Path:
+    """Give the bin folder of a conda environment that the matrix's cells share, making it if need be."""
+    prefix = Path(".nox", name).resolve()
+    if not (prefix / "bin").exists():
+        session.run("micromamba", "create", "-qy", "-c", "conda-forge", "-p", prefix, *specs)
+    return prefix / "bin"
 
 
 _wheels_by_toolkit: dict[str, list[str]] = {}
@@ -167,32 +187,25 @@ def toolkit_wheels(session: nox.Session, cuda: str) -> list[str]:
     if cuda not in _wheels_by_toolkit:
         env = {"NEAROPS_CUDA": str(int(cuda != "none"))}
         if cuda != "none":
-            prefix = Path(".nox", f"nvcc-{cuda}").resolve()
-            if not prefix.exists():
-                wanted = [f"cuda-nvcc-impl={cuda}", f"cuda-version={cuda}", "cuda-cudart-static", "cuda-cccl"]
-                session.run(
-                    "micromamba", "create", "-qy", "-c", "conda-forge", "-p", prefix, *wanted, external=True
-                )
-            env["CUDACXX"] = str(prefix / "bin" / "nvcc")
+            wanted = [f"cuda-nvcc-impl={cuda}", f"cuda-version={cuda}", "cuda-cudart-static", "cuda-cccl"]
+            env["CUDACXX"] = str(environment(session, f"nvcc-{cuda}", *wanted) / "nvcc")
         if cuda in EVERY_ARCHITECTURE:
             env["TORCH_CUDA_ARCH_LIST"] = EVERY_ARCHITECTURE[cuda]
-        _wheels_by_toolkit[cuda] = build_wheels(session, f"cuda-{cuda}", env)
+        python = environment(session, "builder", "python=3.12", "pip") / "python"
+        _wheels_by_toolkit[cuda] = build_wheels(session, f"cuda-{cuda}", python, env)
     return _wheels_by_toolkit[cuda]
 
 
-@nox.session(venv_backend="micromamba", python="3.13")
-@nox.parametrize("torch", TORCHES)
+@nox.session(python=False)
+@nox.parametrize("torch", list(TORCHES))
 @nox.parametrize("cuda", TOOLKITS)
 def matrix(session: nox.Session, cuda: str, torch: str) -> None:
     """Test the wheels of each CUDA toolkit under each torch, on the GPU where there is one."""
-    on_gpu = cuda != "none" and shutil.which("nvidia-smi") is not None
-    if on_gpu or torch == "2.11":  # the one version that comes from PyPI for the CPU too
-        session.install(f"torch=={torch}.*")
-    else:
-        session.conda_install(f"pytorch-cpu={torch}", channel="conda-forge")
-    session.install(*TEST_TOOLS)
-    session.install("--force-reinstall", "--no-deps", *toolkit_wheels(session, cuda))
-    devices = [] if on_gpu else ["-m", "not cuda"]
-    session.run(
-        "python", "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8", *devices, *session.posargs
-    )
+    has_gpu = shutil.which("nvidia-smi") is not None
+    from_pypi = has_gpu or torch == "2.11"  # which conda-forge lacks
+    specs = [f"python={TORCHES[torch]}", "pip", *([] if from_pypi else [f"pytorch-cpu={torch}"])]
+    python = environment(session, f"torch-{torch}", *specs) / "python"
+    pip(session, "install", f"torch=={torch}.*", *TEST_TOOLS, python=python)
+    pip(session, "install", "--force-reinstall", "--no-deps", *toolkit_wheels(session, cuda), python=python)
+    devices = [] if has_gpu and cuda != "none" else ["-m", "not cuda"]
+    session.run(python, "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8", *devices, *session.posargs)

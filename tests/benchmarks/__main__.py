@@ -10,13 +10,16 @@ from pathlib import Path
 import torch
 
 from .check import check
+from .host import host_times
 from .timing import measure
 
 
-def all_rows():
+def all_rows(kind="ROWS"):
     paths = sorted(Path(__file__).parents[1].glob("*/benchmarks.py"))
     return [
-        row for path in paths for row in importlib.import_module(f"tests.{path.parent.name}.benchmarks").ROWS
+        row
+        for path in paths
+        for row in getattr(importlib.import_module(f"tests.{path.parent.name}.benchmarks"), kind)
     ]
 
 
@@ -27,7 +30,7 @@ def progress(text):
 def run_row(row, device, peer_names):
     torch.manual_seed(0)
     torch.compiler.reset()
-    workload, backward = row.make(device), len(row.target) > 1
+    workload, backward = row.make(device), len(row.target) != 1
     progress(f"{row.name}: checking and timing")
     result = {
         "name": row.name,
@@ -35,9 +38,9 @@ def run_row(row, device, peer_names):
         "error": check(workload, backward),
         "peers": {},
     }
-    if device == "cuda":
+    if device == "cuda" and row.target:
         result |= {"target": row.target, "floor": row.floor, "recorded": row.recorded}
-        torch.cuda.empty_cache()
+    torch.cuda.empty_cache()
     result["ours"] = measure(workload.ours, workload.inputs, workload.parameters, device, backward)
 
     peers = ({"plain": lambda: workload.plain} if workload.time_plain else {}) | workload.peers
@@ -68,7 +71,9 @@ def describe(result):
 
     ours = result["ours"]
     lines = [f"{result['name']:5} {times(ours['ms'])} ms"]
-    if "target" in result:
+    if "target" not in result:
+        lines[0] += f"  ({result['description']})"
+    else:
         lines[0] += f", {ratios(ours['ms'], result['target'])} the target of {times(result['target'])}"
         if result["floor"]:
             lines[0] += f", {ratios(ours['ms'], [result['floor']])} the floor of {result['floor']}"
@@ -85,13 +90,15 @@ def main():
     )
     parser.add_argument("rows", nargs="*", help="names or their beginnings, such as A3 or R; default: all")
     parser.add_argument("--cpu", action="store_true", help="run the CPU form of each row")
+    parser.add_argument("--sweep", action="store_true", help="take the shapes around the rows instead")
+    parser.add_argument("--host", action="store_true", help="also time single calls on the host")
     parser.add_argument("--peers", nargs="*", help="time only these peers, or none; default: all that import")
     parser.add_argument("--json", type=Path, help="write the results here")
     options = parser.parse_args()
     if not options.cpu and not torch.cuda.is_available():
         parser.error("there is no GPU: pass --cpu")
     device = "cpu" if options.cpu else "cuda"
-    rows = [row for row in all_rows() if row.on_cpu or not options.cpu]
+    rows = [row for row in all_rows("SWEEP" if options.sweep else "ROWS") if row.on_cpu or not options.cpu]
     for prefix in options.rows:
         if not any(row.name.startswith(prefix) for row in rows):
             parser.error(f"no row begins with {prefix}; there are {' '.join(row.name for row in rows)}")
@@ -103,6 +110,10 @@ def main():
     )
     report = {"hardware": hardware, "torch": torch.__version__, "rows": []}
     print(f"{hardware}, torch {torch.__version__}")
+    if options.host:
+        report["host_us"] = host_times(device)
+        for name, (without, with_grads) in report["host_us"].items():
+            print(f"{name}: {without:.0f} us a call, {with_grads:.0f} with gradients")
     failed = False
     for row in rows:
         if not row.name.startswith(tuple(options.rows or [""])):

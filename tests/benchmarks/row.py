@@ -30,8 +30,8 @@ class Row:
     description: str
     # Takes the device. The CPU gets the same workload at batch 1 or 2, in float32.
     make: Callable[[str], Workload]
-    # In milliseconds on an H100, as (forward, forward + backward) or (forward,).
-    target: tuple
+    # In milliseconds on an H100, as (forward, forward + backward) or (forward,). A row of the sweep has none.
+    target: tuple = ()
     floor: float | None = None
     # Peers that were measured in a separate run on the same model of card.
     recorded: dict = dataclasses.field(default_factory=dict)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from .case import DTYPES, as_tuple
-from .compare import assert_close, assert_correct
+from .compare import assert_close, assert_correct, magnitude
 from .families import FAMILIES, every_case, for_cases, for_dtypes
 
 VECTORS = {
@@ -45,7 +45,6 @@ def test_recorded_vectors(family, name, device, general):
                 assert_close(grad, load(f"grad{i}"), f"grad{i}")
 
 
-@pytest.mark.kernels
 @pytest.mark.parametrize("general", [False, True], ids=["tuned", "general"])
 @for_dtypes(*DTYPES)
 @every_case
@@ -65,7 +64,27 @@ def test_against_reference(case, device, dtype, general):
         assert torch.equal(inputs[name], x), f"{name} was modified"
 
 
+@pytest.mark.cuda
 @pytest.mark.kernels
+@for_dtypes(torch.float32, torch.float16)
+@every_case
+def test_tuned_and_general_kernels_agree(case, dtype):
+    """It runs no reference, whose many launches would take a sanitizer hours."""
+    inputs = case.make("cuda", dtype)
+    tuned = case.run(inputs)
+    with case.package.general_kernels(True):
+        general = case.run(inputs)
+    for name, result in tuned.items():
+        expected = general[name].cpu()
+        limit = 1e-4 if dtype == torch.float32 else 2e-2
+        torch.testing.assert_close(
+            result.cpu(),
+            expected,
+            rtol=0,
+            atol=limit * magnitude(expected, case.fill) * expected.is_floating_point(),
+        )
+
+
 @for_dtypes(torch.float32, torch.bfloat16)
 @every_case
 def test_each_gradient_alone(case, device, dtype):

@@ -33,11 +33,12 @@ def with_unfold(function, **options):
     return {"unfold": lambda: function, "compiled": compiled(function)}
 
 
-def bilinear(name, size):
+def bilinear(name, size, image=(8, 64, 128, 128)):
     def make(device):
-        image = (8, 64, 128, 128)
         similar = name == "f_similar"
-        inputs = randn(device, torch.float32, image, image if similar else (8, 128, 128, size * size))
+        inputs = randn(
+            device, torch.float32, image, image if similar else (image[0], *image[2:], size * size)
+        )
         functions = (
             functools.partial(getattr(module, name), kH=size, kW=size) for module in (ours, reference)
         )
@@ -210,4 +211,36 @@ ROWS = [
         on_cpu=False,
     ),
     Row("A6", f"local_attention, NCHW {IMAGE}, 11x11", layer, (0.24, 0.9), 0.06, original(3.24, 13.4)),
+]
+
+
+def swept(shape=(8, 57, 61, 4, 32), size=7, dtype=torch.bfloat16, planar=False, **options):
+    def make(device):
+        inputs = randn(device, dtype, *[shape] * 3)
+        if planar:
+            inputs = [x.permute(0, 3, 4, 1, 2).contiguous().permute(0, 3, 4, 1, 2) for x in inputs]
+        functions = (
+            functools.partial(module.local_attention, kernel_size=size, **options)
+            for module in (ours, reference)
+        )
+        return Workload(inputs, *functions, batched=(0, 1, 2), time_plain=size < 20)
+
+    return Row(
+        "A", f"local_attention, {dtype} {shape}{' NCHW' * planar}, {size}x{size} {options or ''}", make
+    )
+
+
+SWEEP = [
+    *(swept((8, 57, 61, 2, depth)) for depth in (8, 16, 48, 128, 256)),
+    *(swept(size=size) for size in (3, 7, 17, 33)),
+    swept((1, 14, 14, 8, 32)),
+    swept((80, 57, 61, 4, 32)),
+    swept(dtype=torch.float16, planar=True),
+    *(swept(size=size, dtype=torch.float32) for size in (3, 7, 13)),
+    swept(dtype=torch.float32, border="shift"),
+    *(
+        Row("A", f"{name}, float32 {image}, {size}x{size}", bilinear(name, size, image))
+        for name in ("f_similar", "f_weighting")
+        for image, size in [((1, 256, 29, 31), 3), ((8, 8, 127, 129), 7)]
+    ),
 ]

@@ -79,3 +79,17 @@ ROWS = [
         {"original": (1.45, 3.78)},
     ),
 ]
+
+SWEEP = [
+    Row(
+        "R",
+        f"bfloat16, {side}x{side}, {groups} groups of {depth} and {values}, method {method}",
+        relation(torch.bfloat16, side, groups, depth, values, method),
+    )
+    for side, groups, depth, values, method in [
+        (7, 64, 1, 8, 5),
+        (29, 4, 1, 32, 2),
+        (29, 4, 8, 8, 5),
+        (29, 2, 64, 64, 0),
+    ]
+]

@@ -206,3 +206,21 @@ ROWS = [
     Row("P5b", "aggregation, 8 weight channels", neighbors(True), (0.33, 1.1), 0.24, original(0.443, 1.78)),
 ]
 # fmt: on
+
+
+def on_random_edges(count, neighbors, heads, depth):
+    def make(device):
+        edges = Edges.from_neighbors(torch.randint(count, (count, neighbors), device=device), count)
+        ours, plain = (
+            functools.partial(function, edges=edges)
+            for function in (points.edge_attention, reference.edge_attention)
+        )
+        return workload(list(torch.randn(3, count, heads, depth, device=device)), ours, plain)
+
+    return Row("P", f"edge_attention, {count} points, {neighbors} edges each, {heads} heads of {depth}", make)
+
+
+SWEEP = [
+    on_random_edges(*sizes)
+    for sizes in [(20000, 16, 8, 8), (20000, 16, 3, 10), (20000, 16, 1, 256), (1000, 500, 4, 32)]
+]

@@ -40,7 +40,7 @@ def test_exact_on_awkward_clouds(device, kind):
     xyz = awkward_cloud(kind, 9000).to(device)
     offsets = ends(4500, 4500, device=device), ends(1200, 100, device=device)
     samples = points.farthest_point_sample(xyz, *offsets)
-    assert torch.equal(samples, reference.farthest_point_sample(xyz, *offsets))
+    assert torch.equal(samples.cpu(), reference.farthest_point_sample(xyz.cpu(), *(x.cpu() for x in offsets)))
     for k in (1, 16, 1030):
         arguments = xyz, xyz[samples[1170:1230]], k, offsets[0], ends(30, 30, device=device)
         assert_all_close(points.knn(*arguments), reference.knn(*arguments))

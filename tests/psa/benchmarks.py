@@ -55,3 +55,13 @@ ROWS = [
     ]
     for kind, original in zip(["collect", "distribute"], originals, strict=True)
 ]
+
+SWEEP = [
+    Row("S", f"psa_softmax, {kind}, batch {batch}, {side}x{side}", mask("psa_softmax", batch, side, kind))
+    for batch, side, kind in [
+        (1, 30, "collect"),
+        (16, 15, "distribute"),
+        (2, 64, "collect"),
+        (1, 97, "distribute"),
+    ]
+]

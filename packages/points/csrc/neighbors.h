@@ -27,9 +27,9 @@ struct Aggregation {
   void* out;  // in the backward pass, its gradient
 };
 
-// Either may be null.
+// Any may be null. That of the rows comes filled with zeros, and is for float32 and float64 only.
 struct AggregationGrads {
-  void *position, *weight;
+  void *rows, *position, *weight;
 };
 
 #define NEAROPS_LAUNCHERS(Device)              \

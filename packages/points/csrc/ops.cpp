@@ -93,14 +93,16 @@ Tensor aggregate_op(const Tensor& rows, const Tensor& position, const Tensor& we
   return out;
 }
 
-std::array<Tensor, 2> aggregate_backward_op(const Tensor& grad, const Tensor& rows, const Tensor& position,
-                                            const Tensor& weight, const Tensor& index, bool need_position,
-                                            bool need_weight) {
+std::array<Tensor, 3> aggregate_backward_op(const Tensor& grad, const Tensor& rows, const Tensor& position,
+                                            const Tensor& weight, const Tensor& index, bool need_rows,
+                                            bool need_position, bool need_weight) {
   Arguments in(rows.floating("input"));
   Aggregation p = make_aggregation(in, rows, position, weight, index);
   p.out = in.numbers("grad", grad, {p.points, p.channels});
-  const std::array grads{position.empty_like(need_position), weight.empty_like(need_weight)};
-  const AggregationGrads g{grads[0].data(), grads[1].data()};
+  const std::array grads{rows.empty_like(need_rows), position.empty_like(need_position),
+                         weight.empty_like(need_weight)};
+  const AggregationGrads g{grads[0].data(), grads[1].data(), grads[2].data()};
+  if (need_rows) wide_floating(rows), grads[0].zero();
   on_device_of(rows, [&](auto& device) { aggregate_backward(device, p, g); });
   return grads;
 }

@@ -118,8 +118,8 @@ __global__ void __launch_bounds__(kMostThreads)
       for (int c = 0; c < Channels; ++c) sums[c] += weight * value[c];
     }
   }
-  tile.write(p.out, sums, softmax_scale(total));
-  tile.template write<float>(p.lse, (top + log2f(total)) * kLn2);
+  tile.write(p.out, sums, total == 0 ? 0 : fast_reciprocal(total));
+  tile.template write<float>(p.lse, (top + __log2f(total)) * kLn2);
 }
 
 // Lanes 4i to 4i + 3 get the sum over the warp of values[i].
@@ -243,7 +243,8 @@ __global__ void __launch_bounds__(kMostThreads)
 
 bool accepts(const Cuda& device, const Relation& p) {
   return may_run_tuned(device) && p.query.dtype != DType::Float64 && p.query.size[kChannel] == 1 &&
-         p.value.size[kChannel] <= 16 && p.key.numel() > 0;
+         p.value.size[kChannel] <= 16 && p.key.numel() > 0 &&
+         has_small_planes({p.query, p.key, p.saliency, p.value, p.out, p.lse});
 }
 
 // Sets a tiling's halo, and tells whether the block fits the GPU.
@@ -282,6 +283,7 @@ bool forward(Cuda& device, const Relation& p) {
 
 bool backward(Cuda& device, const Relation& p, const RelationGrads& g) {
   return with_types(device, p, [&]<class T, int Channels>() {
+    if (!has_small_planes({g.out, g.query, g.key, g.saliency, g.value})) return false;
     Tiling by_query(p, p.y.queries, p.x.queries), by_key(p, p.y.keys, p.x.keys);
     const Halo halo(p, by_query.height, by_query.width.value);
     const auto seers = [](const StridedAxis& axis, int keys) {

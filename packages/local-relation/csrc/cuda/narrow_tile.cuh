@@ -29,6 +29,14 @@ struct Tiling {
   }
 };
 
+// A Tile keeps offsets within a plane in 32 bits.
+inline bool has_small_planes(std::initializer_list<Map> maps) {
+  return std::ranges::all_of(maps, [](const Map& map) {
+    return map.size[kY] * map.stride[kY] + map.size[kX] * map.stride[kX] + map.stride[kChannel] < int64_t(1)
+                                                                                                      << 31;
+  });
+}
+
 template <class T>
 struct Tile {
   int batch, group, top, left;
@@ -44,38 +52,46 @@ struct Tile {
     if (!real) y = x = 0;
   }
 
+  template <class U>
+  NEAROPS_D U* at(const Map& map, int row, int column) const {
+    U* plane = map.at<U>(unsigned(batch), 0, 0, unsigned(group));
+    return step_from(plane, row * int(map.stride[kY]) + column * int(map.stride[kX]), sizeof(U));
+  }
+
   // Absent channels read as 0.
   template <int N>
   NEAROPS_D void read(float (&to)[N], const Map& map, int row, int column, bool inside = true) const {
-    const T* from = map.at<T>(batch, row, column, group);
+    const T* from = at<T>(map, inside ? row : 0, inside ? column : 0);
     const int count = inside && map ? int(map.size[kChannel]) : 0;
+    uint32_t bits[N] = {};
 #pragma unroll
-    for (int c = 0; c < N; ++c) to[c] = c < count ? from[c * map.stride[kChannel]] : T{};
+    for (int c = 0; c < N; ++c) load_if(bits[c], from, c, int(map.stride[kChannel]), c < count);
+#pragma unroll
+    for (int c = 0; c < N; ++c) to[c] = widen<T>(bits[c]);
   }
 
   template <class U = T>
   NEAROPS_D float read(const Map& map, int row, int column, bool inside = true) const {
-    return inside && map ? float(*map.at<U>(batch, row, column, group)) : 0;
+    return inside && map ? float(*at<U>(map, row, column)) : 0;
   }
 
   template <int N>
   NEAROPS_D void write(const Map& map, const float (&from)[N], float scale = 1) const {
-    T* to = map.at<T>(batch, top + y, left + x, group);
+    T* to = at<T>(map, top + y, left + x);
     const int count = real && map ? int(map.size[kChannel]) : 0;
 #pragma unroll
-    for (int c = 0; c < N; ++c) {
-      if (c < count) to[c * map.stride[kChannel]] = T(from[c] * scale);
-    }
+    for (int c = 0; c < N; ++c) store_if(from[c] * scale, to, c, int(map.stride[kChannel]), c < count);
   }
 
   template <class U = T>
   NEAROPS_D void write(const Map& map, float value) const {
-    if (real && map) *map.at<U>(batch, top + y, left + x, group) = U(value);
+    if (real && map) *at<U>(map, top + y, left + x) = U(value);
   }
 
   // Calls f(row, column) on the thread's share of the halo.
   template <class F>
   NEAROPS_D static void for_each_slot(const Tiling& tiling, F f) {
+#pragma unroll 1
     for (int i = threadIdx.x; i < tiling.halo_height * tiling.halo_width.value; i += blockDim.x) {
       int row = i;
       const int column = peel(row, tiling.halo_width);

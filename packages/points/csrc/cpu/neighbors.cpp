@@ -80,7 +80,10 @@ void aggregate(Cpu& device, const Aggregation& p) {
   });
 }
 
-void aggregate_backward(Cpu& device, const Aggregation& p, const AggregationGrads& g) {
+void aggregate_backward(Cpu& device, const Aggregation& p, const AggregationGrads& wanted) {
+  AggregationGrads g = wanted;
+  if (g.rows && !g.position)
+    g.position = device.scratch<char>(p.points * p.neighbors * p.channels * bytes_of(p.dtype));
   with_floating(p.dtype, [&]<class T>() {
     using A = Acc<T>;
     cpu::launch(
@@ -103,6 +106,8 @@ void aggregate_backward(Cpu& device, const Aggregation& p, const AggregationGrad
           }
         });
   });
+  if (g.rows)
+    scatter(device, {g.rows, p.index, p.points * p.neighbors, p.channels, p.row_count, p.dtype, g.position});
 }
 
 }  // namespace nearops::points

@@ -69,19 +69,26 @@ NEAROPS_D void walk(const BoxTree<A>& tree, Span points, Search& search, int par
   } else {
     constexpr int kShift = 5 * (Level + 1);
     const int child = 32 * parent + lane_id();
-    const bool real = child >= points.begin >> kShift && child <= (points.end - 1) >> kShift,
-               above = Level >= tree.levels;
-    Ranked<A> rank = real && !above ? search.rank(tree.boxes[Level][child]) : nothing_near<A>();
-    if (at_home && (above ? child == 0 : search.is_home(real, child << kShift, kShift))) rank = {0, -1};
-    while (true) {
-      if (!search.may_need(rank)) rank = nothing_near<A>();
-      const Ranked<A> next = warp_best<false>(rank);
-      if (next.index == kNoIndex) return;
-      const int lane = __ffs(__ballot_sync(kAllLanes, rank.index == next.index)) - 1;
-      if (lane == lane_id()) rank = nothing_near<A>();
-      if (above || search.needs(tree.boxes[Level][32 * parent + lane]))
-        walk<Level - 1>(tree, points, search, 32 * parent + lane, next.index < 0);
+    const bool above = Level >= tree.levels;  // such a level has one box, of everything
+    Ranked<A> rank = nothing_near<A>();
+    if (!above) {
+      const bool real = child >= points.begin >> kShift && child <= (points.end - 1) >> kShift;
+      if (real) rank = search.rank(tree.boxes[Level][child]);
+      if (at_home && search.is_home(real, child << kShift, kShift)) rank = {0, -1};
     }
+    do {
+      int box = 0;
+      if (!above) {
+        if (!search.may_need(rank)) rank = nothing_near<A>();
+        const Ranked<A> next = warp_best<false>(rank);
+        if (next.index == kNoIndex) return;
+        box = 32 * parent + __ffs(__ballot_sync(kAllLanes, rank.index == next.index)) - 1,
+        at_home = next.index < 0;
+        if (box == child) rank = nothing_near<A>();
+        if (!search.needs(tree.boxes[Level][box])) continue;
+      }
+      walk<Level - 1>(tree, points, search, box, at_home);
+    } while (!above);
   }
 }
 

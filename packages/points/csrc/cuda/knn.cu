@@ -105,7 +105,7 @@ struct Lookup {
 
 // With no tree, it looks at every point of the cloud.
 template <class A, bool kLong>
-__global__ void __launch_bounds__(256, sizeof(A) == 4 ? 4 : 2)
+__global__ void __launch_bounds__(256, sizeof(A) == 4 ? 5 : 2)
     knn_kernel(const __grid_constant__ Search p, const __grid_constant__ BoxTree<A> tree) {
   if (warp_item() >= p.queries.points) return;
   const int number = int(warp_item());

@@ -88,7 +88,7 @@ __global__ void aggregate_kernel(Aggregation p, Divisor packets) {
 }
 
 template <class T, int N>
-__global__ void position_grads_kernel(Aggregation p, void* out, Divisor packets) {
+__global__ void position_grads_kernel(Aggregation p, AggregationGrads g, Divisor packets) {
   int c;
   const int64_t n = locate<N>(packets, c);
   if (n >= p.points) return;
@@ -97,10 +97,13 @@ __global__ void position_grads_kernel(Aggregation p, void* out, Divisor packets)
 #pragma unroll 4
   for (int s = 0; s < p.neighbors; ++s) {
     const int64_t slot = n * p.neighbors + s;
-    auto result = weight_at<T, N>(p, slot, p.index.below(slot, p.row_count), w);
+    const int row = p.index.below(slot, p.row_count);
+    auto result = weight_at<T, N>(p, slot, row, w);
 #pragma unroll
     for (int i = 0; i < N; ++i) result[i] *= grad[i];
-    result.store(out, slot * p.channels + c);
+    if (g.position) result.template store<Reuse::Never>(g.position, slot * p.channels + c);
+    if (g.rows && row >= 0)
+      result.add_atomically(static_cast<Acc<T>*>(g.rows) + int64_t(row) * p.channels + c);
   }
 }
 
@@ -164,9 +167,9 @@ void aggregate_backward(Cuda& device, const Aggregation& p, const AggregationGra
                Divisor(weight_packets * lanes), Divisor(p.neighbors));
       });
     }
-    if (g.position) {
+    if (g.position || g.rows) {
       launch(device, "aggregate_position_grads/general", position_grads_kernel<T, N>,
-             thread_per_item(p.points * packets), p, g.position, Divisor(packets));
+             thread_per_item(p.points * packets), p, g, Divisor(packets));
     }
   });
 }

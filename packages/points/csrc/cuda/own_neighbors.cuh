@@ -76,7 +76,7 @@ class BoxOfQueries {
 constexpr int kOwnWarps = 2;
 
 template <int Length>
-__global__ void __launch_bounds__(32 * kOwnWarps)
+__global__ void __launch_bounds__(32 * kOwnWarps, Length <= 16 ? 18 : 8)
     own_neighbors_kernel(const __grid_constant__ Search p, const __grid_constant__ BoxTree<float> tree) {
   using namespace cuda;
   __shared__ Ranked<float> lists[kOwnWarps][32][Length + 1];

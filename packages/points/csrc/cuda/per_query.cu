@@ -179,7 +179,7 @@ __global__ void join_kernel(const __grid_constant__ Problem p, const __grid_cons
 
 template <class Part, class Team, class Problem>
 void reduce(Cuda& device, const char* name, const Problem& p, int packet, bool sorted) {
-  const Teams teams(p.graph, packet, count_tables(p), kLongestRun, true);
+  const Teams teams(device, p.graph, packet, count_tables(p), kLongestRun, true);
   SetAside<Part> aside{};
   if (sorted) aside = {device.scratch<Part>(teams.threads()), device.scratch<Part>(teams.threads())};
   launch(device, name, reduce_kernel<Part, Team, Problem>, teams.grid, p, teams, aside);
@@ -216,7 +216,7 @@ void attention_backward(Cuda& device, const Attention& p, const AttentionGrads& 
               .dense(const_cast<void*>(array), p.graph.dtype);
         };
         const Backward backward{p, g, softmax_deltas<A>(device, rows(p.out), rows(g.grad_out), g.grad_lse)};
-        reduce<QueryGrad<A, N>, Team<A, N, kTables>>(device, name, backward, N, true);
+        reduce<QueryGrad<A, N>, Team<A, N, kTables, 2>>(device, name, backward, N, true);
       });
 }
 

@@ -99,9 +99,12 @@ NEAROPS_D void update_part(const Sampling& p, const Rounds<A>& r, Farthest<A>& f
   }
   __syncthreads();
 
-  Ranked<A> best = no_point<A>();
+  // The thread's farthest points. Its others are looked at again only when these are used up.
+  Ranked<A> best = no_point<A>(), second = best;
   const auto consider = [&](A distance, int64_t index) {
-    if (distance > best.distance) best = {distance, int(index)};
+    const Ranked<A> point{distance, int(index)};
+    if (distance > second.distance) second = distance > best.distance ? best : point;
+    if (distance > best.distance) best = point;
   };
   for (int64_t start = first; start < points.end; start += kHeld * step) {
     with_ceiling<1, 2, 3, kHeld>(ceil_div(points.end - start, step), [&](auto held) {
@@ -130,7 +133,8 @@ NEAROPS_D void update_part(const Sampling& p, const Rounds<A>& r, Farthest<A>& f
       (i < share ? r.candidates[int64_t(cloud) * kCandidates + part * share + i]
                  : r.bounds[int64_t(cloud) * r.parts + part]) = top;
     if (top.index != best.index) continue;
-    best = no_point<A>();
+    best = second, second = no_point<A>();
+    if (best.index != kNoIndex) continue;
 #pragma unroll 4
     for (int64_t index = first; index < points.end; index += step) {
       if (top.farther({r.distances[index], int(index)})) consider(r.distances[index], index);

@@ -45,7 +45,7 @@ struct Teams {
   int64_t runs;
   Grid grid;
 
-  Teams(const Graph& graph, int packet, int tables, int longest_run, bool with_slabs) {
+  Teams(const Cuda& device, const Graph& graph, int packet, int tables, int longest_run, bool with_slabs) {
     constexpr int kCachedBytes = 112 << 10, kStagedBytes = 24 << 10;
     log_lanes = lesser(int(std::bit_width(unsigned(greater(graph.depth / packet, 1) - 1))), 5);
     slabs = with_slabs ? ceil_div(graph.depth, packet << log_lanes) : 1;
@@ -58,6 +58,10 @@ struct Teams {
     runs_per_block = kThreads / (size << log_lanes);
     const int link_bytes = packet == 1 || graph.table_rows ? 16 : 8;
     run = clamp(kStagedBytes / link_bytes / runs_per_block / 4 * 4, 4, longest_run);
+    // A last wave of long runs would leave much of the GPU idle.
+    while (run.value % 8 == 0 && run.value > 16 &&
+           graph.edges * columns / (run.value * runs_per_block * size) < 16 * gpu(device).multiprocessors)
+      run = run.value / 2;
     runs = ceil_div(graph.edges, run.value);
     blocks_per_group = ceil_div(runs, runs_per_block);
     grid = {ceil_div(runs, runs_per_block) * (columns / size), kThreads,
@@ -66,9 +70,9 @@ struct Teams {
   int64_t threads() const { return runs * columns << log_lanes; }
 };
 
-template <class A, int N, bool kTables>
+template <class A, int N, bool kTables, int Batch = kTables ? 2 : 4>
 struct Team {
-  static constexpr int kBatch = kTables ? 2 : 4;  // edges whose loads are issued together
+  static constexpr int kBatch = Batch;  // edges whose loads are issued together
   using Number = A;
   using Row = Packet<A, N>;
   using Rows = Row[kBatch];

@@ -66,16 +66,15 @@ class Square {
     });
   }
 
-  // Writes row i of the masks of the pixels in row y. Unless `live`, the others lie outside the image.
-  void write_masks(int64_t n, int y, int i, bool live) {
+  // Writes row i of the masks of the pixels in row y, but for blocks that are all zeros.
+  void write_masks(int64_t n, int y, int i) {
     for (int j = 0; j < p_.mask_width; j += kLanes) {
       for_each_vector([&](int x) {
         const int other = x + j - p_.half_width();
-        V v[kLanes] = {};
-        if (live && other > -2 * kLanes && other < p_.width) {
-          for (int k = 0; k < kLanes; ++k) v[k] = load(row(x + k) + other + k);  // the margins hold zeros
-          cpu::transpose(v);
-        }
+        if (other <= 1 - 2 * kLanes || other >= p_.width) return;
+        V v[kLanes];
+        for (int k = 0; k < kLanes; ++k) v[k] = load(row(x + k) + other + k);  // the margins hold zeros
+        cpu::transpose(v);
         T* to = static_cast<T*>(p_.masks) + p_.in_masks(n, i, j, y * p_.width + x);
         for (int k = 0; k < kLanes; ++k) {
           if (j + k < p_.mask_width) store_some(to + int64_t(k) * p_.pixels(), v[k], lanes());
@@ -188,29 +187,29 @@ const Acc<T>* column_deltas(Cpu& device, const Psa& p, const T* weights) {
   return deltas;
 }
 
-// A task is one row of the mask.
+// A task is one row of the mask. Clearing it first brings it into the cache in order, for the squares to
+// find.
 template <class T, bool kWide>
 void fill_masks(const Psa& p, const T* weights, const Acc<T>* deltas, int64_t begin, int64_t end) {
   Square<T, kWide> square(p);
   for (int64_t task = begin; task < end; ++task) {
     const int64_t n = task / p.mask_height;
     const int i = int(task % p.mask_height);
+    std::memset(static_cast<T*>(p.masks) + p.in_masks(n, i, 0, 0), 0, sizeof(T) * p.mask_width * p.pixels());
     for (int y = 0; y < p.height; ++y) {
       const int other_y = y + i - p.half_height();
-      const bool live = other_y >= 0 && other_y < p.height;
+      if (other_y < 0 || other_y >= p.height) continue;
       const int row = (p.distribute ? y : other_y) * p.width, column = (p.distribute ? other_y : y) * p.width;
-      if (live) {
-        square.prefetch_matrix(p.matrix, n, row / p.width + 1, column / p.width + 1);
-        if (weights) square.prefetch_matrix(weights, n, row / p.width + 1, column / p.width + 1);
-        square.take([&](int r, int c) {
-          const int64_t at = p.in_matrix(n, row + r, column + c);
-          const auto grad = load_some(static_cast<const T*>(p.matrix) + at, square.lanes());
-          if (!weights) return grad;
-          return load_some(weights + at, square.lanes()) *
-                 (grad - load_some(deltas + n * p.pixels() + column + c, square.lanes()));
-        });
-      }
-      square.write_masks(n, y, i, live);
+      square.prefetch_matrix(p.matrix, n, row / p.width + 1, column / p.width + 1);
+      if (weights) square.prefetch_matrix(weights, n, row / p.width + 1, column / p.width + 1);
+      square.take([&](int r, int c) {
+        const int64_t at = p.in_matrix(n, row + r, column + c);
+        const auto grad = load_some(static_cast<const T*>(p.matrix) + at, square.lanes());
+        if (!weights) return grad;
+        return load_some(weights + at, square.lanes()) *
+               (grad - load_some(deltas + n * p.pixels() + column + c, square.lanes()));
+      });
+      square.write_masks(n, y, i);
     }
   }
 }

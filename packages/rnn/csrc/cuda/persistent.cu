@@ -12,7 +12,7 @@ struct Plan {
   int blocks_per_group, groups, rows;
 
   Plan(Cuda& device, const Sequence& p) : blocks_per_group(int(ceil_div(p.units, kUnits))) {
-    const int most = gpu(device).multiprocessors / blocks_per_group * (getenv("TWO") ? 2 : 1);  // TUNE
+    const int most = gpu(device).multiprocessors / blocks_per_group;
     rows = p.batch <= 8 * most ? 8 : kMostRows;
     groups = int(lesser(ceil_div(p.batch, rows), most));
   }
@@ -94,7 +94,7 @@ struct Seat {
 
 // With kCluster, each group is a cluster and has a single tile of rows.
 template <class T, int Gates, int Chunks, bool kCluster>
-__global__ void __launch_bounds__(kThreads, Chunks == 1 ? 2 : 1)
+__global__ void __launch_bounds__(kThreads)
     forward_kernel(const __grid_constant__ Sequence p, Plan plan, const T* weight) {
   const int units = int(p.units), steps = int(p.steps);
   const RecurrentTile<T, Gates, Chunks> tile(weight, units, blockIdx.x % plan.blocks_per_group * kUnits,
@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(kThreads, Chunks == 1 ? 2 : 1)
 }
 
 template <class T, int Gates, int Chunks>
-__global__ void __launch_bounds__(kThreads, Chunks == 1 ? 2 : 1)
+__global__ void __launch_bounds__(kThreads)
     backward_kernel(const __grid_constant__ Sequence p, const __grid_constant__ SequenceGrads g, Plan plan,
                     const T* weight) {
   const RecurrentTile<T, Gates, Chunks> tile(

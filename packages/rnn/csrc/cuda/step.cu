@@ -24,23 +24,8 @@ struct Units : GpuMath<Acc<T>> {
 
 // Few warps fit beside their many registers, so each asks for its rows ahead.
 template <class T, int N, int Gates>
-NEAROPS_D void prefetch(bool bulk, const Step& p, int64_t row, int64_t unit, const void* grad_h = nullptr,
+NEAROPS_D void prefetch(const Step& p, int64_t row, int64_t unit, const void* grad_h = nullptr,
                         const void* grad_c = nullptr) {
-  if (grad_c != (void*)1 && bulk) {
-    const int k = lane_id();
-    if (row >= p.batch || k >= 2 * Gates + 3) return;
-    const void* a = k < Gates            ? p.input
-                    : k < 2 * Gates      ? p.hidden
-                    : k == 2 * Gates     ? p.state
-                    : k == 2 * Gates + 1 ? grad_h
-                                         : grad_c;
-    if (a)
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
-                       static_cast<const T*>(a) + (k < 2 * Gates ? row * Gates + k % Gates : row) * p.units +
-                       unit - k * N),
-                   "r"(int(32 * N * sizeof(T))));
-    return;
-  }  // TUNE
   if (row >= p.batch || unit * sizeof(T) % 32 != 0) return;
   for (int k = 0; k < Gates; ++k) {
     for (const void* gates : {p.input, p.hidden})
@@ -59,14 +44,14 @@ __global__ void __launch_bounds__(256, B)
   if (part >= parts) return;
 #pragma unroll 1
   for (int64_t row = part; row < p.batch; row += parts) {
-    if (ahead) prefetch<T, N, Gates>(ahead == 2, p, row + parts, unit);
-    Pointwise<Gates, Units<T, N>>(p, {}, row, unit).forward();
+    if (B == 2 && ahead) prefetch<T, N, Gates>(p, row + parts, unit);
+    Pointwise<Gates, Units<T, N>>(p, {}, row, B == 2 ? unit : pinned(int(unit))).forward();
   }
 }
 
 // With `partials`, each of the batch's `parts` leaves its sums there.
 template <class T, int N, int Gates, int B>
-__global__ void __launch_bounds__(256, B)
+__global__ void __launch_bounds__(256, 2)
     grads_kernel(const __grid_constant__ Step p, const __grid_constant__ StepGrads g, int64_t parts,
                  Acc<T>* partials, int ahead) {
   constexpr int kSums = Gates == 4 ? 4 : 6;
@@ -76,7 +61,7 @@ __global__ void __launch_bounds__(256, B)
   Packet<T, N> sums[kSums] = {};
 #pragma unroll 1
   for (int64_t row = part; row < p.batch; row += parts) {
-    if (ahead) prefetch<T, N, Gates>(ahead == 2, p, row + parts, unit, g.h, g.c);
+    if (ahead) prefetch<T, N, Gates>(p, row + parts, unit, g.h, g.c);
     Pointwise<Gates, Units<T, N>>(p, {}, row, unit).backward(g, [&](int k, const auto& gradient) {
       sums[k].add(1, gradient);
     });
@@ -107,7 +92,9 @@ int64_t one_wave(Cuda& device, Kernel kernel, const Step& p, int packet) {
 void step(Cuda& device, const Step& p) {
   if (p.batch * p.units == 0) return;
   with_units<8>(p, {}, [&]<class T, int N, int Gates>() {
-    const auto kernel = getenv("CB") ? step_kernel<T, N, Gates, 3> : step_kernel<T, N, Gates, 2>;  // TUNE
+    const auto kernel =
+        getenv("CB") ? (atoi(getenv("CB")) == 3 ? step_kernel<T, N, Gates, 3> : step_kernel<T, N, Gates, 4>)
+                     : step_kernel<T, N, Gates, 2>;  // TUNE
     const int64_t parts = one_wave(device, kernel, p, N);
     launch(device, "step/general", kernel, thread_per_item(parts * (p.units / N)), p, parts,
            getenv("CA") ? atoi(getenv("CA")) : 0);
@@ -116,11 +103,11 @@ void step(Cuda& device, const Step& p) {
 
 void step_backward(Cuda& device, const Step& p, const StepGrads& g) {
   with_units<8>(p, g, [&]<class T, int N, int Gates>() {
-    const auto kernel = getenv("CB") ? grads_kernel<T, N, Gates, 3> : grads_kernel<T, N, Gates, 2>;
+    const auto kernel = grads_kernel<T, N, Gates, 2>;
     const int64_t parts = g.sums ? one_wave(device, kernel, p, N) : p.batch;
     Acc<T>* partials = g.sums ? device.scratch<Acc<T>>(parts * p.bias_sums()) : nullptr;
     launch(device, "step_grads/general", kernel, thread_per_item(parts * (p.units / N)), p, g, parts,
-           partials, getenv("CA") ? atoi(getenv("CA")) : 0);
+           partials, 1);
     if (g.sums) sum_partials(device, partials, parts, p.bias_sums(), static_cast<T*>(g.sums));
   });
 }

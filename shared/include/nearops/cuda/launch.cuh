@@ -58,6 +58,8 @@ struct Grid {
   int64_t shared_bytes = 0;
   bool cooperative = false;  // all blocks are resident at once, so they may wait for each other
   int cluster = 0;           // or else this many neighbouring blocks are
+  // Of the most shared memory. Less leaves more of L1, which must have room for every load in flight.
+  int carveout_percent = 0;
 };
 
 // A grid in the run-time's terms.
@@ -99,6 +101,11 @@ void launch(Cuda& device, const char* name, void (*kernel)(Parameters...), Grid 
   require(grid.blocks <= kMostBlocks, name, " is limited to ", kMostBlocks, " blocks, and needs ",
           grid.blocks);
   allow_shared_memory(device, kernel, grid.shared_bytes);
+  if (getenv("CO")) grid.carveout_percent = atoi(getenv("CO"));  // TUNE
+  if (grid.carveout_percent) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, grid.carveout_percent),
+          name);
+  }
   paths.record(name);
   const Configuration configuration(device, grid);
   check(cudaLaunchKernelEx(&configuration, kernel, arguments...), name);

@@ -14,6 +14,11 @@ from ._runtime.operators import Operator, Saved, empty_like_if
 Grads = Sequence[Tensor | None]
 
 
+def avoids_atomics(like: Tensor) -> bool:
+    """Tell whether sums on this tensor's device must take a slower way, to be repeatable."""
+    return like.is_cuda and torch.are_deterministic_algorithms_enabled()
+
+
 class Graph(NamedTuple):
     """The indices of an operator, with the methods that run the three trilinear ones on them."""
 
@@ -42,7 +47,7 @@ class Graph(NamedTuple):
     def sum(self, scalars: Tensor, rows: Tensor | None, table: Tensor | None, count: int) -> Tensor:
         """Sum the edges into `count` rows. Unsorted ones take atomics, unless determinism is asked for."""
         order, is_sorted = self.order, self.is_sorted
-        if not is_sorted and scalars.is_cuda and torch.are_deterministic_algorithms_enabled():
+        if not is_sorted and avoids_atomics(scalars):
             order, is_sorted = self.own.argsort(stable=True), True
         result: Tensor = edge_sum(scalars, *self._far(rows, table), order, self.length, count, is_sorted)
         return result
@@ -250,7 +255,7 @@ def _attention_backward(saved: Saved, grad_out: Tensor | None, grad_lse: Tensor 
     graph = _attention_graph(inputs, *inputs[7:10])
     grad_out = torch.zeros_like(saved.outputs[0]) if grad_out is None else grad_out.contiguous()
     # The kernel adds to keys and values atomically.
-    apart = grad_out.is_cuda and torch.are_deterministic_algorithms_enabled()
+    apart = avoids_atomics(grad_out)
     wanted = (
         needs[0],
         needs[1] and not apart,

@@ -1,11 +1,9 @@
 """The registered operators over coordinates and neighbour lists: schemas, fakes and derivatives."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from ._edge_ops import Grads, Graph
+from ._edge_ops import Grads, Graph, avoids_atomics
 from ._runtime.checks import accumulator
 from ._runtime.derivatives import backward_composite
 from ._runtime.operators import Operator, Saved, empty_like_if
@@ -26,7 +24,7 @@ knn = Operator(
 def scatter(slots: Tensor, index: Tensor, count: int) -> Tensor:
     """Add the (n, s, c) `slots` into the `count` rows that `index` names: the transpose of `gather`."""
     wide = slots.to(accumulator(slots.dtype))
-    if not (slots.is_cuda and torch.are_deterministic_algorithms_enabled()):
+    if not avoids_atomics(slots):
         result: Tensor = _scatter(wide, index, count)
         return result.to(slots.dtype)
     rows = wide.flatten(0, 1)[:, None]
@@ -60,15 +58,12 @@ def _aggregate_composite(rows: Tensor, position: Tensor, weight: Tensor, index: 
 
 def _aggregate_backward(saved: Saved, grad: Tensor) -> Grads:
     rows, _, _, index = saved.inputs
-    by_slot, grad_weight = aggregate_backward(
-        grad, *saved.inputs, saved.needs[0] or saved.needs[1], saved.needs[2]
+    needs = saved.needs
+    apart = needs[0] and (rows.dtype != accumulator(rows.dtype) or avoids_atomics(rows))
+    by_row, by_slot, by_weight = aggregate_backward(
+        grad, *saved.inputs, needs[0] and not apart, needs[1] or apart, needs[2]
     )
-    return scatter(by_slot, index, rows.shape[0]) if saved.needs[0] else None, by_slot, grad_weight
-
-
-def _aggregate_backward_composite(*args: Any) -> tuple[Tensor, ...]:
-    composite = backward_composite(_aggregate_composite, grads=1, inputs=4, outputs=0, needs=3)
-    return composite(*args[:5], False, *args[5:])[1:]
+    return scatter(by_slot, index, rows.shape[0]) if apart else by_row, by_slot, by_weight
 
 
 aggregate = Operator(
@@ -78,7 +73,8 @@ aggregate = Operator(
     linear=((0, 1), 2),
 )
 aggregate_backward = Operator(
-    f"aggregate_backward(Tensor grad, {_INPUTS}, bool need_position, bool need_weight) -> (Tensor, Tensor)",
-    fake=lambda *args: tuple(map(empty_like_if, args[5:], args[2:4])),
-    composite=_aggregate_backward_composite,
+    f"aggregate_backward(Tensor grad, {_INPUTS}, bool need_rows, bool need_position, bool need_weight)"
+    " -> (Tensor, Tensor, Tensor)",
+    fake=lambda *args: tuple(map(empty_like_if, args[5:], args[1:4])),
+    composite=backward_composite(_aggregate_composite, grads=1, inputs=4, outputs=0, needs=3),
 )
