@@ -133,6 +133,7 @@ CASES = [
     *sequences("projected", 5, 3, 32, reset=True, proj_size=8),
     *sequences("two-tiles-of-rows", 4, 75, 264),
     *sequences("several-turns", 3, 37, 768, bias=False),
+    *sequences("padded", 4, 3, 21, reset=True),
     *sequences("one-step", 1, 2, 16),
     *cells("tiny", 3, 5, ibias=(1,), thorough=True),
     *cells("packed", 19, 72, large=True),

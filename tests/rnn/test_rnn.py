@@ -120,11 +120,11 @@ def test_tf32_follows_the_switch(monkeypatch, kind, batch, units):
     expected = with_gradients(theirs, theirs.double()(x.double()))
     with rnn.trace_kernels() as kernels:
         assert_all_close(with_gradients(ours, ours(x)), expected)
-    assert "sequence/persistent" not in kernels
+    assert not any(name.endswith("/persistent") for name in kernels)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     with rnn.trace_kernels() as kernels:
         actual = with_gradients(ours, ours(x))
-    assert kernels == ["sequence/persistent", "sequence_grads/persistent"]
+    assert [name.partition("/")[2] for name in kernels] == ["persistent"] * 2
     for results in zip(actual, expected, with_gradients(theirs, theirs.float()(x)), strict=True):
         assert_as_good(*results, eps=2**-10)
 

@@ -162,7 +162,7 @@ __global__ void __launch_bounds__(kMostThreads)
       float value[Channels];
       keys.values.get(run.slot[i], value);
       const float grad = fast_exp2(run.logit[i] - shift) * dot(grad_out, value, -delta);
-      grad_query += grad * run.slope[i];
+      if (run.slope[i] != 0) grad_query += grad * run.slope[i];  // outside the image, even a NaN adds nothing
       grads[i] = tile.real ? grad : 0;
     }
     if (!g.prior) continue;

@@ -11,7 +11,8 @@
 
 namespace nearops::points {
 
-constexpr int kMostLevels = 6;  // with 32 boxes at the top, and 32 points to each at the bottom: 32^7 > 2^31
+// A tree has one of two heights, since each is code of its own. They hold 2^20 and 2^35 points.
+constexpr int kFewLevels = 3, kMostLevels = 6;
 
 template <class A>
 struct Entry {
@@ -61,35 +62,32 @@ struct ZOrder {
 // as a warp, it tells which lane's box is_home(), whether it needs() a box after all, and can take() a box of
 // level 0.
 template <int Level, class A, class Search>
-NEAROPS_D void walk(const BoxTree<A>& tree, Span points, Search& search, int parent = 0,
-                    bool at_home = true) {
+NEAROPS_D void walk_level(const BoxTree<A>& tree, Span points, Search& search, int parent, bool at_home) {
   using namespace cuda;
   if constexpr (Level < 0) {
     search.take(parent);
   } else {
     constexpr int kShift = 5 * (Level + 1);
     const int child = 32 * parent + lane_id();
-    const bool above = Level >= tree.levels;  // such a level has one box, of everything
-    Ranked<A> rank = nothing_near<A>();
-    if (!above) {
-      const bool real = child >= points.begin >> kShift && child <= (points.end - 1) >> kShift;
-      if (real) rank = search.rank(tree.boxes[Level][child]);
-      if (at_home && search.is_home(real, child << kShift, kShift)) rank = {0, -1};
+    const bool real = child >= points.begin >> kShift && child <= (points.end - 1) >> kShift;
+    Ranked<A> rank = real ? search.rank(tree.boxes[Level][child]) : nothing_near<A>();
+    if (at_home && search.is_home(real, child << kShift, kShift)) rank = {0, -1};
+    while (true) {
+      if (!search.may_need(rank)) rank = nothing_near<A>();
+      const Ranked<A> next = warp_best<false>(rank);
+      if (next.index == kNoIndex) return;
+      const int box = 32 * parent + __ffs(__ballot_sync(kAllLanes, rank.index == next.index)) - 1;
+      if (box == child) rank = nothing_near<A>();
+      if (search.needs(tree.boxes[Level][box]))
+        walk_level<Level - 1>(tree, points, search, box, next.index < 0);
     }
-    do {
-      int box = 0;
-      if (!above) {
-        if (!search.may_need(rank)) rank = nothing_near<A>();
-        const Ranked<A> next = warp_best<false>(rank);
-        if (next.index == kNoIndex) return;
-        box = 32 * parent + __ffs(__ballot_sync(kAllLanes, rank.index == next.index)) - 1,
-        at_home = next.index < 0;
-        if (box == child) rank = nothing_near<A>();
-        if (!search.needs(tree.boxes[Level][box])) continue;
-      }
-      walk<Level - 1>(tree, points, search, box, at_home);
-    } while (!above);
   }
+}
+
+template <class A, class Search>
+NEAROPS_D void walk(const BoxTree<A>& tree, Span points, Search& search) {
+  with_ceiling<kFewLevels, kMostLevels>(
+      tree.levels, [&](auto levels) { walk_level<levels - 1>(tree, points, search, 0, true); });
 }
 
 template <class A>
@@ -124,7 +122,7 @@ BoxTree<A> build_box_tree(Cuda& device, const Clouds& clouds) {
   };
   sort(nullptr);
   sort(device.scratch<char>(bytes));
-  for (int count = clouds.points; tree.levels == 0 || count > 32;
+  for (int count = clouds.points; tree.levels < (clouds.points <= 1 << 20 ? kFewLevels : kMostLevels);
        count = ceil_div(count, 32), ++tree.levels) {
     tree.boxes[tree.levels] = device.scratch<Box<A>>(ceil_div(count, 32));
     launch(device, "knn_boxes", boxes_kernel<A>, thread_per_item(count), tree.entries,

@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(256, sizeof(A) == 4 ? 5 : 2)
     }
   } else {
     Lookup<A, kLong> lookup{tree, points, {query, 0, cloud}, nearest};
-    walk<kMostLevels - 1>(tree, points, lookup);
+    walk(tree, points, lookup);
   }
   nearest.finish();
 }

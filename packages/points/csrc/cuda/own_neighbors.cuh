@@ -76,7 +76,7 @@ class BoxOfQueries {
 constexpr int kOwnWarps = 2;
 
 template <int Length>
-__global__ void __launch_bounds__(32 * kOwnWarps, Length <= 16 ? 18 : 8)
+__global__ void __launch_bounds__(32 * kOwnWarps)
     own_neighbors_kernel(const __grid_constant__ Search p, const __grid_constant__ BoxTree<float> tree) {
   using namespace cuda;
   __shared__ Ranked<float> lists[kOwnWarps][32][Length + 1];
@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(32 * kOwnWarps, Length <= 16 ? 18 : 8)
   const Entry<float> query = tree.entries[32 * home + lesser(lane_id(), count - 1)];
   const Span points = p.clouds.span(p.queries.cloud_of(query.index));
   BoxOfQueries<Length> search(tree, home, query.at, points, p.k, p.clouds.points);
-  walk<kMostLevels - 1>(tree, {warp_extreme<false>(points.begin), warp_extreme<true>(points.end)}, search);
+  walk(tree, {warp_extreme<false>(points.begin), warp_extreme<true>(points.end)}, search);
 
 #pragma unroll
   for (int i = 0; i < Length; ++i) lists[warp_id()][lane_id()][i] = search[i];

@@ -216,7 +216,7 @@ void attention_backward(Cuda& device, const Attention& p, const AttentionGrads& 
               .dense(const_cast<void*>(array), p.graph.dtype);
         };
         const Backward backward{p, g, softmax_deltas<A>(device, rows(p.out), rows(g.grad_out), g.grad_lse)};
-        reduce<QueryGrad<A, N>, Team<A, N, kTables, 2>>(device, name, backward, N, true);
+        reduce<QueryGrad<A, N>, Team<A, N, kTables>>(device, name, backward, N, true);
       });
 }
 

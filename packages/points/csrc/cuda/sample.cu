@@ -6,6 +6,8 @@
 // pick, since distances only shrink; and the whole GPU then applies the round's picks to every point.
 #include <cooperative_groups.h>
 
+#include <cub/block/block_merge_sort.cuh>
+
 #include "cuda/ranking.cuh"
 #include "nearops/cuda/launch.cuh"
 
@@ -19,17 +21,21 @@ constexpr int kThreads = 256, kSmall = 16 * kThreads, kCandidates = 4 * kThreads
 template <class A>
 using Farthest = BlockFarthest<A, kThreads / 32>;
 
-// Samples among candidate(0), candidate(1)... into out[begin] and on. Returns where it stopped.
-template <class A, int PerThread, bool kAscending, class Candidate>
-NEAROPS_D int sample_among(const Sampling& p, Farthest<A>& farthest, Candidate candidate, Ranked<A> bound,
-                           Span wanted) {
-  Ranked<A> mine[PerThread];
+template <class A>
+struct alignas(4 * sizeof(A)) Indexed {
+  Point<A> at;
+  int index;
+};
+
+// Samples among the block's candidates into out[begin] and on, and returns where it stopped. In place of its
+// index, each has a name that orders as the index does, and that look_up() takes; a thread's names ascend.
+template <class A, int PerThread, class LookUp>
+NEAROPS_D int sample_among(const Sampling& p, Farthest<A>& farthest, Ranked<A> (&mine)[PerThread],
+                           LookUp look_up, Ranked<A> bound, Span wanted) {
   Point<A> at[PerThread];
 #pragma unroll
-  for (int i = 0; i < PerThread; ++i) {
-    mine[i] = candidate(i * kThreads + threadIdx.x);
-    at[i] = mine[i].index == kNoIndex ? Point<A>{} : Point<A>::of(p.clouds, mine[i].index);
-  }
+  for (int i = 0; i < PerThread; ++i)
+    at[i] = mine[i].index == kNoIndex ? Point<A>{} : look_up(mine[i].index).at;
   for (int next = wanted.begin; next < wanted.end; ++next) {
     Ranked<A> best[PerThread];
 #pragma unroll
@@ -38,18 +44,17 @@ NEAROPS_D int sample_among(const Sampling& p, Farthest<A>& farthest, Candidate c
     for (int step = 1; step < PerThread; step *= 2) {
 #pragma unroll
       for (int i = 0; i < PerThread; i += 2 * step) {
-        if (kAscending ? best[i + step].distance > best[i].distance : best[i + step].farther(best[i]))
-          best[i] = best[i + step];
+        if (best[i + step].distance > best[i].distance) best[i] = best[i + step];
       }
     }
     const Ranked<A> pick = farthest(best[0]);
     if (pick.index == kNoIndex) return wanted.end;
-    if (next > wanted.begin && bound.farther(pick)) return next;
-    const Point<A> sample = Point<A>::of(p.clouds, pick.index);
-    if (threadIdx.x == 0) p.out[next] = pick.index;
+    const Indexed<A> sample = look_up(pick.index);
+    if (next > wanted.begin && bound.farther({pick.distance, sample.index})) return next;
+    if (threadIdx.x == 0) p.out[next] = sample.index;
 #pragma unroll
     for (int i = 0; i < PerThread; ++i)
-      mine[i].distance = fmin(mine[i].distance, squared_distance(at[i], sample));
+      mine[i].distance = fmin(mine[i].distance, squared_distance(at[i], sample.at));
   }
   return wanted.end;
 }
@@ -59,11 +64,15 @@ __global__ void __launch_bounds__(kThreads) small_kernel(const __grid_constant__
   const Span points = p.clouds.span(blockIdx.x);
   if (points.size() > kSmall) return;
   Farthest<A> farthest;
-  const auto candidate = [&](int i) {
-    return i < points.size() ? Ranked<A>{infinity<A>(), points.begin + i} : no_point<A>();
-  };
+  const auto look_up = [&](int index) { return Indexed<A>{Point<A>::of(p.clouds, index), index}; };
   with_ceiling<2, 4, 8, 16>(ceil_div(points.size(), kThreads), [&](auto per_thread) {
-    sample_among<A, per_thread, true>(p, farthest, candidate, no_point<A>(), p.samples.span(blockIdx.x));
+    Ranked<A> mine[per_thread];
+#pragma unroll
+    for (int i = 0; i < per_thread; ++i) {
+      const int index = points.begin + i * kThreads + threadIdx.x;
+      mine[i] = points.contains(index) ? Ranked<A>{infinity<A>(), index} : no_point<A>();
+    }
+    sample_among(p, farthest, mine, look_up, no_point<A>(), p.samples.span(blockIdx.x));
   });
 }
 
@@ -85,9 +94,7 @@ template <class A>
 NEAROPS_D void update_part(const Sampling& p, const Rounds<A>& r, Farthest<A>& farthest, int cloud, int part,
                            Span picked) {
   constexpr int kDeal = 4, kHeld = 4;
-  __shared__ struct alignas(4 * sizeof(A)) {
-    Point<A> at;
-  } samples[kCandidates];
+  Indexed<A>* const samples = shared_memory<Indexed<A>>();
   const Span points = p.clouds.span(cloud);
   const int64_t step = int64_t(r.parts) * kThreads;
   const int64_t first = points.begin + (threadIdx.x / kDeal * r.parts + part) * kDeal + threadIdx.x % kDeal;
@@ -99,12 +106,9 @@ NEAROPS_D void update_part(const Sampling& p, const Rounds<A>& r, Farthest<A>& f
   }
   __syncthreads();
 
-  // The thread's farthest points. Its others are looked at again only when these are used up.
-  Ranked<A> best = no_point<A>(), second = best;
+  Ranked<A> best = no_point<A>();
   const auto consider = [&](A distance, int64_t index) {
-    const Ranked<A> point{distance, int(index)};
-    if (distance > second.distance) second = distance > best.distance ? best : point;
-    if (distance > best.distance) best = point;
+    if (distance > best.distance) best = {distance, int(index)};
   };
   for (int64_t start = first; start < points.end; start += kHeld * step) {
     with_ceiling<1, 2, 3, kHeld>(ceil_div(points.end - start, step), [&](auto held) {
@@ -133,13 +137,39 @@ NEAROPS_D void update_part(const Sampling& p, const Rounds<A>& r, Farthest<A>& f
       (i < share ? r.candidates[int64_t(cloud) * kCandidates + part * share + i]
                  : r.bounds[int64_t(cloud) * r.parts + part]) = top;
     if (top.index != best.index) continue;
-    best = second, second = no_point<A>();
-    if (best.index != kNoIndex) continue;
+    best = no_point<A>();
 #pragma unroll 4
     for (int64_t index = first; index < points.end; index += step) {
       if (top.farther({r.distances[index], int(index)})) consider(r.distances[index], index);
     }
   }
+}
+
+// One round of a cloud. The candidates are put in order in shared memory, and named by their places there.
+template <class A>
+NEAROPS_D int sample_round(const Sampling& p, const Rounds<A>& r, Farthest<A>& farthest, int cloud,
+                           int next) {
+  constexpr int kEach = kCandidates / kThreads;
+  using Sort = cub::BlockMergeSort<Ranked<A>, kThreads, kEach>;
+  static_assert(sizeof(typename Sort::TempStorage) <= kCandidates * sizeof(Indexed<A>));
+  Ranked<A> mine[kEach];
+#pragma unroll
+  for (int i = 0; i < kEach; ++i)
+    mine[i] = r.candidates[int64_t(cloud) * kCandidates + i * kThreads + threadIdx.x];
+  const Ranked<A> bound = farthest(r.bounds[int64_t(cloud) * r.parts + threadIdx.x % r.parts]);
+  Sort(*shared_memory<typename Sort::TempStorage>()).Sort(mine, [](const Ranked<A>& a, const Ranked<A>& b) {
+    return a.index < b.index;
+  });
+  __syncthreads();
+  Indexed<A>* const places = shared_memory<Indexed<A>>();
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    if (mine[i].index == kNoIndex) continue;
+    places[threadIdx.x * kEach + i] = {Point<A>::of(p.clouds, mine[i].index), mine[i].index};
+    mine[i].index = threadIdx.x * kEach + i;
+  }
+  return sample_among(p, farthest, mine, [&](int place) { return places[place]; }, bound,
+                      {next, p.samples.end(cloud)});
 }
 
 // A cooperative launch: all its blocks are resident, so they can wait for each other.
@@ -166,10 +196,7 @@ __global__ void __launch_bounds__(kThreads)
     for (int cloud = blockIdx.x; cloud < p.clouds.count; cloud += gridDim.x) {
       const int next = r.picked[cloud].end;
       if (!is_unfinished(p, cloud, next)) continue;
-      const Ranked<A> bound = farthest(r.bounds[int64_t(cloud) * r.parts + threadIdx.x % r.parts]);
-      const auto candidate = [&](int i) { return r.candidates[int64_t(cloud) * kCandidates + i]; };
-      const int end = sample_among<A, kCandidates / kThreads, false>(p, farthest, candidate, bound,
-                                                                     {next, p.samples.end(cloud)});
+      const int end = sample_round(p, r, farthest, cloud, next);
       if (threadIdx.x == 0) r.picked[cloud] = {next, end};
     }
   }
@@ -206,14 +233,19 @@ void sample(Cuda& device, const Sampling& p) {
     // The host does not know the clouds' sizes, so each kernel passes over those that are the other's.
     launch(device, "sample/registers", small_kernel<A>, {count, kThreads}, p);
     if (p.clouds.points <= kSmall || count == 0) return;
-    const int blocks = resident_blocks(device, rounds_kernel<A>, kThreads, 0, 2);
+    constexpr int kBytes = kCandidates * sizeof(Indexed<A>);
+    const int blocks = resident_blocks(device, rounds_kernel<A>, kThreads, kBytes, 2);
     const int parts =
         int(clamp(std::bit_floor(uint64_t(blocks / count)), 32, p.clouds.points / count > 100000 ? 256 : 64));
     const Rounds<A> rounds{parts, device.scratch<A>(p.clouds.points),
                            device.scratch<Ranked<A>>(count * kCandidates),
                            device.scratch<Ranked<A>>(count * parts), device.scratch<Span>(count)};
     launch(device, "sample/rounds", rounds_kernel<A>,
-           {.blocks = lesser(count * parts, blocks), .threads = kThreads, .cooperative = true}, p, rounds);
+           {.blocks = lesser(count * parts, blocks),
+            .threads = kThreads,
+            .shared_bytes = kBytes,
+            .cooperative = true},
+           p, rounds);
   });
 }
 

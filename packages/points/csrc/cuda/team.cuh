@@ -66,13 +66,14 @@ struct Teams {
     blocks_per_group = ceil_div(runs, runs_per_block);
     grid = {ceil_div(runs, runs_per_block) * (columns / size), kThreads,
             runs_per_block * (run.value + 1) * link_bytes};
+    if (tables) grid.carveout_percent = 35;
   }
   int64_t threads() const { return runs * columns << log_lanes; }
 };
 
-template <class A, int N, bool kTables, int Batch = kTables ? 2 : 4>
+template <class A, int N, bool kTables>
 struct Team {
-  static constexpr int kBatch = Batch;  // edges whose loads are issued together
+  static constexpr int kBatch = kTables ? 2 : 4;  // edges whose loads are issued together
   using Number = A;
   using Row = Packet<A, N>;
   using Rows = Row[kBatch];

@@ -40,7 +40,7 @@ struct Column {
 
 // A softmax that sees its logits one after another.
 template <class A>
-struct RunningSoftmax {
+struct alignas(2 * sizeof(A)) RunningSoftmax {
   A top = -infinity<A>(), total = 0;
 
   NEAROPS_D void add(A other_top, A other_total) {

@@ -7,7 +7,7 @@ namespace {
 
 using namespace cuda;
 
-constexpr int kWarps = 4, kDeltaWarps = 16;
+constexpr int kWarps = 4, kDeltaWarps = 16, kCarveout = 70;
 
 // Per column, the sum of weight times gradient. A block has 32 columns.
 template <class T>
@@ -50,16 +50,27 @@ void to_matrix(Cuda& device, const Psa& p, bool softmax) {
              softmax ? general::to_matrix_kernel<T, true> : general::to_matrix_kernel<T, false>,
              thread_per_item(p.batch * p.pixels()), p);
     } else if (!softmax) {
-      const int warps = getenv("PW") ? atoi(getenv("PW")) : kWarps;  // TUNE
+      const int warps = clamp(gpu(device).shared_bytes / sheared::strip_bytes<T>(p), 1, 8);
       const sheared::Strips<T> wide(p, 32 * warps);
       launch(device, "to_matrix/sheared", sheared::to_matrix_kernel<T>,
-             {p.batch * wide.count * p.height, 32 * warps, warps * sheared::strip_bytes<T>(p)}, p, wide);
+             {.blocks = p.batch * wide.count * p.height,
+              .threads = 32 * warps,
+              .shared_bytes = warps * sheared::strip_bytes<T>(p),
+              .carveout_percent = kCarveout},
+             p, wide);
     } else {
-      const int per_warp = sheared::strip_bytes<T>(p) + 32 * sizeof(RunningSoftmax<Acc<T>>);
-      const int most = lesser(gpu(device).shared_bytes / per_warp, 16);
-      const int warps = ceil_div(p.height, ceil_div(p.height, most));
+      constexpr int kPart = 32 * sizeof(RunningSoftmax<Acc<T>>);
+      const int per_warp = sheared::strip_bytes<T>(p) + kPart,
+                most = lesser((gpu(device).shared_bytes - kPart) / per_warp, 16);
+      const int blocks = gpu(device).architecture >= 90 ? lesser(ceil_div(p.height, 8), 8) : 1;
+      const int lines = ceil_div(p.height, blocks), warps = ceil_div(lines, ceil_div(lines, most));
       launch(device, "softmax/sheared", sheared::softmax_kernel<T>,
-             {p.batch * strips.count, 32 * warps, warps * per_warp}, p, strips);
+             {.blocks = p.batch * strips.count * blocks,
+              .threads = 32 * warps,
+              .shared_bytes = warps * per_warp + kPart,
+              .cluster = blocks > 1 ? blocks : 0,
+              .carveout_percent = kCarveout},
+             p, strips, blocks);
     }
   });
 }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cuda/column.cuh"
+#include "nearops/cuda/cluster.cuh"
 #include "nearops/cuda/launch.cuh"
 #include "nearops/cuda/warp.cuh"
 
@@ -90,21 +91,22 @@ __global__ void to_matrix_kernel(const __grid_constant__ Psa p, Strips<T> strips
   }
 }
 
-// A block per 32 columns, whose warps share out the image rows. A warp still holds its last line when the
-// softmax's sums are known, and reads its other lines again.
+// A cluster of `blocks` per 32 columns, whose warps share out the image rows. A warp still holds its last
+// line when the softmax's sums are known, and reads any others again.
 template <class T>
-__global__ void softmax_kernel(const __grid_constant__ Psa p, Strips<T> strips) {
+__global__ void softmax_kernel(const __grid_constant__ Psa p, Strips<T> strips, int blocks) {
   using A = Acc<T>;
-  const int warps = blockDim.x / 32;
-  int64_t n = blockIdx.x;
+  const int own_warps = blockDim.x / 32, warps = own_warps * blocks;
+  int64_t n = blockIdx.x / blocks;
   const int index = strips.peel_first(n) + lane_id();
   const Column<T> column(p, n, index);
   T* strip = shared_memory<T>(warp_id() * strip_bytes<T>(p)) + lane_id();
-  auto* parts = shared_memory<RunningSoftmax<A>>(warps * strip_bytes<T>(p));
+  auto* parts = shared_memory<RunningSoftmax<A>>(own_warps * strip_bytes<T>(p));
 
   RunningSoftmax<A> softmax;
-  int row_y = warp_id();
-  for (;; row_y += warps) {
+  const int first_y = blockIdx.x % blocks * own_warps + warp_id();
+  int row_y = first_y;
+  for (; row_y < p.height; row_y += warps) {
     read_line(column, row_y, strip);
     A top = -infinity<A>(), total = 0;
 #pragma unroll 4
@@ -112,17 +114,28 @@ __global__ void softmax_kernel(const __grid_constant__ Psa p, Strips<T> strips) 
 #pragma unroll 4
     for (int x = 0; x < p.width; ++x) total += fast_exp(A(strip[32 * x]) - softmax_shift(top));
     softmax.add(top, total);
-    if (row_y + warps >= p.height) break;
   }
   parts[threadIdx.x] = softmax;
   __syncthreads();
-  softmax = {};
-  for (int warp = 0; warp < warps; ++warp)
-    softmax.add(parts[32 * warp + lane_id()].top, parts[32 * warp + lane_id()].total);
-  if (!column.real) return;
+  const auto join = [&](int count, auto part) {
+    softmax = {};
+    for (int i = 0; i < count; ++i) {
+      const RunningSoftmax<A> other = *part(i);
+      softmax.add(other.top, other.total);
+    }
+  };
+  join(own_warps, [&](int warp) { return parts + 32 * warp + lane_id(); });
+  if (blocks > 1) {
+    auto* whole = parts + blockDim.x + lane_id();
+    if (warp_id() == 0) *whole = softmax;
+    sync_cluster();
+    join(blocks, [&](int block) { return in_block(block, whole); });
+    sync_cluster();
+  }
+  if (!column.real || first_y >= p.height) return;
 
   const A shift = softmax_shift(softmax.top), share = softmax_scale(softmax.total);
-  while (true) {
+  for (row_y -= warps;;) {
     T* to = static_cast<T*>(p.matrix) + p.in_matrix(n, row_y * p.width, index);
 #pragma unroll 4
     for (int x = 0; x < p.width; ++x, to += p.pixels())

@@ -22,38 +22,35 @@ struct Units : GpuMath<Acc<T>> {
   }
 };
 
-// Few warps fit beside their many registers, so each asks for its rows ahead.
+// The pinned unit keeps the biases out of registers, which leaves room for a third block.
 template <class T, int N, int Gates>
-NEAROPS_D void prefetch(const Step& p, int64_t row, int64_t unit, const void* grad_h = nullptr,
-                        const void* grad_c = nullptr) {
+__global__ void __launch_bounds__(256, 3) step_kernel(const __grid_constant__ Step p, int64_t parts) {
+  int64_t part = thread_item();
+  const int unit = peel(part, p.units / N) * N;
+  if (part >= parts) return;
+#pragma unroll 1
+  for (int64_t row = part; row < p.batch; row += parts)
+    Pointwise<Gates, Units<T, N>>(p, {}, row, pinned(unit)).forward();
+}
+
+// Few warps of the backward kernel fit beside their many registers, so each asks for its next row ahead.
+template <class T, int Gates>
+NEAROPS_D void prefetch(const Step& p, const StepGrads& g, int64_t row, int64_t unit) {
   if (row >= p.batch || unit * sizeof(T) % 32 != 0) return;
   for (int k = 0; k < Gates; ++k) {
     for (const void* gates : {p.input, p.hidden})
       prefetch_to_l2(static_cast<const T*>(gates) + (row * Gates + k) * p.units + unit);
   }
-  for (const void* array : {p.state, grad_h, grad_c}) {
+  for (const void* array : {p.state, g.h, g.c}) {
     if (array) prefetch_to_l2(static_cast<const T*>(array) + row * p.units + unit);
   }
 }
 
-template <class T, int N, int Gates, int B>
-__global__ void __launch_bounds__(256, B)
-    step_kernel(const __grid_constant__ Step p, int64_t parts, int ahead) {
-  int64_t part = thread_item();
-  const int64_t unit = int64_t(peel(part, p.units / N)) * N;
-  if (part >= parts) return;
-#pragma unroll 1
-  for (int64_t row = part; row < p.batch; row += parts) {
-    if (B == 2 && ahead) prefetch<T, N, Gates>(p, row + parts, unit);
-    Pointwise<Gates, Units<T, N>>(p, {}, row, B == 2 ? unit : pinned(int(unit))).forward();
-  }
-}
-
 // With `partials`, each of the batch's `parts` leaves its sums there.
-template <class T, int N, int Gates, int B>
+template <class T, int N, int Gates>
 __global__ void __launch_bounds__(256, 2)
     grads_kernel(const __grid_constant__ Step p, const __grid_constant__ StepGrads g, int64_t parts,
-                 Acc<T>* partials, int ahead) {
+                 Acc<T>* partials) {
   constexpr int kSums = Gates == 4 ? 4 : 6;
   int64_t part = thread_item();
   const int64_t unit = int64_t(peel(part, p.units / N)) * N;
@@ -61,7 +58,7 @@ __global__ void __launch_bounds__(256, 2)
   Packet<T, N> sums[kSums] = {};
 #pragma unroll 1
   for (int64_t row = part; row < p.batch; row += parts) {
-    if (ahead) prefetch<T, N, Gates>(p, row + parts, unit, g.h, g.c);
+    prefetch<T, Gates>(p, g, row + parts, unit);
     Pointwise<Gates, Units<T, N>>(p, {}, row, unit).backward(g, [&](int k, const auto& gradient) {
       sums[k].add(1, gradient);
     });
@@ -72,18 +69,20 @@ __global__ void __launch_bounds__(256, 2)
     partials[(part * kSums + i / N) * p.units + unit + i % N] = sums[i / N][i % N];
 }
 
-template <int Bytes, class F>
+// A thread holds a dozen packets, and wider ones than 8 bytes cost more in registers than they save.
+template <class F>
 void with_units(const Step& p, const StepGrads& g, F f) {
-  with_packets<Bytes>(p.dtype, p.units,
-                      {p.input, p.hidden, p.input_bias, p.hidden_bias, p.state, p.old_h, g.h, g.c},
-                      [&]<class T, int N>() {
-                        p.is_lstm() ? f.template operator()<T, N, 4>() : f.template operator()<T, N, 3>();
-                      });
+  with_packets<8>(p.dtype, p.units,
+                  {p.input, p.hidden, p.input_bias, p.hidden_bias, p.state, p.old_h, g.h, g.c},
+                  [&]<class T, int N>() {
+                    p.is_lstm() ? f.template operator()<T, N, 4>() : f.template operator()<T, N, 3>();
+                  });
 }
 
 // As many parts of the batch as the GPU holds at once.
 template <class Kernel>
 int64_t one_wave(Cuda& device, Kernel kernel, const Step& p, int packet) {
+  if (p.batch * p.units <= 256 * packet * gpu(device).multiprocessors) return p.batch;
   return clamp(int64_t(resident_blocks(device, kernel, 256, 0, 8)) * 256 * packet / p.units, 1, p.batch);
 }
 
@@ -91,23 +90,20 @@ int64_t one_wave(Cuda& device, Kernel kernel, const Step& p, int packet) {
 
 void step(Cuda& device, const Step& p) {
   if (p.batch * p.units == 0) return;
-  with_units<8>(p, {}, [&]<class T, int N, int Gates>() {
-    const auto kernel =
-        getenv("CB") ? (atoi(getenv("CB")) == 3 ? step_kernel<T, N, Gates, 3> : step_kernel<T, N, Gates, 4>)
-                     : step_kernel<T, N, Gates, 2>;  // TUNE
+  with_units(p, {}, [&]<class T, int N, int Gates>() {
+    const auto kernel = step_kernel<T, N, Gates>;
     const int64_t parts = one_wave(device, kernel, p, N);
-    launch(device, "step/general", kernel, thread_per_item(parts * (p.units / N)), p, parts,
-           getenv("CA") ? atoi(getenv("CA")) : 0);
+    launch(device, "step/general", kernel, thread_per_item(parts * (p.units / N)), p, parts);
   });
 }
 
 void step_backward(Cuda& device, const Step& p, const StepGrads& g) {
-  with_units<8>(p, g, [&]<class T, int N, int Gates>() {
-    const auto kernel = grads_kernel<T, N, Gates, 2>;
+  with_units(p, g, [&]<class T, int N, int Gates>() {
+    const auto kernel = grads_kernel<T, N, Gates>;
     const int64_t parts = g.sums ? one_wave(device, kernel, p, N) : p.batch;
     Acc<T>* partials = g.sums ? device.scratch<Acc<T>>(parts * p.bias_sums()) : nullptr;
     launch(device, "step_grads/general", kernel, thread_per_item(parts * (p.units / N)), p, g, parts,
-           partials, 1);
+           partials);
     if (g.sums) sum_partials(device, partials, parts, p.bias_sums(), static_cast<T*>(g.sums));
   });
 }

@@ -16,6 +16,13 @@ NEAROPS_D void sync_cluster() {
   NEAROPS_SM90(asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" :: : "memory"));
 }
 
+// The counterpart, in another block of the cluster, of something in shared memory.
+template <class T>
+NEAROPS_D const T* in_block(int block, const T* mine) {
+  NEAROPS_SM90(asm("mapa.u64 %0, %0, %1;" : "+l"(mine) : "r"(block)));
+  return mine;
+}
+
 // Counts the bytes that reach a block, round after round. It lives in shared memory, at the same place in
 // every block.
 class Doorbell {

@@ -101,7 +101,6 @@ void launch(Cuda& device, const char* name, void (*kernel)(Parameters...), Grid 
   require(grid.blocks <= kMostBlocks, name, " is limited to ", kMostBlocks, " blocks, and needs ",
           grid.blocks);
   allow_shared_memory(device, kernel, grid.shared_bytes);
-  if (getenv("CO")) grid.carveout_percent = atoi(getenv("CO"));  // TUNE
   if (grid.carveout_percent) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, grid.carveout_percent),
           name);

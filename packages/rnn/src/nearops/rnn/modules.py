@@ -18,6 +18,25 @@ def _allows_tf32() -> bool:
     return bool(cudnn.rnn.fp32_precision == "tf32")
 
 
+def _sequence(
+    gates: Tensor, weight: Tensor, bias: Any, h: Tensor, c: Any, *flags: Any
+) -> tuple[Tensor, Tensor, Any]:
+    """Run the operator, with units that stay zero added if that lets the persistent kernel take it."""
+    units, tf32 = h.shape[1], gates.is_cuda and _allows_tf32()
+    persistent = gates.is_cuda and (gates.element_size() == 2 or (tf32 and gates.dtype == torch.float32))
+    extra = -units % (16 // gates.element_size()) if persistent and 16 < units < 1024 else 0
+    if not extra:
+        out, h, c = _ops.sequence(gates, weight, bias, h, c, *flags, tf32)[:3]
+        return out, h, c
+
+    def widen(x: Tensor | None) -> Any:
+        return None if x is None else F.pad(x.unflatten(-1, (-1, units)), (0, extra)).flatten(-2)
+
+    weight = widen(widen(weight).T).T
+    out, h, last_c = _ops.sequence(widen(gates), weight, widen(bias), widen(h), widen(c), *flags, tf32)[:3]
+    return out[..., :units].contiguous(), h[:, :units], None if c is None else last_c[:, :units]
+
+
 def _idle_steps(lengths: Any, steps: int, batch: int, device: torch.device) -> Tensor:
     """Tell which steps lie past their sequence's end: (T, B)."""
     lengths = torch.tensor(lengths) if isinstance(lengths, (list, tuple)) else lengths
@@ -60,12 +79,12 @@ class _Recurrent(nn.RNNBase):
             live = gates.new_ones(gates.shape[:2], dtype=torch.bool) if idle is None else ~idle
             first = live & (live.cumsum(0) == (live.sum(0) if reverse else 1))
             folded = weight @ projection
-            spoiled = (0 * folded.detach()).sum(1)  # a NaN in the projection must reach the later steps only
+            # A NaN in the projection must reach the later steps only.
+            spoiled = (0 * folded.detach()).sum(1, dtype=folded.dtype)
             entering = torch.where(first[..., None], F.linear(h, weight), spoiled)
             gates = gates + (entering if reset is None else entering.masked_fill(reset[..., None], 0))
             weight, h = folded.nan_to_num(0, 0, 0), torch.zeros_like(states[1])
-        options = reverse, x.is_cuda and _allows_tf32()
-        out, h, c, _, _ = _ops.sequence(gates, weight, bias, h, c, idle, reset, *options)
+        out, h, c = _sequence(gates, weight, bias, h, c, idle, reset, reverse)
         if projection is not None:
             out, h = (
                 F.linear(out, projection),

@@ -21,8 +21,7 @@ NEAROPS_D float* table(int which) { return shared_memory<float>(kDotBytes) + whi
 // Turns dot products into logits, with -inf for the taps that do not count.
 template <bool kOwnsKeys>
 NEAROPS_D void to_logits(Dots<>& dots, const Tile<kOwnsKeys>& tile, const WindowAttention& p) {
-  const float outside = p.padded && !kOwnsKeys ? float(p.pad_logit) : -infinity<float>(),
-              scale = float(p.scale);
+  const float scale = float(p.scale), pad_logit = float(p.pad_logit);
   const float* bias =
       static_cast<const float*>(p.bias) + int64_t(tile.head) * p.window.bias_size() + tile.tap(dots.row, 0);
   const unsigned inside = tile.inside_bits(dots.y + dots.row + tile.up(), dots.x + tile.back());
@@ -31,9 +30,9 @@ NEAROPS_D void to_logits(Dots<>& dots, const Tile<kOwnsKeys>& tile, const Window
     if (!taps.contains(column))
       return void(s = {-infinity<float>(), -infinity<float>(), -infinity<float>(), -infinity<float>()});
     const float added = p.bias ? __ldg(bias + (kOwnsKeys ? -column : column)) : 0;
+    const float outside = p.padded && !kOwnsKeys ? pad_logit + added : -infinity<float>();
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      s[i] = inside >> (column + i) & 1 ? fmaf(s[i], scale, added) : outside + added;
+    for (int i = 0; i < 4; ++i) s[i] = inside >> (column + i) & 1 ? fmaf(s[i], scale, added) : outside;
   });
 }
 
@@ -121,15 +120,18 @@ NEAROPS_D void load_query_terms(const Tile<kOwnsKeys>& tile, const Backward& b) 
 }
 
 // The sum of each tap's scores over the tile.
-NEAROPS_D void store_tap_sums(const Tile<false>& tile, float* out) {
+NEAROPS_D void store_tap_sums(const Tile<false>& tile, bool padded, float* out) {
   for (int t = warp_id(); t < tile.rows.size() * tile.plan.columns.value; t += kWarps) {
     int row = t;
     const int column = peel(row, tile.plan.columns);
     if (!tile.taps_of(row).contains(column)) continue;
     const Chunk scores = Chunk::load(tile.scores(row, column), 4 * lane_id());
+    const int y = lane_id() / 8, x = lane_id() % 8 * 4;
+    const unsigned counted = tile.inside_bits(y, x) &
+                             (padded ? ~0u : tile.inside_bits(y + row + tile.up(), x + column + tile.back()));
     float sum = 0;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sum += tile.inside(lane_id() / 8, lane_id() % 8 * 4 + i) ? scores[i] : 0;
+    for (int i = 0; i < 4; ++i) sum += counted >> i & 1 ? scores[i] : 0;
     sum = warp_sum(sum);
     if (lane_id() == 0) out[tile.tap(row, column)] = sum;
   }
@@ -172,7 +174,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
     __syncthreads();
     if constexpr (!kOwnsKeys) {
-      if (b.bias_partials) store_tap_sums(tile, b.bias_partials + int64_t(blockIdx.x) * p.window.bias_size());
+      if (b.bias_partials)
+        store_tap_sums(tile, p.padded, b.bias_partials + int64_t(blockIdx.x) * p.window.bias_size());
     }
   });
 }
