@@ -35,7 +35,8 @@ std::optional<Plan<kOwner>> choose_plan(const Cuda& device, const WindowAttentio
   const int most_warps = 2048 / registers(depth, kOwner);
   std::optional<Plan<kOwner>> best;
   double best_cost = 0;
-  for (const auto& [warps_y, log_warps_x] : {std::pair{2, 2}, {4, 1}, {2, 1}, {1, 1}, {1, 0}}) {
+  constexpr int kShapes[][2] = {{2, 2}, {4, 1}, {2, 1}, {1, 1}, {1, 0}};
+  for (const auto& [warps_y, log_warps_x] : kShapes) {
     if (best && warps_y == 1) break;  // the smallest blocks are a last resort
     const Plan<kOwner> plan = make_plan<kOwner>(p, depth, sums_bias, warps_y, log_warps_x);
     if (plan.shared_bytes > most_bytes || plan.blocks > kMostBlocks) continue;
