@@ -50,7 +50,6 @@ def far_apart(x):
     return room.as_strided(x.shape, (step, *x[0].contiguous().stride())).copy_(x)
 
 
-@pytest.mark.kernels
 @pytest.mark.parametrize("form", [sliced, reversed_axes, channels_last, channels_first, odd_offset, expanded])
 @for_dtypes(torch.float32, torch.float16)
 @every_case

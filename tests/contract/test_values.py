@@ -67,9 +67,9 @@ def test_against_reference(case, device, dtype, general):
 @pytest.mark.cuda
 @pytest.mark.kernels
 @for_dtypes(torch.float32, torch.float16)
-@every_case
+@for_cases(lambda case: not case.parameters and "psa_attention" not in case.name)
 def test_tuned_and_general_kernels_agree(case, dtype):
-    """It runs no reference, whose many launches would take a sanitizer hours."""
+    """For the sanitizers: no reference, which is slow under them, and no cuBLAS, which upsets them."""
     inputs = case.make("cuda", dtype)
     tuned = case.run(inputs)
     with case.package.general_kernels(True):

@@ -13,9 +13,9 @@ def randint(high, *shape):
     return torch.randint(high, shape, generator=RANDOM)
 
 
-def paths(depth, tables=False, softmax_only=False):
+def paths(depth, tables=False, general_only=False):
     def path(dtype):
-        packed = depth % (2 if dtype == torch.float64 else 4) == 0 and not softmax_only
+        packed = depth % (2 if dtype == torch.float64 else 4) == 0 and not general_only
         return " ".join(["packed"] * packed + ["on_chip"] * tables) or "general"
 
     return {dtype: path(dtype) for dtype in DTYPES}
@@ -109,7 +109,7 @@ def over_edges(name, queries, keys, heads, depth, own, length=5, thorough=(), or
         else:
             continue
         on_chip = length < 100 and any("table" in key for key in inputs)
-        ran = paths(depth, on_chip, base == "edge_softmax")
+        ran = paths(depth, on_chip, base == "edge_softmax" or (base == "edge_attention" and depth > 128))
         slow = thorough is True or function in thorough
         yield Case(
             f"{function}-{name}", *functions, inputs, options, paths=ran, thorough=slow, unchecked=UNCHECKED
@@ -176,6 +176,7 @@ def between_clouds():
         clouds,
         {"k": 3},
         constant=("xyz", "new_xyz"),
+        paths=paths(4),
         **flags,
     )
     yield Case(
@@ -184,6 +185,7 @@ def between_clouds():
         lambda **given: interpolate(**given, smooth=True),
         clouds,
         {"k": 3},
+        paths=paths(4),
         **flags,
     )
     yield Case(

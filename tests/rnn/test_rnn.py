@@ -130,6 +130,41 @@ def test_tf32_follows_the_switch(monkeypatch, kind, batch, units):
 
 
 @pytest.mark.cuda
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize(("batch", "units"), [(3, 16), (11, 40), (75, 264), (37, 512)])
+@pytest.mark.parametrize("gates", [3, 4])
+def test_persistent_kernels_match_the_cpu(gates, batch, units, dtype):
+    """The bare operators, so that a sanitizer meets no cuBLAS."""
+    shapes = (
+        (4, batch, gates * units),
+        (gates * units, units),
+        (gates * units,),
+        (batch, units),
+        (batch, units),
+    )
+    inputs = [torch.randn(shape).to(dtype) for shape in shapes] + list(torch.rand(2, 4, batch) < 0.2)
+    inputs[1] /= units**0.5
+    inputs[4] = inputs[4] if gates == 4 else None
+    grad = torch.randn(4, batch, units).to(dtype)
+
+    def run(device, dtype):
+        *given, grad_h = [
+            x if x is None else x.to(device, dtype if x.is_floating_point() else None)
+            for x in (*inputs, grad)
+        ]
+        h, _, _, c, hidden = torch.ops.nearops_rnn.sequence(*given, False, True)
+        saved = h, c if gates == 4 else None, hidden
+        grads = torch.ops.nearops_rnn.sequence_backward(*given, *saved, grad_h, None, None, False, True)
+        return [x.cpu().float() for x in (h, *grads)]
+
+    with rnn.trace_kernels() as kernels:
+        actual = run("cuda", dtype)
+    assert all(name.endswith("/persistent") for name in kernels)
+    torch.testing.assert_close(actual, run("cpu", torch.float32), rtol=0.01, atol=0.02)
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize(("batch", "units"), [(16, 256), (128, 256), (16, 1024)])
 @every_kind
 def test_many_repeats_beside_other_work(kind, batch, units):
