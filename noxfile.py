@@ -69,12 +69,13 @@ def gpu(session: nox.Session) -> None:
 @nox.session
 @nox.parametrize("tool", ["memcheck", "racecheck", "initcheck", "synccheck"])
 def sanitize(session: nox.Session, tool: str) -> None:
-    """Run the kernels' tests under compute-sanitizer, with an allocation for each tensor."""
+    """Run the kernels' tests under compute-sanitizer, with an allocation for each tensor where that matters."""
     install_project(session, *TEST_TOOLS)
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
     sanitizer += [] if tool == "initcheck" else ["--kernel-name", "kns=nearops"]
     command = ["python", "-m", "pytest", "-q", "-m", "cuda and kernels", *session.posargs]
-    session.run(*sanitizer, *command, env={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, external=True)
+    env = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if tool in ("memcheck", "initcheck") else {}
+    session.run(*sanitizer, *command, env=env, external=True)
 
 
 @nox.session

@@ -221,7 +221,8 @@ void forward(Cuda& device, const Sequence& p, const void* weight) {
                           .threads = kThreads,
                           .shared_bytes = gpu(device).shared_bytes / 2,
                           .cluster = plan.blocks_per_group};
-      if (p.batch <= plan.groups * plan.rows && resident_clusters(device, kernel, clusters) >= plan.groups) {
+      if (clusters.cluster > 1 && p.batch <= plan.groups * plan.rows &&
+          resident_clusters(device, kernel, clusters) >= plan.groups) {
         return launch(device, "sequence_in_clusters/persistent", kernel, clusters, p, plan,
                       static_cast<const T*>(weight));
       }
