@@ -69,7 +69,7 @@ def gpu(session: nox.Session) -> None:
 @nox.session
 @nox.parametrize("tool", ["memcheck", "racecheck", "initcheck", "synccheck"])
 def sanitize(session: nox.Session, tool: str) -> None:
-    """Run the kernels' tests under compute-sanitizer, with an allocation for each tensor where that matters."""
+    """Run the kernels' tests under compute-sanitizer, which must see each tensor's own allocation."""
     install_project(session, *TEST_TOOLS)
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
     sanitizer += [] if tool == "initcheck" else ["--kernel-name", "kns=nearops"]

@@ -159,7 +159,14 @@ ROWS = [
         0.027,
         original(0.422, 1.53),
     ),
-    Row("A1e", "the same, 11x11", bilinear("f_weighting", 11), (0.12, 0.4), 0.043, original(2.32, 6.6)),
+    Row(
+        "A1e",
+        "f_weighting, the same, 11x11",
+        bilinear("f_weighting", 11),
+        (0.12, 0.4),
+        0.043,
+        original(2.32, 6.6),
+    ),
     Row("A1f", "the same, 21x21", bilinear("f_weighting", 21), (0.35, 1.1), 0.11, original(8.32, 23.0)),
     Row(
         "A2a",

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.benchmarks import page as benchmark_page
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("packages/*/README.md"))]
 SAMPLES = {
@@ -20,6 +22,11 @@ def test_samples(page):
     code = "\n".join(SAMPLES[page])
     assert "assert " in code
     exec(code, {})
+
+
+def test_benchmark_tables_match_their_json():
+    text = benchmark_page.PAGE.read_text()
+    assert benchmark_page.filled(text) == text
 
 
 def numbers(example, pattern, folder, *args):

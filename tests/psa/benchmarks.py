@@ -38,6 +38,9 @@ def mask(name, batch, side, psa_type):
     return make
 
 
+# In eager mode, where the first three backward passes are probably bound by the host.
+COMPILED = {"S1a": (0.116, 0.77), "S1b": (0.179, 0.93), "S2a": (0.282, 0.92), "S2b": (0.421, 1.35)}
+
 ROWS = [
     Row(
         f"{row}-{kind}",
@@ -45,7 +48,7 @@ ROWS = [
         mask(name, batch, side, kind),
         target,
         floor,
-        {"original": original},
+        {"original": original, "compiled": COMPILED[row]},
     )
     for row, name, batch, side, target, floor, originals in [
         ("S1a", "psa_mask", 16, 30, (0.06, 0.18), 0.035, [(0.437, 1.22), (0.803, 1.62)]),
