@@ -39,13 +39,9 @@ def _cell_backward(saved: Saved, grad_h: Tensor | None, grad_c: Tensor | None) -
     by_hidden = by_input if lstm else by_hidden
     if sums:
         return by_input, by_hidden, by_state, *((summed, summed) if lstm else summed.view(2, -1))
-    return (
-        by_input,
-        by_hidden,
-        by_state,
-        by_input.sum(0) if needs[3] else None,
-        by_hidden.sum(0) if needs[4] else None,
-    )
+    input_sum = by_input.sum(0) if needs[3] else None
+    hidden_sum = None if not needs[4] else input_sum if lstm and needs[3] else by_hidden.sum(0)
+    return by_input, by_hidden, by_state, input_sum, hidden_sum
 
 
 def _cell_backward_fake(*args: Any) -> tuple[Tensor, ...]:
