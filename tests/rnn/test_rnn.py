@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -127,6 +129,36 @@ def test_tf32_follows_the_switch(monkeypatch, kind, batch, units):
     assert [name.partition("/")[2] for name in kernels] == ["persistent"] * 2
     for results in zip(actual, expected, with_gradients(theirs, theirs.float()(x)), strict=True):
         assert_as_good(*results, eps=2**-10)
+
+
+@pytest.mark.cuda
+@every_kind
+def test_per_step_path_uses_tf32_under_the_switch(monkeypatch, kind):
+    ours, theirs = twins(kind, 70, 1030, device="cuda")
+    x = torch.randn(6, 33, 70, device="cuda")
+    expected, exact = with_gradients(theirs, theirs.double()(x.double())), ours(x)[0]
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    actual = with_gradients(ours, ours(x))
+    assert not torch.equal(actual[0], exact)
+    for results in zip(actual, expected, with_gradients(theirs, theirs.float()(x)), strict=True):
+        assert_as_good(*results, eps=2**-10)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(24, 16, 40), (1, 7, 5), (5, 1, 3), (6, 9, 1), (4, 0, 3), (0, 2, 3)], ids=str
+)
+def test_tf32_product(device, sizes):
+    """Small integers, which TF32 holds exactly."""
+    product = torch.ops.nearops_rnn.tf32_product.default
+    left, right = (torch.randint(-9, 9, shape, device=device).float() for shape in (sizes[:2], sizes[1:]))
+    layouts = [lambda x: x, lambda x: x.T.contiguous().T, lambda x: torch.stack([x, x], 2)[..., 1]]
+    for first, second in itertools.product(layouts, layouts):
+        assert torch.equal(product(first(left), second(right)), left @ right)
+    if sizes == (1, 7, 5):
+        leaves = left.double().requires_grad_(), right.double().requires_grad_()
+        assert torch.autograd.gradcheck(product, leaves, check_forward_ad=True, check_batched_grad=True)
+        assert torch.autograd.gradgradcheck(product, leaves)
+        torch.library.opcheck(product, leaves)
 
 
 @pytest.mark.cuda

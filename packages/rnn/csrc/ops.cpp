@@ -59,6 +59,14 @@ std::array<Tensor, 4> cell_backward_op(const Tensor& input, const Tensor& hidden
   return grads;
 }
 
+Tensor tf32_product_op(const Tensor& left, const Tensor& right) {
+  left.expect("the left factor", {-1, -1}, left.floating("the left factor"));
+  right.expect("the right factor", {left.size(1), -1}, left.dtype());
+  const Tensor out = left.new_empty({left.size(0), right.size(1)});
+  set_to_product(out, left, right, true);
+  return out;
+}
+
 // The persistent kernels read these two in 16-byte pieces.
 Tensor aligned(const Tensor& tensor) {
   if (uintptr_t(tensor.data()) % 16 == 0) return tensor.contiguous();
@@ -158,6 +166,7 @@ std::array<Tensor, 4> sequence_backward_op(const Tensor& input, const Tensor& we
 void nearops::torch::register_operators(Library& library) {
   library.add<rnn::cell_op>("cell");
   library.add<rnn::cell_backward_op>("cell_backward");
+  library.add<rnn::tf32_product_op>("tf32_product");
   library.add<rnn::sequence_op>("sequence");
   library.add<rnn::sequence_backward_op>("sequence_backward");
 }

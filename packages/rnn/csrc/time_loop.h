@@ -1,15 +1,10 @@
 // A sequence as one matrix product and one cell kernel per step, on either device.
 #pragma once
 
-#include "nearops/torch/tensor.h"
 #include "problems.h"
+#include "product.h"
 
 namespace nearops::rnn {
-
-inline torch::Tensor transposed(const torch::Tensor& matrix) {
-  const View<2> v = matrix.view<2>();
-  return matrix.strided({v.size[1], v.size[0]}, {v.stride[1], v.stride[0]});
-}
 
 class TimeLoop {
  public:
@@ -59,13 +54,13 @@ class TimeLoop {
     constexpr bool kOnCpu = std::is_base_of_v<Cpu, Device>;
     const torch::Tensor rows =
         kOnCpu && ThinProduct::suits(p_) ? transposed(right).contiguous() : torch::Tensor();
-    return [&device, right, rows](const torch::Tensor& in, const torch::Tensor& out) {
+    return [&device, right, rows, tf32 = p_.allow_tf32](const torch::Tensor& in, const torch::Tensor& out) {
       if constexpr (kOnCpu) {
         if (rows)
           return multiply(
               device, {in.data(), rows.data(), out.data(), in.size(0), in.size(1), out.size(1), in.dtype()});
       }
-      out.set_to_product(in, right);
+      set_to_product(out, in, right, tf32);
     };
   }
 

@@ -74,6 +74,27 @@ cell_backward = Operator(
     batched=lambda *args: () if args[11] else (0, 1, 2, 5, 6),
 )
 
+# A matrix product that may round to TF32, whatever torch's switch for matrix products says.
+
+
+def _product_backward(saved: Saved, grad: Tensor) -> Grads:
+    (left, right), needs = saved.inputs, saved.needs
+    return (
+        tf32_product(grad, right.T) if needs[0] else None,
+        tf32_product(grad.T, left).T
+        if needs[1]
+        else None,  # laid out like the weight that `right` transposes
+    )
+
+
+tf32_product = Operator(
+    "tf32_product(Tensor left, Tensor right) -> Tensor",
+    fake=lambda left, right: left.new_empty(left.shape[0], right.shape[1]),
+    backward=_product_backward,
+    linear=(0, 1),
+    batched=(0,),
+)
+
 # One layer in one direction. The results are h at every step, the last h and c, and, for the backward
 # operator alone, c and the recurrent product at every step.
 
@@ -118,7 +139,8 @@ def _sequence_backward(
 ) -> Grads:
     weight, first_h, first_c, idle, reset = (saved.inputs[i] for i in (1, 3, 4, 5, 6))
     h, c, hidden = saved.outputs[0], *saved.outputs[3:]
-    lstm, reverse, needs = first_c is not None, saved.options[0], saved.needs
+    lstm, (reverse, tf32), needs = first_c is not None, saved.options, saved.needs
+    product = tf32_product if tf32 else torch.mm
     grads = grad_h, grad_last_h, grad_last_c if lstm else None
     if all(grad is None for grad in grads):
         return ()
@@ -130,10 +152,10 @@ def _sequence_backward(
     if needs[1]:
         entering = torch.cat([h[1:], first_h[None]] if reverse else [first_h[None], h[:-1]])
         factors = [x if reset is None else torch.where(reset[..., None], 0, x) for x in (by_hidden, entering)]
-        by_weight = factors[0].flatten(0, 1).T @ factors[1].flatten(0, 1)
+        by_weight = product(factors[0].flatten(0, 1).T, factors[1].flatten(0, 1))
     if needs[3]:
         first = -1 if reverse else 0
-        recurrent = by_hidden[first] @ weight
+        recurrent = product(by_hidden[first], weight)
         for cut in (reset, idle):
             recurrent = recurrent if cut is None else recurrent.masked_fill(cut[first, :, None], 0)
         by_h = by_h + recurrent

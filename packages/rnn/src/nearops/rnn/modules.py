@@ -18,12 +18,23 @@ def _allows_tf32() -> bool:
     return bool(cudnn.rnn.fp32_precision == "tf32")
 
 
+def _uses_tf32(x: Tensor) -> bool:
+    return x.is_cuda and x.dtype == torch.float32 and _allows_tf32()
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not _uses_tf32(x):
+        return F.linear(x, weight, bias)
+    out: Tensor = _ops.tf32_product(x.flatten(0, 1), weight.T).unflatten(0, x.shape[:2])
+    return out if bias is None else out + bias
+
+
 def _sequence(
     gates: Tensor, weight: Tensor, bias: Any, h: Tensor, c: Any, *flags: Any
 ) -> tuple[Tensor, Tensor, Any]:
     """Run the operator, with units that stay zero added if that lets the persistent kernel take it."""
-    units, tf32 = h.shape[1], gates.is_cuda and _allows_tf32()
-    persistent = gates.is_cuda and (gates.element_size() == 2 or (tf32 and gates.dtype == torch.float32))
+    units, tf32 = h.shape[1], _uses_tf32(gates)
+    persistent = tf32 or (gates.is_cuda and gates.element_size() == 2)
     extra = -units % (16 // gates.element_size()) if persistent and 16 < units < 1024 else 0
     if not extra:
         out, h, c = _ops.sequence(gates, weight, bias, h, c, *flags, tf32)[:3]
@@ -66,8 +77,9 @@ class _Recurrent(nn.RNNBase):
         """Run one layer one way. It gives h at every step, and the last states."""
         input_bias, bias = self._weight(f"bias_ih{suffix}"), self._weight(f"bias_hh{suffix}")
         if self.mode == "LSTM" and bias is not None:  # one sum then gives both gradients
-            input_bias, bias = input_bias + bias, None
-        gates = F.linear(x, self._weight(f"weight_ih{suffix}"), input_bias)
+            both = input_bias + bias  # added by whichever kernel does so for nothing
+            input_bias, bias = (None, both) if _uses_tf32(x) else (both, None)
+        gates = _linear(x, self._weight(f"weight_ih{suffix}"), input_bias)
         weight, projection, reverse = (
             self._weight(f"weight_hh{suffix}"),
             self._weight(f"weight_hr{suffix}"),
