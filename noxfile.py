@@ -19,6 +19,9 @@ BUILD_TOOLS = ["scikit-build-core>=1.0", "cmake>=3.26", "ninja"]
 # Each torch, with a Python that conda-forge has built it for.
 TORCHES = {"2.10": "3.10", "2.11": "3.12", "2.12": "3.11", "2.13": "3.12", "2.14": "3.13"}
 TOOLKITS = ["none", "12.6", "12.9", "13.0", "13.2"]
+# Without a GPU, a toolkit's wheels offer only the CPU code that "none" is tested on in full. These tests show
+# that they load, and that every operator gives the right values.
+BINARY_TESTS = "recorded_vectors or (against_reference and float32) or test_abi or build_info"
 EVERY_ARCHITECTURE = {"13.0": "7.5;8.0;8.9;9.0;10.0;12.0"}
 
 
@@ -208,5 +211,5 @@ def matrix(session: nox.Session, cuda: str, torch: str) -> None:
     python = environment(session, f"torch-{torch}", *specs) / "python"
     pip(session, "install", f"torch=={torch}.*", *TEST_TOOLS, python=python)
     pip(session, "install", "--force-reinstall", "--no-deps", *toolkit_wheels(session, cuda), python=python)
-    devices = [] if has_gpu and cuda != "none" else ["-m", "not cuda"]
-    session.run(python, "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8", *devices, *session.posargs)
+    chosen = ["-m", "not cuda"] if cuda == "none" else [] if has_gpu else ["-k", BINARY_TESTS]
+    session.run(python, "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8", *chosen, *session.posargs)
