@@ -43,7 +43,7 @@ def train(
     """Give the loss of each update, and the seconds that all but the first took."""
     torch.manual_seed(0)  # both kinds start from the same weights
     core, head = kind(SYMBOLS, UNITS).to(device), nn.Linear(UNITS, SYMBOLS).to(device)
-    # Open forget gates and small steps keep training calm. Once it turns chaotic, rounding parts any two runs.
+    # Open forget gates and small steps keep training calm. Once it is chaotic, rounding parts any two runs.
     nn.init.constant_(list(core.parameters())[-1][UNITS : 2 * UNITS], 4)
     optimizer = torch.optim.Adam([*core.parameters(), *head.parameters()], 0.005)
     losses, times = [], []

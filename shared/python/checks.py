@@ -1,4 +1,7 @@
-"""Argument checks. Each error names the argument, what was expected and what came."""
+"""Argument checks. Each error names the argument, what was expected and what came.
+
+They run on every call, where each Python call or tensor attribute costs 1% of the time on the host.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -29,6 +32,8 @@ def integer(name: str, value: Int, least: int = 1) -> int:
 
 def pair(name: str, value: IntOrPair) -> tuple[int, int]:
     """Take one positive integer, or two."""
+    if type(value) is int and value > 0:
+        return value, value
     if isinstance(value, int) or (not isinstance(value, (tuple, list)) and getattr(value, "ndim", 0) == 0):
         size = integer(name, cast(Int, value))
         return size, size
@@ -40,7 +45,7 @@ def pair(name: str, value: IntOrPair) -> tuple[int, int]:
 
 def number(name: str, value: Any) -> float:
     """Take a constant: a Python or numpy number, or a 0-d tensor that needs no gradient."""
-    if isinstance(value, (int, float)):
+    if isinstance(value, (float, int)):
         return float(value)
     if not hasattr(value, "__float__") or getattr(value, "ndim", 0) != 0:
         raise TypeError(f"{name} must be a number, got {value!r}")
@@ -72,7 +77,8 @@ def floating(
     autocast: bool = True,
 ) -> Tensor:
     """Take a floating-point tensor, cast as autocast asks, with the dtype and device of `like`."""
-    tensor(name, value, axes)
+    if not isinstance(value, Tensor) or (axes is not None and value.ndim != len(axes)):
+        tensor(name, value, axes)
     if value.dtype not in FLOATING:
         raise TypeError(f"{name} must be float32, float64, float16 or bfloat16, got {value.dtype}")
     if autocast and torch._C._is_any_autocast_enabled() and value.dtype != torch.float64:
@@ -83,7 +89,8 @@ def floating(
         other_name, other = like
         if value.dtype != other.dtype:
             raise TypeError(f"{name} must have {other_name}'s dtype, {other.dtype}, got {value.dtype}")
-        same_device(name, value, other_name, other)
+        if value.device != other.device:
+            same_device(name, value, other_name, other)
     return value
 
 
@@ -96,6 +103,11 @@ def shape(name: str, value: Tensor, expected: Sequence[int], why: str) -> None:
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     """Give the dtype that sums of `dtype` are kept in."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def cast_to(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """Do as `Tensor.to`, which takes a microsecond even when it has nothing to do."""
+    return value if value.dtype == dtype else value.to(dtype)
 
 
 def can_read_values(x: Tensor) -> bool:

@@ -71,6 +71,7 @@ class Operator:
     ) -> None:
         name = _LIBRARY.define(schema, tags=torch.Tag.pt2_compliant_tag)
         self.op = getattr(getattr(torch.ops, NAMESPACE), name).default
+        self._dispatch = self.op._op
         self.composite = composite
         self._tensors = sum("Tensor" in str(argument.type) for argument in self.op._schema.arguments)
         self._linear = linear
@@ -84,14 +85,17 @@ class Operator:
         )
 
     def __call__(self, *args: Any) -> Any:
-        """Run the operator. Plain eager calls go straight to the Autograd kernel, to save host time."""
+        """Run the operator. Plain eager calls do the Autograd kernel's work here, to save host time."""
         if torch.compiler.is_compiling():
             return self.op(*args)
         if forward_ad._current_level >= 0:
             return (self.composite or self.op)(*args)
         if transforms_active():
             return self.op(*args)
-        return self._reverse_mode(*args)
+        if self._differentiable and torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+            return self._function.apply(*args[: self._tensors], args[self._tensors :])
+        with _below_autograd():
+            return self._dispatch(*args)
 
     def _autograd_kernel(self, *args: Any) -> Any:
         if forward_ad._current_level >= 0 and derivatives.any_tangent(args[: self._tensors]):
@@ -110,9 +114,7 @@ class Operator:
         with _below_autograd():
             if forward_ad._current_level < 0:
                 return self.op(*args)
-            with forward_ad._set_fwd_grad_enabled(
-                True
-            ):  # the levels outside this one must still see the call
+            with forward_ad._set_fwd_grad_enabled(True):  # outer levels must still see the call
                 return self.op(*args)
 
     def _composite_backward(self, saved: Saved, *grads: Tensor | None) -> Sequence[Tensor | None]:
@@ -126,7 +128,7 @@ class Operator:
         unsaved: Sequence[int],
         outputs: bool,
     ) -> Any:
-        op, count = self.op, self._tensors
+        op, count = self._dispatch, self._tensors
 
         def forward(ctx: Any, *args: Any) -> Any:
             *tensors, ctx.options = args

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -94,7 +95,7 @@ class Tensor {
   void expect(const char* name, const Shape& wanted, DType type) const {
     if (!handle_) return;
     const auto fits = [](int64_t a, int64_t b) { return a == -1 || a == b; };
-    if (!std::ranges::equal(wanted, shape(), fits)) {
+    if (!std::ranges::equal(wanted, std::span(get(aoti_torch_get_sizes), rank()), fits)) {
       require(false, name, " must have shape ", describe(wanted), ", got ", describe(shape()));
     }
     require(dtype() == type, name, " has the wrong dtype");
@@ -163,10 +164,11 @@ class Tensor {
 
   bool is_contiguous() const {
     const int64_t* strides = get(aoti_torch_get_strides);
+    const int64_t* sizes = get(aoti_torch_get_sizes);
     int64_t step = 1;
     for (int axis = rank() - 1; axis >= 0; --axis) {
-      if (size(axis) != 1 && strides[axis] != step) return false;
-      step *= size(axis);
+      if (sizes[axis] != 1 && strides[axis] != step) return false;
+      step *= sizes[axis];
     }
     return true;
   }

@@ -19,6 +19,8 @@ def window(kH: checks.Int, kW: checks.Int, causal: bool, name: str = "casual_mas
 
 def coarser(name: str, keys: Sequence[int], query_name: str, queries: Sequence[int]) -> None:
     """Check that the keys' (batch, height, width) divide the queries'."""
+    if keys == queries:
+        return
     for axis, key, query in zip(("batch", "height", "width"), keys, queries, strict=True):
         if key != query and (key == 0 or query % key != 0 or (query == 0 and axis != "batch")):
             raise ValueError(f"{name}'s {axis} must divide {query_name}'s, {query}, got {key}")

@@ -33,7 +33,7 @@ def f_similar(
     (batch, channels, *size), (key_batch, key_channels, *key_size) = x_ori.shape, x_loc.shape
     if key_channels != channels:
         raise ValueError(f"x_loc must have x_ori's {channels} channels, got {key_channels}")
-    _checks.coarser("x_loc", (key_batch, *key_size), "x_ori", (batch, *size))
+    _checks.coarser("x_loc", [key_batch, *key_size], "x_ori", [batch, *size])
     scores: Tensor = _ops.similar(x_ori, x_loc, *window, checks.number("fill", fill))
     return scores
 
@@ -57,7 +57,7 @@ def f_weighting(x_ori: Tensor, x_weight: Tensor, kH: Int, kW: Int, casual_mask: 
     (key_batch, _, *key_size), (*queries, taps) = x_ori.shape, x_weight.shape
     if taps != _ops.count_taps(*window):
         raise ValueError(f"x_weight must have the window's {_ops.count_taps(*window)} taps, got {taps}")
-    _checks.coarser("x_ori", (key_batch, *key_size), "x_weight", queries)
+    _checks.coarser("x_ori", [key_batch, *key_size], "x_weight", queries)
     sums: Tensor = _ops.weighting(x_weight, x_ori, *window)
     return sums
 
@@ -106,8 +106,9 @@ def local_attention(
         The output, `(B, H, W, heads, Dv)`, and if asked the log-sum-exp, `(B, H, W, heads)`, in float32 or
         float64. When the query is a view of an NCHW tensor, so is the output.
     """
-    kh, kw, causal = _checks.window(*checks.pair("kernel_size", kernel_size), causal, "causal")
-    dh, dw = checks.pair("dilation", dilation)
+    (kh, kw), (dh, dw) = checks.pair("kernel_size", kernel_size), checks.pair("dilation", dilation)
+    if causal:
+        _checks.window(kh, kw, causal, "causal")
     query = checks.floating("query", query, ("B", "H", "W", "heads", "D"))
     key = checks.floating("key", key, ("Bk", "Hk", "Wk", "kv_heads", "D"), ("query", query))
     value = checks.floating("value", value, ("Bk", "Hk", "Wk", "kv_heads", "Dv"), ("query", query))
@@ -117,7 +118,9 @@ def local_attention(
         raise ValueError(f"key and query must have the same positive D, got {key_depth} and {depth}")
     if key_heads == 0 or heads % key_heads != 0:
         raise ValueError(f"key's heads must divide query's, {heads}, got {key_heads}")
-    checks.shape("value", value, (*keys, key_heads, value.shape[4]), "key's, but for the last size")
+    *values, value_heads, value_depth = value.shape
+    if values != keys or value_heads != key_heads:
+        checks.shape("value", value, (*keys, key_heads, value_depth), "key's, but for the last size")
 
     if _checks.border(border) == "shift" and causal:
         raise ValueError("border='shift' cannot be causal")
@@ -127,14 +130,15 @@ def local_attention(
             f" got {kh * dh}x{kw * dw}"
         )
     if bias is not None:
-        bias = checks.floating("bias", bias, autocast=False).to(checks.accumulator(query.dtype))
+        bias = checks.cast_to(checks.floating("bias", bias, autocast=False), checks.accumulator(query.dtype))
         checks.same_device("bias", bias, "query", query)
         table = (2 * kh - 1, 2 * kw - 1) if border == "shift" else (kh, kw)
         checks.shape("bias", bias, (heads, *table), "an entry per head and offset")
 
     scale = operator.index(depth) ** -0.5 if scale is None else checks.number("scale", scale)
-    planar = bool(query.stride(2) < query.stride(4))
-    options = (kh, kw, dh, dw, causal, _ops.BORDERS.index(border), scale, planar)
+    strides = query.stride()
+    planar = bool(strides[2] < strides[4])
+    options = (kh, kw, dh, dw, bool(causal), _ops.BORDERS.index(border), scale, planar)
     result: tuple[Tensor, Tensor] = _ops.attention(query, key, value, bias, *options)
     return result if return_lse else result[0]
 

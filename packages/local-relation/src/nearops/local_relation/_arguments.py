@@ -19,13 +19,15 @@ def method_number(name: str, method: checks.Int | str) -> int:
 def prior_table(pos_weight: Tensor, kernel_size: checks.IntOrPair, groups: int) -> Tensor:
     """Give `pos_weight` the shape (groups, kH, kW). Of a rectangle, it decides which side is which."""
     a, b = checks.pair("kernel_size", kernel_size)
+    if pos_weight.shape == (groups, a, b):
+        return pos_weight
     if a != b and pos_weight.dim() >= 2 and pos_weight.shape[-2] == b:
         a, b = b, a
     if pos_weight.numel() != groups * a * b or (a != b and pos_weight.shape[-2:] != (a, b)):
         raise ValueError(
             f"pos_weight must have shape {(groups, a, b)} (groups, kH, kW), got {tuple(pos_weight.shape)}"
         )
-    return pos_weight if pos_weight.shape == (groups, a, b) else pos_weight.reshape(groups, a, b)
+    return pos_weight.reshape(groups, a, b)
 
 
 def split_saliency(key: Tensor, channels: int, groups: int, method: int) -> tuple[Tensor, Tensor | None]:

@@ -51,19 +51,23 @@ def local_relation(
     value = checks.floating("value", value, ("B", "Cv", "Hi", "Wi"), ("query", query))
     pos_weight = checks.floating("pos_weight", pos_weight, autocast=False)
     checks.same_device("pos_weight", pos_weight, "query", query)
-    batch, channels = query.shape[:2]
-    for name, count in (("query", channels), ("value", value.shape[1])):
+    batch, channels, _, _ = query.shape
+    key_batch, key_channels, height, width = key.shape
+    value_channels = value.shape[1]
+    for name, count in (("query", channels), ("value", value_channels)):
         if count == 0 or count % groups != 0:
             raise ValueError(
                 f"{name}'s channels must be a positive multiple of groups, {groups}, got {count}"
             )
-    if key.shape[0] != batch or key.shape[1] < channels:
+    if key_batch != batch or key_channels < channels:
         raise ValueError(
             f"key must have query's batch, {batch}, and {channels} or more channels, got {tuple(key.shape)}"
         )
-    checks.shape("value", value, (batch, value.shape[1], *key.shape[2:]), "key's batch, height and width")
+    checks.shape("value", value, (batch, value_channels, height, width), "key's batch, height and width")
 
-    prior = _arguments.prior_table(pos_weight, kernel_size, groups).to(checks.accumulator(query.dtype))
+    prior = checks.cast_to(
+        _arguments.prior_table(pos_weight, kernel_size, groups), checks.accumulator(query.dtype)
+    )
     key, saliency = _arguments.split_saliency(key, channels, groups, method)
     steps = (*checks.pair("stride", stride), *checks.pair("dilation", dilation))
     constants = checks.number("scale", scale), checks.number("no_define_value", no_define_value)

@@ -143,10 +143,10 @@ def wide(x: Tensor) -> Tensor:
 def features(name: str, value: Tensor, like: tuple[str, Tensor], count: int | None = None) -> Tensor:
     """Take `(count, heads, d)` features with the heads and depth of `like`."""
     value = checks.floating(name, value, FEATURES, like)
-    rows = value.shape[0] if count is None else count
-    checks.shape(
-        name, value, (rows, *like[1].shape[1:]), f"a row per point, with {like[0]}'s heads and depth"
-    )
+    (rows, heads, depth), (_, *others) = value.shape, like[1].shape
+    if [heads, depth] != others or (count is not None and rows != count):
+        expected = (rows if count is None else count, *others)
+        checks.shape(name, value, expected, f"a row per point, with {like[0]}'s heads and depth")
     return wide(value)
 
 
@@ -160,7 +160,7 @@ def per_edge(name: str, value: Tensor, like: tuple[str, Tensor], edges: int | No
         (value.shape[0] if edges is None else edges, like[1].shape[1]),
         "a number per edge and head",
     )
-    return value.to(checks.accumulator(like[1].dtype))
+    return checks.cast_to(value, checks.accumulator(like[1].dtype))
 
 
 def table(name: str, value: Tensor, like: tuple[str, Tensor], length: int | None = None) -> Tensor:

@@ -11,10 +11,14 @@ from ._runtime import checks
 from .edges import Edges
 
 
-def _graph(edges: Edges, name: str, like: Tensor) -> Graph:
+def _check_edges(edges: Edges, name: str, like: Tensor) -> None:
     if not isinstance(edges, Edges):
         raise TypeError(f"edges must be an Edges, got {type(edges).__name__}")
     checks.same_device("edges", edges.offsets, name, like)
+
+
+def _graph(edges: Edges, name: str, like: Tensor) -> Graph:
+    _check_edges(edges, name, like)
     return Graph(edges.query_index, edges.key_index, order=edges.order, is_sorted=True)
 
 
@@ -103,10 +107,14 @@ def edge_attention(
         `(num_queries, heads, d)`, with zeros for a query that has no edge.
     """
     query = checks.floating("query", query, FEATURES)
-    count, like = _graph(edges, "query", query).own.shape[0], ("query", query)
-    checks.shape("query", query, (edges.num_queries, *query.shape[1:]), "a row per query of edges")
-    rows = [_checks.features(name, x, like, edges.num_keys) for name, x in (("key", key), ("value", value))]
-    bias = None if bias is None else _checks.per_edge("bias", bias, like, count)
+    like, (_, heads, depth) = ("query", query), query.shape
+    _check_edges(edges, *like)
+    checks.shape("query", query, (edges.num_queries, heads, depth), "a row per query of edges")
+    rows = (
+        _checks.features("key", key, like, edges.num_keys),
+        _checks.features("value", value, like, edges.num_keys),
+    )
+    bias = None if bias is None else _checks.per_edge("bias", bias, like, edges.query_index.shape[0])
 
     tables: list[Tensor | None] = []
     length = None
@@ -119,10 +127,12 @@ def edge_attention(
         raise ValueError("table_index must be given with a table, got None")
     else:
         given = Inspection("query", query, check)
-        table_index = given.table_index("table_index", table_index, length, count).contiguous()
+        table_index = given.table_index(
+            "table_index", table_index, length, edges.query_index.shape[0]
+        ).contiguous()
         given.finish()
 
-    scale = max(operator.index(query.shape[2]), 1) ** -0.5 if scale is None else checks.number("scale", scale)
+    scale = max(operator.index(depth), 1) ** -0.5 if scale is None else checks.number("scale", scale)
     indices = edges.query_index, edges.key_index, table_index, edges.order, edges.offsets
     out: Tensor = _edge_ops.attention(wide(query), *rows, bias, *tables, *indices, scale)[0]
-    return out.to(query.dtype)
+    return checks.cast_to(out, query.dtype)
