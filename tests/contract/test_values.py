@@ -10,6 +10,7 @@ import torch
 from .case import DTYPES, as_tuple
 from .compare import assert_close, assert_correct, magnitude
 from .families import FAMILIES, every_case, for_cases, for_dtypes
+from .layouts import channels_first, channels_last
 
 VECTORS = {
     family: dict(np.load(Path(__file__).parents[1] / "vectors" / f"{family}.npz")) for family in FAMILIES
@@ -71,10 +72,13 @@ def test_against_reference(case, device, dtype, general):
 def test_tuned_and_general_kernels_agree(case, dtype):
     """For the sanitizers: no reference, which is slow under them, and no cuBLAS, which upsets them."""
     inputs = case.make("cuda", dtype)
-    tuned = case.run(inputs)
+    tuned = list(case.run(inputs).items())
+    if any(x.dim() > 3 for x in inputs.values()):  # the window kernels read each layout in its own way
+        for form in (channels_first, channels_last):
+            tuned += case.run({name: form(x) for name, x in inputs.items()}, grad_form=form).items()
     with case.package.general_kernels(True):
         general = case.run(inputs)
-    for name, result in tuned.items():
+    for name, result in tuned:
         expected = general[name].cpu()
         limit = 1e-4 if dtype == torch.float32 else 2e-2
         torch.testing.assert_close(

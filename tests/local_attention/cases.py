@@ -6,12 +6,11 @@ from tests.contract.case import Bad, Case
 
 FILL = -10000.0
 TILED = dict.fromkeys([torch.float32, torch.float16, torch.bfloat16], "tiled")
-FUSED = {**TILED, torch.float16: "tensor_core", torch.bfloat16: "tensor_core"}
-SHIFTED = {**FUSED, torch.float32: "general"}
-FLOAT_ONLY = {torch.float32: "tiled"}
+TUNED = {**TILED, torch.float16: "tensor_core", torch.bfloat16: "tensor_core"}
+SHIFTED = {**TUNED, torch.float32: "general"}
 
 
-def bilinear(name, fine, kh, kw, causal=False, coarse=None, paths=TILED, **flags):
+def bilinear(name, fine, kh, kw, causal=False, coarse=None, paths=TUNED, **flags):
     options = {"kH": kh, "kW": kw, "casual_mask": causal}
     taps = (fine[0], *fine[2:], kh * kw // 2 + 1 if causal else kh * kw)
     for function, inputs in [
@@ -31,7 +30,7 @@ def fused(
     key=None,
     value_depth=None,
     bias=None,
-    paths=FUSED,
+    paths=TUNED,
     thorough=False,
     large=False,
     **options,
@@ -75,11 +74,12 @@ CASES = [
         thorough=True,
     ),
     fused("plain", (2, 19, 21, 2, 32), 7, large=True),
+    fused("aligned-rows", (1, 10, 68, 2, 20), 11),
     fused("odd-heads-bias", (2, 13, 18, 3, 16), (5, 7), bias=(5, 7)),
     fused("wide", (1, 22, 37, 1, 64), 13, bias=(13, 13)),
     fused("two-groups-of-patches", (1, 9, 40, 1, 24), (3, 27), value_depth=40),
     fused("deep", (1, 9, 11, 2, 128), (4, 6), border="zero", bias=(4, 6)),
-    fused("too-deep", (1, 5, 6, 1, 136), 3, value_depth=150, paths=FLOAT_ONLY),
+    fused("too-deep", (1, 5, 6, 1, 136), 3, value_depth=150, paths=TILED),
     fused("shift", (1, 23, 26, 2, 32), (7, 9), border="shift", paths=SHIFTED),
     fused(
         "shift-bias", (1, 21, 19, 3, 16), (5, 4), dilation=(2, 1), border="shift", bias=(9, 7), paths=SHIFTED
@@ -99,10 +99,10 @@ CASES = [
         key=(1, 6, 5, 2, 8),
         dilation=2,
         bias=(3, 3),
-        paths=FLOAT_ONLY,
+        paths=TILED,
     ),
     fused("larger-than-image", (1, 3, 4, 2, 8), (9, 11), scale=0.7),
-    fused("negative-scale", (1, 6, 7, 1, 8), 3, scale=-0.4, paths=FLOAT_ONLY),
+    fused("negative-scale", (1, 6, 7, 1, 8), 3, scale=-0.4, paths=TILED),
     *bilinear("tiny", (4, 3, 4, 6), 3, 3, causal=True, coarse=(2, 3, 2, 3), thorough=True),
     *bilinear("plain", (2, 40, 19, 37), 5, 5, large=True),
     *bilinear("even", (1, 7, 9, 5), 4, 2),
@@ -112,6 +112,10 @@ CASES = [
     *bilinear("causal-coarse", (4, 16, 27, 36), 9, 7, causal=True, coarse=(2, 16, 9, 18)),
     *bilinear("larger-than-image", (1, 2, 3, 4), 7, 9),
     *bilinear("one-tap", (2, 3, 5, 4), 1, 1),
+    *bilinear("aligned-rows", (1, 23, 10, 72), 11, 11),
+    *bilinear("aligned-rows-wide", (1, 19, 9, 40), 21, 21),
+    *bilinear("deep", (1, 200, 7, 10), 3, 5),
+    *bilinear("too-deep", (1, 260, 5, 6), 3, 3, paths=TILED),
     *bilinear("very-wide", (1, 2, 2, 50), 1, 99),
     merged("tiny", (2, 3, 2, 5), 2, thorough=True),
     merged("three", (2, 5, 7, 2, 72), 3),

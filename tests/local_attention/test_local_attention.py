@@ -17,6 +17,7 @@ from nearops.local_attention import (
 )
 from tests.contract.compare import assert_all_close, assert_close, assert_correct
 from tests.contract.families import for_dtypes
+from tests.contract.layouts import channels_first
 
 from .cases import fused
 
@@ -80,6 +81,37 @@ def test_random_windows(device, dtype, data):
     assert_correct(case, inputs, case.run(inputs))
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("form", [torch.clone, channels_first])
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(fused("plain", (1, 37, 26, 2, 16), 7), marks=pytest.mark.kernels),
+        fused("zero", (1, 30, 10, 2, 24), (5, 6), border="zero", bias=(5, 6)),
+        fused("shift", (1, 27, 45, 1, 16), (6, 13), border="shift", bias=(11, 25)),
+        fused("dilated-causal", (1, 41, 22, 1, 32), (9, 3), dilation=(2, 3), causal=True),
+        fused("coarse", (2, 33, 20, 2, 16), 5, key=(1, 11, 10, 1, 16)),
+        fused("one-row", (1, 18, 30, 1, 8), (1, 3), dilation=(4, 1)),
+    ],
+    ids=str,
+)
+def test_blocks_that_take_several_batches(case, form):
+    """That needs work for many waves, so the case is repeated along its batch, with values of its own."""
+    inputs = case.make("cpu", torch.float16)
+    copies = (
+        4000 * torch.cuda.get_device_properties().multi_processor_count // inputs["query"][..., 0].numel() | 1
+    )
+    factors = 2.0 ** (torch.arange(copies) % 5)
+    many = {name: x.repeat(copies, 1, 1, 1, 1) if x.dim() == 5 else x for name, x in inputs.items()}
+    many["value"].view(copies, -1).mul_(factors[:, None])
+    results = case.call({name: (form(x) if x.dim() == 5 else x).cuda() for name, x in many.items()})
+    out, lse = (x.cpu().unflatten(0, (copies, -1)) for x in results)
+    assert_correct(case, inputs, {"out0": out[0], "out1": lse[0]}, wanted=[])
+    assert (lse == lse[0]).all()
+    error = out.flatten(1) / factors[:, None] - out[0].flatten()
+    assert error.abs().max() <= 2**-24  # one subnormal step
+
+
 @for_dtypes(torch.float32, torch.float64, torch.bfloat16)
 def test_query_with_no_tap(device, dtype):
     q, k, v = (torch.randn(1, 5, 6, 2, 16, device=device, dtype=dtype, requires_grad=True) for _ in range(3))
@@ -92,6 +124,14 @@ def test_query_with_no_tap(device, dtype):
     assert not merged[:, 0].any() and (merged_lse[:, 0] == -torch.inf).all()
     grads = torch.autograd.grad(merged.sum(), [q, k, v])
     assert all(grad.isfinite().all() for grad in grads) and not grads[0][:, 0].any()
+
+
+@for_dtypes(torch.float16, torch.bfloat16)
+@pytest.mark.parametrize("spread", [4, 12, 1000])
+def test_logits_far_apart(device, dtype, spread):
+    case = fused("peaked", (1, 14, 19, 2, 32), 9, scale=spread / 32**0.5)
+    inputs = case.make(device, dtype)
+    assert_correct(case, inputs, case.run(inputs, wanted=[]), wanted=[])
 
 
 def test_nan_stays_near_in_half_precision(device):

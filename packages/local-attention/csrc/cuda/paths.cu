@@ -9,16 +9,36 @@ namespace nearops::local_attention {
 namespace fma = cuda::window_fma;
 namespace mma = cuda::window_mma;
 
+namespace {
+
+using BilinearPath = bool(Cuda&, const Bilinear&);
+
+// Runs a float32 path, on copies if the problem is in half precision.
+bool in_float32(Cuda& device, const Bilinear& p, Map Bilinear::* result, BilinearPath path) {
+  if (!is_half(p.fine.dtype) || !cuda::may_run_tuned(device)) return path(device, p);
+  Bilinear wide = p;
+  for (const auto map : {&Bilinear::fine, &Bilinear::coarse, &Bilinear::taps})
+    wide.*map = (map == result ? cuda::wide_staging : cuda::widened)(device, p.*map);
+  if (!path(device, wide)) return false;
+  cuda::narrow_into(device, wide.*result, p.*result);
+  return true;
+}
+
+}  // namespace
+
 void similar(Cuda& device, const Bilinear& p) {
-  if (!tiled::similar(device, p)) general::similar(device, p);
+  if (!tensor_core::similar(device, p) && !in_float32(device, p, &Bilinear::taps, tiled::similar))
+    general::similar(device, p);
 }
 
 void weighting(Cuda& device, const Bilinear& p) {
-  if (!tiled::weighting(device, p)) general::weighting(device, p);
+  if (!tensor_core::weighting(device, p) && !in_float32(device, p, &Bilinear::fine, tiled::weighting))
+    general::weighting(device, p);
 }
 
 void spread(Cuda& device, const Bilinear& p) {
-  if (!tiled::spread(device, p)) general::spread(device, p);
+  if (!tensor_core::spread(device, p) && !in_float32(device, p, &Bilinear::coarse, tiled::spread))
+    general::spread(device, p);
 }
 
 void attention(Cuda& device, const WindowAttention& p) {

@@ -5,7 +5,14 @@
 
 namespace nearops::local_attention {
 
-// Register tiles of float32 arithmetic, for windows that do not shift.
+// Half precision, with up to 256 channels.
+namespace tensor_core {
+bool similar(Cuda&, const Bilinear&);
+bool weighting(Cuda&, const Bilinear&);
+bool spread(Cuda&, const Bilinear&);
+}  // namespace tensor_core
+
+// Float32, in register tiles.
 namespace tiled {
 bool similar(Cuda&, const Bilinear&);
 bool weighting(Cuda&, const Bilinear&);

@@ -1,4 +1,4 @@
-// similar, weighting and spread on the blocks of window_fma/tile.cuh.
+// similar, weighting and spread in float32, on the blocks of window_fma/tile.cuh.
 #include "cuda/paths.h"
 #include "nearops/cuda/window_fma/dots.cuh"
 #include "nearops/cuda/window_fma/mix.cuh"
@@ -9,22 +9,21 @@ namespace {
 using namespace cuda;
 using namespace cuda::window_fma;
 
-constexpr int kRun = kPixels / kWarps;
+constexpr int kRun = kPixels / kWarps, kStages = 6;
 
 // One tap of a run of queries. Bit i of a mask is about query i.
-template <class T>
 struct TapRun {
   float* scores;
-  T* first;
+  float* first;
   int step;
   unsigned queries, keys;  // which of them are in the image
 };
 
 // Calls f(TapRun) for each tap of the piece. A warp has one run, and its lanes go along the taps, which are
 // contiguous in memory.
-template <class T, class F>
+template <class F>
 NEAROPS_D void for_each_tap(const Tile<false>& tile, const Bilinear& p, F f) {
-  const Sheet<T> taps = tile.queries<T>(p.taps);
+  const Sheet<float> taps = tile.queries<float>(p.taps);
   const unsigned pixel = pinned(warp_id()) * kRun;
   const int y = pixel / kWidth, x = pixel % kWidth;
   const unsigned queries = tile.inside_bits(y, x);
@@ -32,54 +31,60 @@ NEAROPS_D void for_each_tap(const Tile<false>& tile, const Bilinear& p, F f) {
   for (int t = lane_id(); t < tile.rows.size() * tile.plan.columns.value; t += 32) {
     int row = t;
     const int column = peel(row, tile.plan.columns);
-    f(TapRun<T>{tile.scores(0, t) + pixel, taps.at(y, x, tile.tap(row, column)), taps.column_stride,
-                tile.taps_of(row).contains(column) ? queries : 0,
-                tile.inside_bits(y + row + tile.up(), x + column + tile.back())});
+    f(TapRun{tile.scores(0, t) + pixel, taps.at(y, x, tile.tap(row, column)), taps.column_stride,
+             tile.taps_of(row).contains(column) ? queries : 0,
+             tile.inside_bits(y + row + tile.up(), x + column + tile.back())});
   }
 }
 
-template <class T, int Runs>
+template <class Piece>
 __global__ void __launch_bounds__(kThreads, 2)
     similar_kernel(const __grid_constant__ Bilinear p, const __grid_constant__ Plan plan, float fill) {
   Tile<false> tile(plan);
-  tile.for_each_piece({}, [&](bool, bool) {
-    Dots<Runs> dots;
-    dots.template compute<T>(tile, p.fine, p.coarse);
-    dots.store(tile, [](float dot, float) { return dot; });
+  tile.for_each_piece({}, [&](bool first, bool) {
+    if (!first) __syncthreads();  // the scores lie where the next channels go
+    Dots<Piece, kStages> dots;
+    dots.compute(tile, p.fine, p.coarse);
+    dots.for_each_quad([&](auto& quad, int) { quad.store(tile, [](float dot, auto...) { return dot; }); });
     __syncthreads();
-    for_each_tap<T>(tile, p, [&](const TapRun<T>& run) {
+    for_each_tap(tile, p, [&](const TapRun& run) {
+      const auto store = [&](unsigned queries) {
 #pragma unroll
-      for (int i = 0; i < kRun; i += 4) {
-        const Chunk s = Chunk::load(run.scores, i);
+        for (int i = 0; i < kRun; i += 4) {
+          const Chunk s = Chunk::load(run.scores, i);
 #pragma unroll
-        for (int j = i; j < i + 4; ++j)
-          store_if(run.keys >> j & 1 ? s[j - i] : fill, run.first, j, run.step, run.queries >> j & 1);
-      }
+          for (int j = i; j < i + 4; ++j) {
+            if (queries & 1 << j)
+              __stwb(step_from(run.first, run.step, 4 * j), run.keys & 1 << j ? s[j - i] : fill);
+          }
+        }
+      };
+      constexpr unsigned kAll = (1 << kRun) - 1;
+      if (run.queries) run.queries == kAll ? store(kAll) : store(run.queries);
     });
   });
 }
 
-template <class T>
 NEAROPS_D void load_weights(const Tile<false>& tile, const Bilinear& p) {
-  for_each_tap<T>(tile, p, [&](const TapRun<T>& run) {
+  for_each_tap(tile, p, [&](const TapRun& run) {
     const unsigned real = pinned(run.queries & run.keys);
     uint32_t bits[kRun] = {};
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) load_if(bits[i], run.first, i, run.step, real >> i & 1);
+    for (int i = 0; i < kRun; ++i) load_if(bits[i], run.first, i, run.step, real & 1 << i);
 #pragma unroll
     for (int i = 0; i < kRun; i += 4) {
-      Chunk{widen<T>(bits[i]), widen<T>(bits[i + 1]), widen<T>(bits[i + 2]), widen<T>(bits[i + 3])}.store(
-          run.scores, i);
+      Chunk{__uint_as_float(bits[i]), __uint_as_float(bits[i + 1]), __uint_as_float(bits[i + 2]),
+            __uint_as_float(bits[i + 3])}
+          .store(run.scores, i);
     }
   });
 }
 
 // For keys, each weight comes from another query. A thread takes one column of taps of one column of the
 // halo's queries, a few rows of taps at a time, so that lanes still go along the taps.
-template <class T>
 NEAROPS_D void load_weights(const Tile<true>& tile, const Bilinear& p) {
   constexpr int kRows = 6;
-  const Sheet<T> taps = tile.queries<T>(p.taps);
+  const Sheet<float> taps = tile.queries<float>(p.taps);
   const int64_t step = taps.row_stride - int64_t(p.window.x.size) * taps.channel_stride;
   const Divisor& width = tile.plan.columns;
   for (int item = pinned(threadIdx.x); item < ceil_div(tile.rows.size(), kRows) * kWidth * width.value;
@@ -92,64 +97,64 @@ NEAROPS_D void load_weights(const Tile<true>& tile, const Bilinear& p) {
     const unsigned image_rows = real ? bits_of<16>(tile.image_y, top) : 0;
     const unsigned tap_rows = bits_of<16>(
         tile.short_row().contains(column) ? Span{0, tile.rows.size()} : tile.full_rows(), first_row);
-    const T* from = taps.at(top, query_x, tile.tap(first_row, column));
+    const float* from = taps.at(top, query_x, tile.tap(first_row, column));
     uint32_t bits[kRows][kHeight] = {};
 #pragma unroll
     for (int row = 0; row < kRows; ++row, from += step) {
       const unsigned wanted = pinned(tap_rows >> row & 1 ? image_rows >> row : 0);
 #pragma unroll
-      for (int y = 0; y < kHeight; ++y) load_if(bits[row][y], from, y, taps.row_stride, wanted >> y & 1);
+      for (int y = 0; y < kHeight; ++y) load_if(bits[row][y], from, y, taps.row_stride, wanted & 1 << y);
     }
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       if (first_row + row >= tile.rows.size()) break;
 #pragma unroll
       for (int y = 0; y < kHeight; ++y)
-        tile.scores(first_row + row, column)[y * kWidth + x] = widen<T>(bits[row][y]);
+        tile.scores(first_row + row, column)[y * kWidth + x] = __uint_as_float(bits[row][y]);
     }
   }
 }
 
-template <class T, bool kSpread>
+template <class Piece, bool kSpread>
 __global__ void __launch_bounds__(kThreads, 2)
     weighted_sum_kernel(const __grid_constant__ Bilinear p, const __grid_constant__ Plan plan) {
   Tile<kSpread> tile(plan);
   for (int channel = 0; channel < p.fine.size[kChannel]; channel += kMixChannels) {
     Mix mix(channel);
     tile.for_each_piece({}, [&](bool, bool) {
-      load_weights<T>(tile, p);
-      mix.add<T>(tile, kSpread ? p.fine : p.coarse);
+      load_weights(tile, p);
+      mix.add<Piece>(tile, kSpread ? p.fine : p.coarse);
     });
-    mix.store<T>(tile, kSpread ? p.coarse : p.fine, false, [](float sum, float, int) { return sum; });
+    mix.store(tile, kSpread ? p.coarse : p.fine, false, [](float sum, float, int) { return sum; });
   }
+}
+
+// Calls f.operator()<Piece>(), if these kernels can take the problem.
+template <class F>
+bool with_piece(const Bilinear& p, F f) {
+  if (p.fine.dtype != DType::Float32 || !has_short_strides(p.window, {p.fine, p.coarse, p.taps}))
+    return false;
+  return p.window.x.size > Square::kColumns ? f.template operator()<Wide>() : f.template operator()<Square>();
 }
 
 template <bool kSpread>
 bool weighted_sum(Cuda& device, const char* name, const Bilinear& p) {
-  const Map& out = kSpread ? p.coarse : p.fine;
-  const Plan plan = make_plan(device, p.window, out, kSpread, {kMixBytes, 16, kResultBytes});
-  if (!plan.grid.blocks || !has_short_strides(p.window, {p.fine, p.coarse, p.taps})) return false;
-  with_float_or_half(out.dtype, [&]<class T>() {
-    launch(device, name, weighted_sum_kernel<T, kSpread>, plan.grid, p, plan);
+  return with_piece(p, [&]<class Piece>() {
+    const Plan plan = make_plan<Piece>(device, p.window, kSpread ? p.coarse : p.fine, kSpread,
+                                       {kMixBytes<Piece>, kResultBytes});
+    launch(device, name, weighted_sum_kernel<Piece, kSpread>, plan.grid, p, plan);
+    return plan.grid.blocks > 0;
   });
-  return true;
 }
 
 }  // namespace
 
 bool similar(Cuda& device, const Bilinear& p) {
-  bool done = false;
-  // Wide pieces keep a query's scores contiguous, and a write to part of a sector is slow.
-  with_ceiling<1, 2>(ceil_div(p.window.x.size, Dots<>::kColumns), [&](auto runs) {
-    const Plan plan =
-        make_plan(device, p.window, p.fine, false, {kDotBytes, Dots<runs>::kRows, 0, Dots<runs>::kColumns});
-    done = plan.grid.blocks && has_short_strides(p.window, {p.fine, p.coarse, p.taps});
-    if (!done) return;
-    with_float_or_half(p.fine.dtype, [&]<class T>() {
-      launch(device, "similar/tiled", similar_kernel<T, runs>, plan.grid, p, plan, float(p.fill));
-    });
+  return with_piece(p, [&]<class Piece>() {
+    const Plan plan = make_plan<Piece>(device, p.window, p.fine, false, {0, Dots<Piece, kStages>::kBytes});
+    launch(device, "similar/tiled", similar_kernel<Piece>, plan.grid, p, plan, float(p.fill));
+    return plan.grid.blocks > 0;
   });
-  return done;
 }
 
 bool weighting(Cuda& device, const Bilinear& p) { return weighted_sum<false>(device, "weighting/tiled", p); }

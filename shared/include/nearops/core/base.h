@@ -49,6 +49,9 @@ NEAROPS_HD constexpr auto round_up(A a, B b) {
   return ceil_div(a, b) * b;
 }
 
+// The size of the fewest equal parts of at most `most` that cover `whole`.
+NEAROPS_HD constexpr int even_part(int whole, int most) { return ceil_div(whole, ceil_div(whole, most)); }
+
 // By value, unlike std::min and std::max, so that device code can pass constants.
 template <class T>
 NEAROPS_HD constexpr T lesser(T a, std::type_identity_t<T> b) {

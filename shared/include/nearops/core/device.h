@@ -56,4 +56,7 @@ class Cuda : public Device {
   void* stream = nullptr;
 };
 
+template <class SomeDevice>
+constexpr bool kIsCuda = std::is_base_of_v<Cuda, SomeDevice>;
+
 }  // namespace nearops

@@ -24,6 +24,7 @@ struct Gpu {
   int architecture;  // that the running code was compiled for, as in 90; the card's own may be later
   int multiprocessors;
   int shared_bytes;  // the most that one block can have
+  int l2_bytes;
 };
 
 template <int>
@@ -42,7 +43,8 @@ inline const Gpu& gpu(const Cuda& device) {
   cudaFuncAttributes compiled;
   check(cudaFuncGetAttributes(&compiled, probe<0>), "loading the kernels");
   return known[device.index] = {compiled.ptxVersion, attribute(cudaDevAttrMultiProcessorCount),
-                                attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+                                attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+                                attribute(cudaDevAttrL2CacheSize)};
 }
 
 inline bool may_run_tuned(const Cuda& device) {

@@ -2,12 +2,13 @@
 #pragma once
 
 #include <initializer_list>
+#include <tuple>
 
 #include "nearops/cuda/ptx.cuh"
 
 namespace nearops::cuda {
 
-// A hint for the caches, which packets of 16 bytes follow: `NotSoon` spares L1, and `Never` L2 as well.
+// A hint for the caches: `NotSoon` spares L1, for packets of 16 bytes, and `Never` spares L2 as well.
 enum class Reuse { Likely, NotSoon, Never };
 
 template <class T, int N>
@@ -21,9 +22,10 @@ struct Packet {
   NEAROPS_D static Packet load(const void* array, int64_t index = 0) {
     const void* from = static_cast<const T*>(array) + index;
     Stored stored;
-    if constexpr (sizeof(Stored) == 16 && kReuse != Reuse::Likely) {
-      stored = std::bit_cast<Stored>(kReuse == Reuse::Never ? __ldcs(static_cast<const uint4*>(from))
-                                                            : load_past_l1(from));
+    if constexpr (sizeof(Stored) <= 16 && kReuse == Reuse::Never) {
+      stored = std::bit_cast<Stored>(__ldcs(static_cast<const Bits*>(from)));
+    } else if constexpr (sizeof(Stored) == 16 && kReuse == Reuse::NotSoon) {
+      stored = std::bit_cast<Stored>(load_past_l1(from));
     } else {
       stored = *static_cast<const Stored*>(from);
     }
@@ -39,8 +41,8 @@ struct Packet {
 #pragma unroll
     for (int i = 0; i < N; ++i) stored.element[i] = T(value[i]);
     void* to = static_cast<T*>(array) + index;
-    if constexpr (sizeof(Stored) == 16 && kReuse == Reuse::Never) {
-      __stcs(static_cast<uint4*>(to), std::bit_cast<uint4>(stored));
+    if constexpr (sizeof(Stored) <= 16 && kReuse == Reuse::Never) {
+      __stcs(static_cast<Bits*>(to), std::bit_cast<Bits>(stored));
     } else {
       *static_cast<Stored*>(to) = stored;
     }
@@ -79,6 +81,8 @@ struct Packet {
   struct alignas(sizeof(T) * N) Stored {
     T element[N];
   };
+  using Bits = std::tuple_element_t<std::bit_width(lesser(sizeof(Stored), 16)) - 2,
+                                    std::tuple<uint16_t, uint32_t, uint2, uint4>>;
 };
 
 // Calls f.operator()<T, N>(). N fills `Bytes` if rows of `length` elements in all the arrays allow that,

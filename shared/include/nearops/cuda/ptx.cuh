@@ -29,6 +29,19 @@ NEAROPS_D void copy_async(uint32_t to, const void* from, bool real = true) {
 // Waits for this thread's copies. Other threads see them after the next barrier.
 NEAROPS_D void wait_for_copies() { NEAROPS_SM80(asm volatile("cp.async.wait_all;" :: : "memory")); }
 
+// Ends a group of copies, and waits for all but the latest `Pending` groups.
+NEAROPS_D void end_copy_group() { NEAROPS_SM80(asm volatile("cp.async.commit_group;" :: : "memory")); }
+template <int Pending>
+NEAROPS_D void wait_for_copy_groups() {
+  NEAROPS_SM80(asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory"));
+}
+
+// A barrier for a block of `Threads`, at which whole warps may arrive from different places in the code.
+template <int Threads>
+NEAROPS_D void meet() {
+  asm volatile("barrier.sync 1, %0;" ::"n"(Threads) : "memory");
+}
+
 // Loads four 8x8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
 template <bool kTransposed = false>
 NEAROPS_D void load_matrices(uint32_t (&m)[4], uint32_t address) {
@@ -40,6 +53,12 @@ NEAROPS_D void load_matrices(uint32_t (&m)[4], uint32_t address) {
     NEAROPS_SM80(asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(m[0]),
                               "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address)));
   }
+}
+
+// Transposes an 8x8 matrix of 16-bit elements, of which lane l holds word l % 4 of row l / 4.
+NEAROPS_D uint32_t transpose_matrix(uint32_t word) {
+  NEAROPS_SM80(asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word)));
+  return word;
 }
 
 #define NEAROPS_MMA(shape, type)                                                                             \
@@ -122,6 +141,22 @@ NEAROPS_D void store_if(float value, T* base, int count, int step, bool real) {
 #undef NEAROPS_STRIDED
 #undef NEAROPS_OPERANDS
 
+// The same for one element as it is, of 2, 4 or 8 bytes.
+template <class T>
+NEAROPS_D void store_if(T* to, T element, bool real) {
+#define NEAROPS_STORE(type, kind, Bits)                                                           \
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p st.global." type " [%0], %1;}" ::"l"(to), \
+               kind(std::bit_cast<Bits>(element)), "r"(int(real)))
+  if constexpr (sizeof(T) == 2) {
+    NEAROPS_STORE("b16", "h", uint16_t);
+  } else if constexpr (sizeof(T) == 4) {
+    NEAROPS_STORE("b32", "r", uint32_t);
+  } else {
+    NEAROPS_STORE("b64", "l", uint64_t);
+  }
+#undef NEAROPS_STORE
+}
+
 // The same number, from which the compiler can neither hoist work out of a loop nor repeat it inside one.
 NEAROPS_D int pinned(int value) {
   asm volatile("" : "+r"(value));
@@ -182,15 +217,22 @@ NEAROPS_D float fast_exp2(float x) {
   return x;
 }
 
+NEAROPS_D float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 NEAROPS_D float fast_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
+NEAROPS_D float fast_softmax_scale(float total) { return total == 0 ? 0 : fast_reciprocal(total); }
 NEAROPS_D float fast_exp(float x) { return fast_exp2(x * kLog2E); }
-NEAROPS_D float fast_log(float x) { return __log2f(x) * kLn2; }
+NEAROPS_D float fast_log(float x) { return fast_log2(x) * kLn2; }
 
 NEAROPS_D double fast_reciprocal(double x) { return 1 / x; }
+NEAROPS_D double fast_softmax_scale(double total) { return softmax_scale(total); }
 NEAROPS_D double fast_exp(double x) { return exp(x); }
 NEAROPS_D double fast_log(double x) { return log(x); }
 

@@ -1,109 +1,173 @@
 // The dot products of a tile's owners with the others that a piece of the window reaches.
 //
-// They stay in registers while the channels stream past, eight at a time. A thread has a quad of owners and
-// one row of taps. Neighbouring lanes have owners one row apart and taps one row apart the other way, so they
-// meet the same others, and shared memory serves both in one access.
+// They stay in registers while the channels stream past. A thread has one row of others, and either one quad
+// of four neighbouring owners or two quads, one above the other. Lanes 2i and 2i + 1 have the same others,
+// which shared memory serves in one access. The warps that have no row do the copying.
 #pragma once
 
-#include "nearops/cuda/window_fma/feeder.cuh"
+#include "nearops/cuda/packet.cuh"
+#include "nearops/cuda/window_fma/planes.cuh"
 
 namespace nearops::cuda::window_fma {
 
-constexpr int kDotHaloPixels = (kHeight + kWarps - 1) * kHaloWidth;
-constexpr int kOwnPitch = slot(kWidth) + 1;
-constexpr int kDotPlane = round_up(slot(kDotHaloPixels) + kHeight * kOwnPitch - 4, 8) + 4;
-constexpr int kDotBytes = 2 * 2 * kDotPlane * sizeof(float4);
+// Four owners against one row of taps.
+template <int Columns>
+struct Quad {
+  int y, x, row;  // of the first owner, and of the taps
+  int count;      // the columns in use; 0 where the thread has no such row
+  Chunk value[Columns];
 
-// With two `Runs`, a piece has half the rows, and two warps share each row. A second run must start on a
-// quad. One run stops at 11 columns: more would spill registers, which are reloaded behind the loads in
-// flight.
-template <int Runs = 1>
-struct Dots {
-  static constexpr int kRun = Runs == 1 ? 11 : 12, kRows = kWarps / Runs, kColumns = Runs * kRun;
-
-  int y, x, row, first;  // of the thread's first owner, and of its first tap
-  int count;             // the columns of `value` in use; 0 in a warp that has no row
-  Chunk value[kRun];
-
-  template <bool kOwnsKeys>
-  NEAROPS_D void locate(const Tile<kOwnsKeys>& tile, unsigned in_block) {
-    const unsigned thread = fresh_thread_id();
-    const int warp = in_block % kRows, run = in_block / kRows % Runs;
-    first = run * kRun;
-    y = thread / 16 % 2 * 2 + thread % 2, x = 4 * quad_of(thread);
-    row = thread % 2 ? warp : warp + 1 == tile.rows.size() ? 0 : warp + 1;
-    count = warp < tile.rows.size() ? clamp(tile.columns.size() - first, 0, kRun) : 0;
-  }
-
-  NEAROPS_D int pixel() const { return y * kWidth + x; }
-
-  // Calls f(the four owners' values, column).
-  template <class F>
-  NEAROPS_D void for_each(F f) {
-#pragma unroll
-    for (int column = 0; column < kRun; ++column) {
-      if (column < count) f(value[column], column);
-    }
-  }
-
-  // Sets each score to combine(the value, the score). Other threads see them after the next barrier.
+  // Sets each score to combine(the value, the score, its column, its owner). Other threads see them after the
+  // next barrier.
   template <bool kOwnsKeys, class Combine>
-  NEAROPS_D void store(const Tile<kOwnsKeys>& tile, Combine combine) {
-    float* scores = tile.scores(row, first) + pixel();
-    for_each([&](const Chunk& values, int column) {
+  NEAROPS_D void store(const Tile<kOwnsKeys>& tile, Combine combine) const {
+    float* scores = tile.scores(row, 0) + y * kWidth + x;
+#pragma unroll
+    for (int column = 0; column < Columns && column < count; ++column) {
       Chunk s = Chunk::load(scores, column * kScorePitch);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) s[i] = combine(values[i], s[i]);
+      for (int i = 0; i < 4; ++i) s[i] = combine(value[column][i], s[i], column, i);
       s.store(scores, column * kScorePitch);
-    });
+    }
+  }
+};
+
+// `Stages` of channels lie in a ring at the start of shared memory.
+template <class Piece, int Stages>
+class Dots {
+ public:
+  static constexpr int kQuads = Piece::kColumns > Square::kColumns ? 1 : 2;
+  // A plane has the owners, then the halo. The four planes of a stage start 8 banks apart.
+  static constexpr int kOwnFloats = kPixels + 16, kPitch = round_up(kWidth + Piece::kColumns + 2, 8);
+  static constexpr int kHaloRows = kHeight + Piece::kRows - 1, kPlane = kOwnFloats + kHaloRows * kPitch + 8;
+  static constexpr int kBytes = Stages * kStageChannels * kPlane * sizeof(float);
+
+  // Calls f(Quad, its number).
+  template <class F>
+  NEAROPS_D void for_each_quad(F f) {
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) f(quads_[i], i);
   }
 
-  template <class T, bool kOwnsKeys>
+  // It ends with a barrier.
+  template <bool kOwnsKeys>
   NEAROPS_D void compute(const Tile<kOwnsKeys>& tile, const Map& own_map, const Map& other_map) {
-    const int warp = uniform_warp_id();
-    constexpr int kAcross = round_up(kWidth + kColumns - 1, 4);
-    const Sheet<T> own = tile.template owners<T>(own_map), other = tile.template others<T>(other_map);
-    Feeder<T, 2, kPixels, kWidth, kDotPlane> owners(own, 0, tile.image_y, tile.image_x,
-                                                    kOwnPitch - slot(kWidth));
-    Feeder<T, 2, (kHeight + kRows - 1) * kAcross, kAcross, kDotPlane> others(
-        other.from(tile.up(), tile.back()), 0, tile.halo_rows(), tile.halo_columns());
-#pragma unroll
-    for (Chunk& sums : value) sums = {};
-
-    stream(
-        {0, ceil_div(own.channels, 8)}, 2 * kDotPlane,
-        [&](int stage) { others.request(8 * stage), owners.request(8 * stage); },
-        [&](float4* buffer) { others.deliver(buffer), owners.deliver(buffer + slot(kDotHaloPixels)); },
-        [&](const float4* buffer, int) {
-          locate(tile, warp);  // each time, which spares registers
-          if (count == 0) return;
-          const int own_slot = slot(kDotHaloPixels) + y * kOwnPitch + slot(x),
-                    other_slot = slot((y + row) * kAcross + x + first);
-          with_ceiling<3, 5, 7, 9, kRun>(count, [&](auto columns) {
+    const int channels = int(own_map.size[kChannel]), busy_warps = ceil_div(halo_rows(tile), kQuads);
+    if (uniform_warp_id() >= busy_warps) {
+      feed(tile, {fresh_thread_id() - 32 * busy_warps, unsigned(kThreads - 32 * busy_warps)},
+           tile.template owners<float>(own_map), tile.template others<float>(other_map));
+      clear();
+    } else {
+      clear();
+      locate(tile);
+      const int own = own_offset(quads_[0].y) + quads_[0].x,
+                other = kOwnFloats + (quads_[0].y + quads_[0].row) * kPitch + quads_[0].x;
+      with_columns(tile.columns.size(), [&](auto columns) {
 #pragma unroll 1
-            for (int plane = 0; plane < 2 * kDotPlane; plane += kDotPlane) {
-              add<columns>(buffer + plane + own_slot, buffer + plane + other_slot);
-            }
-          });
-        });
-    locate(tile, warp);
+        for (int channel = 0, stage = 0; channel < channels;
+             channel += kStageChannels, stage = after(stage)) {
+          meet<kThreads>();
+#pragma unroll 2 * kQuads
+          for (int c = 0; c < kStageChannels; ++c)
+            add<columns>(planes(stage) + c * kPlane + own, planes(stage) + c * kPlane + other);
+        }
+      });
+    }
+    __syncthreads();
+    locate(tile);
   }
 
  private:
+  static constexpr int kLeastCrew = kThreads - 32 * ceil_div(Piece::kRows + kQuads - 1, kQuads);
+
+  NEAROPS_D static float* planes(int stage) {
+    return shared_memory<float>() + stage * kStageChannels * kPlane;
+  }
+  NEAROPS_D static int after(int stage) { return stage + 1 == Stages ? 0 : stage + 1; }
+
+  // Each meeting hands over one stage, and frees the one before it.
+  template <bool kOwnsKeys>
+  NEAROPS_D static void feed(const Tile<kOwnsKeys>& tile, Crew crew, const Sheet<float>& own,
+                             const Sheet<float>& other) {
+    constexpr int kAhead = (Stages - 1) * kStageChannels;
+    const int margin = margin_of(tile.columns.size()), left = tile.back() - margin;
+    const PlaneCopier<kHeight, kWidth, kPlane, kLeastCrew> owners(crew, own, kWidth, tile.image_y,
+                                                                  tile.image_x);
+    const PlaneCopier<kHaloRows, kPitch, kPlane, kLeastCrew> others(
+        crew, other.from(tile.up(), left), margin + kWidth + tile.columns.size() - 1, tile.halo_rows(),
+        {tile.image_x.begin - left, tile.image_x.end - left});
+#pragma unroll 1
+    for (int channel = 0, stage = 0; channel < own.channels + kAhead;
+         channel += kStageChannels, stage = after(stage)) {
+      if (channel >= kAhead) wait_for_copy_groups<Stages - 2>(), meet<kThreads>();
+      if (channel < own.channels) {
+        others.start(channel, planes(stage) + kOwnFloats, [](int y) { return y * kPitch; });
+        owners.start(channel, planes(stage), [](int y) { return own_offset(y); });
+      }
+      end_copy_group();
+    }
+  }
+
+  // The owners of lanes 2i and 2i + 1 lie 16 banks apart.
+  NEAROPS_HD static constexpr int own_offset(int y) {
+    return y / kQuads % 2 * (2 * kWidth + 16) + (kQuads == 2 ? y % 2 : y / 2) * kWidth;
+  }
+
+  // The halo starts this far into its rows, which aligns them as the image's are when the window is centred.
+  NEAROPS_HD static constexpr int margin_of(int columns) {
+    return -(greater(columns, kQuads == 2 ? 3 : 13) / 2) & 3;
+  }
+
+  template <class F>
+  NEAROPS_D static void with_columns(int columns, F f) {
+    if constexpr (kQuads == 2) {
+      with_ceiling<3, 5, 7, 9, 11>(columns, f);
+    } else {
+      with_ceiling<13, 15, 17, 19, 21>(columns, f);
+    }
+  }
+
+  // The rows of others that a thread's owners meet.
+  template <bool kOwnsKeys>
+  NEAROPS_D static int halo_rows(const Tile<kOwnsKeys>& tile) {
+    return tile.rows.size() + kQuads - 1;
+  }
+
+  template <bool kOwnsKeys>
+  NEAROPS_D void locate(const Tile<kOwnsKeys>& tile) {
+    const unsigned thread = fresh_thread_id(), lower = thread % 2;
+    const int turn = thread / (32 / kQuads), turns = halo_rows(tile);
+    const int row = turn >= turns ? 0 : !lower ? turn : turn - kQuads + (turn < kQuads ? turns : 0);
+    for_each_quad([&](auto& quad, int i) {
+      quad.y = kQuads == 2 ? 2 * lower + i : thread / 16 % 2 * 2 + lower, quad.x = thread / 2 % 8 * 4;
+      quad.row = row - i;
+      quad.count = turn < turns && Span{0, tile.rows.size()}.contains(quad.row) ? tile.columns.size() : 0;
+    });
+  }
+
+  NEAROPS_D void clear() {
+#pragma unroll
+    for (int i = 0; i < kQuads * Piece::kColumns; ++i) quads_[i % kQuads].value[i / kQuads] = {};
+  }
+
   template <int Columns>
-  NEAROPS_D void add(const float4* owners, const float4* others) {
-    const Chunk own[4] = {Chunk::load(owners), Chunk::load(owners + 1), Chunk::load(owners + 2),
-                          Chunk::load(owners + 3)};
+  NEAROPS_D void add(const float* owners, const float* others) {
+    constexpr int kMargin = margin_of(Columns);
+    Chunk own[kQuads];
+    for_each_quad([&](auto&, int i) { own[i] = Chunk::load(owners, i * kWidth); });
 #pragma unroll
-    for (int j = 0; j < Columns + 3; ++j) {
-      const Chunk other = Chunk::load(others + slot(j));
+    for (int first = 0; first < kMargin + Columns + 3; first += 4) {
+      const Chunk other = Chunk::load(others, first);
 #pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        const int c = i / 4, owner = i % 4, column = j - owner;
-        if (column >= 0 && column < Columns) value[column][owner] += own[owner][c] * other[c];
+      for (int i = 0; i < 16 * kQuads; ++i) {
+        const int owner = i % 4, quad = i / 4 % kQuads, j = i / (4 * kQuads),
+                  column = first + j - kMargin - owner;
+        if (column >= 0 && column < Columns) quads_[quad].value[column][owner] += own[quad][owner] * other[j];
       }
     }
   }
+
+  Quad<Piece::kColumns> quads_[kQuads];
 };
 
 }  // namespace nearops::cuda::window_fma

@@ -8,9 +8,11 @@
 
 namespace nearops::cuda::window_fma {
 
-constexpr int kMixChunks = 16, kMixChannels = 4 * kMixChunks;
-constexpr int kMixPlane = slot(kHaloWidth), kMixBytes = 2 * kMixChunks * kMixPlane * sizeof(float4);
-constexpr int kResultPlane = slot(kPixels) + 1, kResultBytes = kMixChunks * kResultPlane * sizeof(float4);
+constexpr int kMixChannels = 4 * kChunks;
+constexpr int kResultPlane = slot(kPixels) + 1, kResultBytes = kChunks * kResultPlane * sizeof(float4);
+
+template <class Piece>
+constexpr int kMixBytes = 2 * Feeder<Piece::kHaloWidth>::kSlots * sizeof(float4);
 
 struct Mix {
   const int channel;  // the block's first
@@ -25,36 +27,43 @@ struct Mix {
   }
 
   // Adds the current piece. A barrier comes before the scores are read, and one after.
-  template <class T, bool kOwnsKeys>
+  template <class Piece, bool kOwnsKeys>
   NEAROPS_D void add(const Tile<kOwnsKeys>& tile, const Map& other_map) {
-    const Sheet<T> other = tile.template others<T>(other_map);
+    const Sheet<float> other = tile.template others<float>(other_map);
     const Span halo = tile.halo_rows(), full = tile.full_rows(), short_row = tile.short_row(),
                all{0, tile.columns.size()};
-    Feeder<T, kMixChunks, kHaloWidth, kHaloWidth, kMixPlane> others(
-        other.from(tile.up() + halo.begin, tile.back()), channel, {0, 1}, tile.halo_columns());
+    Feeder<Piece::kHaloWidth> others(other.from(tile.up() + halo.begin, tile.back()), channel,
+                                     tile.halo_columns());
     const bool busy = channel + chunk / 4 * 16 < other.channels && y < tile.image_y.end;
     const Span piece{0, pinned(busy ? tile.rows.size() : 0)};
     const Span paired{full.begin + 1, pinned(busy ? full.end : 0)};
-    const int other_slot = pinned(chunk * kMixPlane + slot(x)), pixel = pinned(y * kWidth + x);
+    const int other_slot = pinned(chunk * others.kPlane + slot(x)), pixel = pinned(y * kWidth + x);
 
-    stream(
-        halo, kMixChunks * kMixPlane, [&](int) { others.request(0), others.advance(other.row_stride); },
-        [&](float4* buffer) { others.deliver(buffer); },
-        [&](const float4* buffer, int halo_row) {
-          const int row = halo_row - pixel / unsigned(kWidth);  // of the upper quad's taps
-          const float4* from = buffer + other_slot;
-          const float *upper = tile.scores(row, 0) + pixel, *lower = tile.scores(row - 1, 0) + pixel + kWidth;
-          if (paired.contains(row)) return add_row<0, 2, false>({upper, lower}, from, all);
-          if (piece.contains(row))
-            add_row<0, 1, kOwnsKeys>({upper, lower}, from, full.contains(row) ? all : short_row);
-          if (piece.contains(row - 1))
-            add_row<1, 2, kOwnsKeys>({upper, lower}, from, full.contains(row - 1) ? all : short_row);
-        });
+    if (halo.size() > 0) others.request();
+#pragma unroll 1
+    for (int halo_row = halo.begin; halo_row < halo.end; ++halo_row) {
+      uint4* buffer = shared_memory<uint4>() + (halo_row & 1) * others.kSlots;
+      others.deliver(buffer);
+      if (halo_row + 1 < halo.end) others.request();
+      __syncthreads();
+      const int row = halo_row - pixel / unsigned(kWidth);  // of the upper quad's taps
+      const uint4* from = buffer + other_slot;
+      const float *upper = tile.scores(row, 0) + pixel, *lower = tile.scores(row - 1, 0) + pixel + kWidth;
+      if (paired.contains(row)) {
+        add_row<0, 2, false>({upper, lower}, from, all);
+        continue;
+      }
+      if (piece.contains(row))
+        add_row<0, 1, kOwnsKeys>({upper, lower}, from, full.contains(row) ? all : short_row);
+      if (piece.contains(row - 1))
+        add_row<1, 2, kOwnsKeys>({upper, lower}, from, full.contains(row - 1) ? all : short_row);
+    }
+    __syncthreads();
   }
 
   // Sets the result to finish(the sum, the result so far or else 0, the pixel). It passes through the first
   // kResultBytes of shared memory, so that lanes can write along whatever is contiguous.
-  template <class T, bool kOwnsKeys, class Finish>
+  template <bool kOwnsKeys, class Finish>
   NEAROPS_D void store(const Tile<kOwnsKeys>& tile, const Map& map, bool continues, Finish finish) const {
     float4* staged = shared_memory<float4>();
 #pragma unroll
@@ -62,10 +71,10 @@ struct Mix {
       sums[i / 4][i % 4].store(staged + chunk * kResultPlane + slot(y * kWidth + x) +
                                slot(i / 4 * kWidth + i % 4));
     }
-    const Sheet<T> out = tile.template owners<T>(map);
-    const Share<kMixChunks> share(out.channel_stride == 1);
+    const Sheet<float> out = tile.template owners<float>(map);
+    const Share share(out.channel_stride == 1);
     const int first = channel + 4 * share.chunk, count = out.channels - first;
-    const Sheet<T> mine{out.at(0, share.first, first), out.row_stride, out.column_stride};
+    const Sheet<float> mine{out.at(0, share.first, first), out.row_stride, out.column_stride};
     const auto for_each_pixel = [&](auto f) {
 #pragma unroll
       for (int i = 0; i < kPixels / share.kStep; ++i) {
@@ -77,30 +86,30 @@ struct Mix {
     Chunk results[kPixels / share.kStep] = {};
     if (continues && whole) {
       for_each_pixel(
-          [&](int i, const T* at, int count) { results[i] = count > 0 ? Chunk::load(at) : Chunk{}; });
+          [&](int i, const float* at, int count) { results[i] = count > 0 ? Chunk::load(at) : Chunk{}; });
     } else if (continues) {
-      for_each_pixel([&](int i, const T* at, int count) {
+      for_each_pixel([&](int i, const float* at, int count) {
 #pragma unroll
         for (int c = 0; c < 4; ++c) {
           uint32_t bits = 0;
           load_if(bits, at, c, out.channel_stride, c < count);
-          results[i][c] = widen<T>(bits);
+          results[i][c] = __uint_as_float(bits);
         }
       });
     }
     __syncthreads();
-    for_each_pixel([&](int i, const T*, int) {
+    for_each_pixel([&](int i, const float*, int) {
       const Chunk sum =
           Chunk::load(staged + share.chunk * kResultPlane + slot(share.first) + slot(i * share.kStep));
 #pragma unroll
       for (int c = 0; c < 4; ++c) results[i][c] = finish(sum[c], results[i][c], share.pixel(i));
     });
     if (whole) {
-      for_each_pixel([&](int i, T* at, int count) {
+      for_each_pixel([&](int i, float* at, int count) {
         if (count > 0) results[i].store(at);
       });
     } else {
-      for_each_pixel([&](int i, T* at, int count) {
+      for_each_pixel([&](int i, float* at, int count) {
 #pragma unroll
         for (int c = 0; c < 4; ++c) store_if(results[i][c], at, c, out.channel_stride, c < count);
       });
@@ -111,7 +120,7 @@ struct Mix {
  private:
   // Adds one row of others to the quads in [Begin, End). The four others under a tap slide through `held`.
   template <int Begin, int End, bool kLateStart>
-  NEAROPS_D void add_row(const float* const (&weights)[2], const float4* others, Span taps) {
+  NEAROPS_D void add_row(const float* const (&weights)[2], const uint4* others, Span taps) {
     Chunk held[4] = {Chunk::load(others), Chunk::load(others + 1), Chunk::load(others + 2)};
     int first = 0;
     const auto add_taps = [&](auto count) {

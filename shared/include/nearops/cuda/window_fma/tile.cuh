@@ -8,15 +8,24 @@
 #include "nearops/core/view.h"
 #include "nearops/core/window.h"
 #include "nearops/cuda/launch.cuh"
-#include "nearops/cuda/ptx.cuh"
+#include "nearops/cuda/packet.cuh"
 #include "nearops/cuda/warp.cuh"
 
 namespace nearops::cuda::window_fma {
 
 constexpr int kHeight = 4, kWidth = 32, kPixels = kHeight * kWidth;
 constexpr int kThreads = 256, kWarps = kThreads / 32;
-constexpr int kMostColumns = 13, kHaloWidth = kWidth + kMostColumns - 1;
 constexpr int kScorePitch = kPixels + 4;
+
+using Chunk = Packet<float, 4>;
+
+// The largest pieces of a window. Wide ones keep more of a query's taps contiguous.
+template <int Rows, int Columns>
+struct PieceOf {
+  static constexpr int kRows = Rows, kColumns = Columns, kHaloWidth = round_up(kWidth + Columns - 1, 4);
+};
+using Square = PieceOf<11, 11>;
+using Wide = PieceOf<7, 21>;
 
 struct Plan {
   Window window;
@@ -29,7 +38,7 @@ struct Plan {
 
 // What a kernel asks of shared memory: `bytes` before the scores, and no less than `least_bytes` in all.
 struct Room {
-  int bytes, most_rows, least_bytes = 0, most_columns = kMostColumns;
+  int bytes, least_bytes = 0;
 };
 
 // Sheets keep their strides in 32 bits, and so the offsets within a halo.
@@ -43,14 +52,14 @@ inline bool has_short_strides(const Window& window, std::initializer_list<Map> m
 }
 
 // Returns a plan of no blocks for a problem that does not fit.
-inline Plan make_plan(const Cuda& device, const Window& window, const Map& owner, bool owns_keys, Room room) {
+template <class Piece>
+Plan make_plan(const Cuda& device, const Window& window, const Map& owner, bool owns_keys, Room room) {
   const Axis &y = window.y, &x = window.x;
   if (!may_run_tuned(device) || y.shift || owner.dtype == DType::Float64) return {};
-  const auto even_part = [](int whole, int most) { return ceil_div(whole, ceil_div(whole, most)); };
-  const int columns = even_part(x.size, room.most_columns), row_bytes = 4 * kScorePitch * columns;
+  const int columns = even_part(x.size, Piece::kColumns), row_bytes = 4 * kScorePitch * columns;
   // Two blocks fit a multiprocessor of 228 KB; smaller ones get what they can hold.
   const int most_bytes = lesser(gpu(device).shared_bytes, 113 << 10);
-  const int most_rows = clamp((most_bytes - room.bytes) / row_bytes, 1, room.most_rows);
+  const int most_rows = clamp((most_bytes - room.bytes) / row_bytes, 1, Piece::kRows);
   const int rows = even_part(window.tap_rows(), most_rows);
   Plan plan{window,
             owner.size[kHead],

@@ -66,7 +66,7 @@ struct BiasSums {
   NEAROPS_D int pitch() const { return kSide * warp_bias_size(window.x); }
   NEAROPS_D int warp_floats() const { return pitch() * warp_bias_size(window.y); }
   NEAROPS_D float* table(int warp) const {
-    return shared_memory<float>(walk.plan.bias_sums_offset) + warp * warp_floats();
+    return shared_memory<float>(walk.plan.warps_offset) + warp * warp_floats();
   }
 
   // The lowest offset from its centre that any query of a warp sees.

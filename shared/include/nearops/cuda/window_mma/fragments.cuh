@@ -26,10 +26,18 @@ struct Scores {
   }
 };
 
-// Where a lane's two owners keep their channels in global memory.
+// Where a lane's two owners keep their channels in global memory. In planes, a lane instead moves the words
+// of the transposed matrix: two pixels in each of two rows, for one channel of every chunk.
 struct OwnerRows {
   char* row[2];
   int bytes[2];  // 0 past the image's edge
+  int plane;
+
+  NEAROPS_D bool planar() const { return plane != 0; }
+  NEAROPS_D bool has_word(int owner, int chunk) const { return 16 * chunk < bytes[owner]; }
+  NEAROPS_D uint32_t* word(int owner, int chunk) const {
+    return reinterpret_cast<uint32_t*>(step_from(row[owner], 8 * chunk, plane));
+  }
 
   // The four lanes that share two owners take turns at their 16-byte chunks, `kChunks` to an owner. Calls f
   // with the lane's, if it has one.
@@ -53,6 +61,12 @@ struct Operand {
 
   // Loading is split in two, so that other work can go between a load and its first use.
   NEAROPS_D void request(const OwnerRows& rows) {
+    if (rows.planar()) {
+#pragma unroll
+      for (int i = 0; i < 2 * kChunks; ++i)
+        word(i % 2, i / 2) = rows.has_word(i % 2, i / 2) ? __ldg(rows.word(i % 2, i / 2)) : 0;
+      return;
+    }
 #pragma unroll
     for (int turn = 0; turn < kChunks / 2; ++turn) {
       uint4 v{};
@@ -61,7 +75,12 @@ struct Operand {
     }
   }
 
-  NEAROPS_D void arrange() {
+  NEAROPS_D void arrange(bool planar = false) {
+    if (planar) {
+#pragma unroll
+      for (int i = 0; i < 2 * kChunks; ++i) word(i % 2, i / 2) = transpose_matrix(word(i % 2, i / 2));
+      return;
+    }
     Operand loaded = *this;
 #pragma unroll
     for (int turn = 0; turn < kChunks / 2; ++turn) {
@@ -83,9 +102,8 @@ struct Operand {
     return warp_sum<4>(sum);
   }
 
-  // The dot products of the owners with a patch.
-  NEAROPS_D Scores times(uint32_t patch) const {
-    Scores scores{};
+  // The dot products of the owners with a patch, added to `scores`.
+  NEAROPS_D Scores times(uint32_t patch, Scores scores = {}) const {
 #pragma unroll
     for (int k = 0; k < Depth / 16; ++k) {
       uint32_t b[4];
@@ -107,6 +125,10 @@ struct Sums {
     const auto& w = weights.tile;
     const uint32_t a[4] = {pack_pair<T>(w[0][0], w[0][1]), pack_pair<T>(w[0][2], w[0][3]),
                            pack_pair<T>(w[1][0], w[1][1]), pack_pair<T>(w[1][2], w[1][3])};
+    add(a, patch);
+  }
+
+  NEAROPS_D void add(const uint32_t (&a)[4], uint32_t patch) {
 #pragma unroll
     for (int k = 0; k < Depth / 16; ++k) {
       uint32_t b[4];
@@ -121,15 +143,24 @@ struct Sums {
     for (int i = 0; i < 4 * kChunks; ++i) tile[i / 4][i % 4] *= i % 4 < 2 ? upper : lower;
   }
 
+  NEAROPS_D uint32_t word(int owner, int chunk) const {
+    return pack_pair<T>(tile[chunk][2 * owner], tile[chunk][2 * owner + 1]);
+  }
+
   NEAROPS_D void store(const OwnerRows& rows) const {
+    if (rows.planar()) {
+#pragma unroll
+      for (int i = 0; i < 2 * kChunks; ++i) {
+        const uint32_t pixels = transpose_matrix(word(i % 2, i / 2));
+        if (rows.has_word(i % 2, i / 2)) __stwb(rows.word(i % 2, i / 2), pixels);
+      }
+      return;
+    }
 #pragma unroll
     for (int turn = 0; turn < kChunks / 2; ++turn) {
       uint32_t words[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int owner = (4 * turn + i) / kChunks, chunk = (4 * turn + i) % kChunks;
-        words[i] = pack_pair<T>(tile[chunk][2 * owner], tile[chunk][2 * owner + 1]);
-      }
+      for (int i = 0; i < 4; ++i) words[i] = word((4 * turn + i) / kChunks, (4 * turn + i) % kChunks);
       transpose_quad(words);
       rows.with_chunk<kChunks>(turn,
                                [&](uint4* to) { __stwb(to, {words[0], words[1], words[2], words[3]}); });

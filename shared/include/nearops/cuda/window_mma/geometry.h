@@ -10,7 +10,7 @@
 
 namespace nearops::cuda::window_mma {
 
-constexpr int kSide = 4;
+constexpr int kSide = 4, kMostDepth = 128;
 
 enum class Owner { Query, Key };
 
@@ -62,8 +62,8 @@ struct Plan {
   int64_t blocks;
   int steps, lead;  // the most that a warp takes, and by which a block's last warps run ahead of its first
   int ring_rows, row_bytes;
-  // Shared memory holds the ring, then the head's bias, then each warp's sums of the bias gradient.
-  int bias_offset, bias_sums_offset, shared_bytes;
+  // Shared memory holds the ring, then the head's bias, then what each warp has to itself.
+  int bias_offset, warps_offset, shared_bytes;
 
   NEAROPS_HD int warps() const { return warps_y << log_warps_x; }
 };
@@ -77,6 +77,11 @@ NEAROPS_HD int bias_margin(const Window& window) { return 7 * window.x.bias_size
 
 // The bias entries that one warp's queries can touch, along an axis.
 NEAROPS_HD int warp_bias_size(const Axis& axis) { return axis.size + (axis.shift ? kSide - 1 : 0); }
+
+// The room that a warp needs to sum the bias's gradient.
+inline int64_t bias_sums_bytes(const Window& window) {
+  return 4 * kSide * int64_t(warp_bias_size(window.y)) * warp_bias_size(window.x);
+}
 
 struct Extent {
   int blocks, longest_halo, longest_warp_halo, lead;
@@ -103,7 +108,8 @@ Extent measure(const Line<kOwner>& line, int warps) {
 }
 
 template <Owner kOwner>
-Plan<kOwner> make_plan(const WindowAttention& p, int depth, bool sums_bias, int warps_y, int log_warps_x) {
+Plan<kOwner> make_plan(const WindowAttention& p, int depth, int64_t warp_bytes, int warps_y,
+                       int log_warps_x) {
   const Window& window = p.window;
   const Map& owner = kOwner == Owner::Query ? p.query : p.key;
   const Line<kOwner> line_y(window.y, p.padded, window.causal), line_x(window.x, p.padded, false);
@@ -125,14 +131,12 @@ Plan<kOwner> make_plan(const WindowAttention& p, int depth, bool sums_bias, int 
 
   const int64_t row_bytes = round_up(int64_t(x.longest_halo) * pixel_bytes(depth) - 64, 128) + 64;
   const int64_t bias_offset = row_bytes * plan.ring_rows;
-  const int64_t sums_offset =
-      bias_offset + (p.bias ? 4 * (int64_t(window.bias_size()) + 2 * bias_margin(window)) : 0);
-  const int64_t warp_sums =
-      sums_bias ? kSide * int64_t(warp_bias_size(window.y)) * warp_bias_size(window.x) : 0;
+  const int64_t bias_floats = p.bias ? int64_t(window.bias_size()) + 2 * bias_margin(window) : 0;
+  const int64_t warps_offset = bias_offset + round_up(4 * bias_floats, 16);
   plan.row_bytes = int(row_bytes);
   plan.bias_offset = int(bias_offset);
-  plan.bias_sums_offset = int(sums_offset);
-  plan.shared_bytes = int(lesser(sums_offset + 4 * warp_sums * plan.warps(), 1 << 30));
+  plan.warps_offset = int(warps_offset);
+  plan.shared_bytes = int(lesser(warps_offset + warp_bytes * plan.warps(), 1 << 30));
   return plan;
 }
 

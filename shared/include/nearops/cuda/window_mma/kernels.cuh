@@ -42,73 +42,90 @@ NEAROPS_D Source keys_of(const Walk<Depth, Owner::Query>& walk, const Problem& p
 
 NEAROPS_D float& number(const OwnerRows& rows, int o) { return *reinterpret_cast<float*>(rows.row[o]); }
 
-// The forward pass, with an online softmax that steps once per group of patches.
+// Up to this depth, finding its place is much of a warp's work, and it has the registers to keep the place
+// for several batches.
+constexpr int kMostLoopingDepth = 32;
+
+// The forward pass, with an online softmax that steps once per group of patches. A block takes every
+// `batch_step`th batch.
 template <class T, int Depth, bool kBias>
 __global__ void __maxnreg__(registers(Depth, Owner::Query))
-    forward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Plan<Owner::Query> plan) {
+    forward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Plan<Owner::Query> plan,
+                   int batches, int batch_step) {
+  constexpr bool kLoops = Depth <= kMostLoopingDepth;
+  constexpr int kGroup = kLoops ? 3 : 4;
   Walk<Depth, Owner::Query> walk(plan, p.bias.window.causal);
   Operand<T, Depth> query;
-  query.request(walk.owner_rows(p.query));
 
   // Without a bias, scores stay unscaled until the exponential, which needs a positive scale.
   const float scale = p.scale_base2, late_scale = kBias ? 1 : scale;
-  float top[2] = {-infinity<float>(), -infinity<float>()}, total[2] = {};
+  float shift[2], total[2];
   Sums<T, Depth> out;
 
-  const auto attend = [&]<int N>(int first, std::integral_constant<int, N>) {
+  // The group's first `Rows` rows: the last step of a 3x3, 7x7 or 11x11 window has only two.
+  const auto attend = [&]<int N, int Rows>(int first) {
     Scores scores[N];
-    float new_top[2] = {top[0], top[1]}, shift[2], fade[2];
+    float top[2], fade[2];
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       scores[i] = query.times(walk.for_dots(first + i));
       if constexpr (kBias) apply_bias(scores[i], p.bias, walk, first + i, scale);
       const Mask mask = walk.mask(first + i);
       Scores::for_each([&](int o, int row) {
-        scores[i](o, row) = mask(o, row) ? scores[i](o, row) : -infinity<float>();
-        new_top[o] = fmaxf(new_top[o], scores[i](o, row));
+        const float score = scores[i](o, row) = mask(o, row) ? scores[i](o, row) : -infinity<float>();
+        if (row < Rows) top[o] = i + row == 0 ? score : fmaxf(top[o], score);
       });
     }
 #pragma unroll
     for (int o = 0; o < 2; ++o) {
-      new_top[o] = warp_max<4>(new_top[o]);
-      shift[o] = softmax_shift(new_top[o]) * late_scale;
-      fade[o] = top[o] == new_top[o] ? 1 : fast_exp2(fmaf(top[o], late_scale, -shift[o]));
-      top[o] = new_top[o];
-      total[o] *= fade[o];
+      top[o] = fmaxf(shift[o], warp_max<4>(top[o]) * late_scale);
+      total[o] *= fade[o] = fast_exp2(shift[o] - top[o]);
+      shift[o] = top[o];
     }
     out.scale(fade[0], fade[1]);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       Scores::for_each([&](int o, int row) {
-        total[o] += scores[i](o, row) = fast_exp2(fmaf(scores[i](o, row), late_scale, -shift[o]));
+        scores[i](o, row) = row < Rows ? fast_exp2(fmaf(scores[i](o, row), late_scale, -shift[o])) : 0;
+        if (row < Rows) total[o] += scores[i](o, row);
       });
       out.add(scores[i], walk.for_sums(first + i) + walk.kSecond);
     }
   };
 
-  walk.run(
-      keys_of(walk, p),
-      [&] {
-        if constexpr (kBias) load_bias(p.bias, plan, walk.head);
-        query.arrange();
-      },
-      [&] {
+  const auto visit = [&] {
 #pragma unroll 1
-        for (int first = 0; first < walk.patches(); first += 4) {
-          with_ceiling<1, 2, 3, 4>(walk.patches() - first, [&](auto count) { attend(first, count); });
+    for (int first = 0; first < walk.patches(); first += kGroup) {
+      with_ceiling<1, 2, 3, 4>(lesser(walk.patches() - first, kGroup), [&](auto count) {
+        if constexpr (kLoops && count > 1 && count <= kGroup) {
+          if (walk.rows_left() <= 2) return attend.template operator()<count, 2>(first);
         }
+        if constexpr (count <= kGroup) attend.template operator()<count, kSide>(first);
       });
+    }
+  };
 
-  const OwnerRows lse = walk.owner_rows(p.lse);
-#pragma unroll
-  for (int o = 0; o < 2; ++o) {
-    total[o] = warp_sum<4>(total[o]);
-    if (walk.owns(o) && patch_column() == 0)
-      number(lse, o) = fmaf(top[o], late_scale, __log2f(total[o])) * kLn2;
-    total[o] = total[o] == 0 ? 0 : fast_reciprocal(total[o]);
+#pragma unroll 1
+  for (;;) {
+    query.request(walk.owner_rows(p.query));
+    auto ring = walk.start(keys_of(walk, p));
+    if (kBias && (!kLoops || walk.batch < batch_step)) load_bias(p.bias, plan, walk.head);
+    query.arrange(p.query.plane);
+    // A finite shift keeps a softmax over nothing free of NaN.
+    shift[0] = shift[1] = std::numeric_limits<float>::lowest(), total[0] = total[1] = 0, out = {};
+    walk.run(ring, visit);
+
+    total[0] = warp_sum<4>(total[0]), total[1] = warp_sum<4>(total[1]);
+    const bool lower = patch_column() == 1;  // two of the four lanes store an owner's lse each
+    const OwnerRows lse = walk.own_pixels(p.lse);
+    store_if(reinterpret_cast<float*>(lower ? lse.row[1] : lse.row[0]),
+             ((lower ? shift[1] : shift[0]) + fast_log2(lower ? total[1] : total[0])) * kLn2,
+             patch_column() < 2 && walk.owns(lower));
+    out.scale(fast_softmax_scale(total[0]), fast_softmax_scale(total[1]));
+    out.store(walk.owner_rows(p.out));
+    if (!kLoops || (walk.batch += batch_step) >= batches) return;
+    __syncthreads();
   }
-  out.scale(total[0], total[1]);
-  out.store(walk.owner_rows(p.out));
 }
 
 // Per query, delta = grad_out . out - grad_lse; then the gradients of the query and of the bias.
@@ -119,8 +136,8 @@ __global__ void __maxnreg__(registers(Depth, Owner::Query))
   Walk<Depth, Owner::Query> walk(plan, p.bias.window.causal);
   const BiasSums<Depth> bias_sums{walk, p.bias.window};
   Operand<T, Depth> query, grad_out, out;
-  query.request(walk.owner_rows(p.query));
-  grad_out.request(walk.owner_rows(g.out));
+  query.request(walk.own_pixels(p.query));
+  grad_out.request(walk.own_pixels(g.out));
   out.request(walk.owner_rows(p.out));
 
   const float scale = p.scale_base2;
@@ -128,8 +145,8 @@ __global__ void __maxnreg__(registers(Depth, Owner::Query))
   const auto prepare = [&] {
 #pragma unroll
     for (int o = 0; o < 2; ++o) {
-      lse[o] = walk.owns(o) ? number(walk.owner_rows(p.lse), o) : 0;
-      delta[o] = walk.owns(o) && g.lse ? number(walk.owner_rows(g.lse), o) : 0;
+      lse[o] = walk.owns(o) ? number(walk.own_pixels(p.lse), o) : 0;
+      delta[o] = walk.owns(o) && g.lse ? number(walk.own_pixels(g.lse), o) : 0;
     }
     if constexpr (kBias) {
       load_bias(p.bias, plan, walk.head);
@@ -137,17 +154,21 @@ __global__ void __maxnreg__(registers(Depth, Owner::Query))
     }
     query.arrange();
     grad_out.arrange();
-    out.arrange();
+    out.arrange(p.out.plane);
 #pragma unroll
     for (int o = 0; o < 2; ++o) {
       lse[o] = softmax_shift(lse[o]) * kLog2E;
       delta[o] = grad_out.dot(out, o) - delta[o];
-      if (walk.owns(o) && patch_column() == 0) number(walk.owner_rows(g.delta), o) = delta[o];
+      if (walk.owns(o) && patch_column() == 0) number(walk.own_pixels(g.delta), o) = delta[o];
     }
   };
 
+  if (!g.query && !g.bias_partials) return prepare();
+
   Sums<T, Depth> grad_query;
-  walk.run(keys_of(walk, p), prepare, [&] {
+  auto ring = walk.start(keys_of(walk, p));
+  prepare();
+  walk.run(ring, [&] {
 #pragma unroll 1
     for (int patch = 0; patch < walk.patches(); ++patch) {
       Scores scores = query.times(walk.for_dots(patch));
@@ -179,8 +200,8 @@ __global__ void __maxnreg__(registers(Depth, Owner::Key))
                      const __grid_constant__ Plan<Owner::Key> plan) {
   Walk<Depth, Owner::Key> walk(plan, p.bias.window.causal);
   Operand<T, Depth> key, value;
-  key.request(walk.owner_rows(p.key));
-  value.request(walk.owner_rows(p.value));
+  key.request(walk.own_pixels(p.key));
+  value.request(walk.own_pixels(p.value));
 
   const float scale = p.scale_base2;
   Sums<T, Depth> grad_key, grad_value;
@@ -216,13 +237,12 @@ __global__ void __maxnreg__(registers(Depth, Owner::Key))
   for (int sharer = 0; sharer < heads * batches; ++sharer) {
     int batch = sharer;
     const int head = walk.head * heads + peel(batch, p.head_ratio);
-    const auto prepare = [&] {
-      if constexpr (kBias) load_bias(p.bias, plan, head);
-      if (sharer == 0) key.arrange(), value.arrange();
-    };
     if (sharer > 0) __syncthreads();
-    walk.run({p.query, g.out, &p.lse, &g.delta, walk.sheet(walk.batch * batches + batch, head)}, prepare,
-             visit);
+    auto ring =
+        walk.start({p.query, g.out, &p.lse, &g.delta, walk.sheet(walk.batch * batches + batch, head)});
+    if constexpr (kBias) load_bias(p.bias, plan, head);
+    if (sharer == 0) key.arrange(), value.arrange();
+    walk.run(ring, visit);
   }
 
   grad_key.scale(p.scale, p.scale);

@@ -11,9 +11,19 @@
 
 namespace nearops::cuda::window_mma {
 
+inline int depth_for(int64_t channels) {
+  return int(std::bit_ceil(uint64_t(clamp(channels, 16, 2 * kMostDepth))));
+}
 inline int depth_of(const WindowAttention& p) {
-  return int(
-      std::bit_ceil(uint64_t(std::max({p.query.size[kChannel], p.value.size[kChannel], int64_t(16)}))));
+  return depth_for(greater(p.query.size[kChannel], p.value.size[kChannel]));
+}
+
+// staging() and pack() for a map that owners alone use.
+inline Map owners_staging(Cuda& device, const Map& map, const Window& window) {
+  return Pixels::has_planes(map, window) ? map : staging(device, map);
+}
+inline Map pack_owners(Cuda& device, const Map& map, const Window& window) {
+  return Pixels::has_planes(map, window) ? map : pack(device, map);
 }
 
 inline bool accepts(const Cuda& device, const WindowAttention& p) {
@@ -22,26 +32,32 @@ inline bool accepts(const Cuda& device, const WindowAttention& p) {
   };
   const auto short_strides = [&](const Map& map) { return Pixels::can_hold(map, p.window); };
   return std::ranges::all_of(std::array{p.query, p.key, p.value, p.out}, short_strides) &&
-         may_run_tuned(device) && is_half(p.query.dtype) && p.query.size[kChannel] <= 128 &&
-         p.value.size[kChannel] <= 128 && fits(p.window.y) && fits(p.window.x) && can_repack(p.query) &&
-         can_repack(p.out) && (p.bias || (float(p.scale) > 0 && p.pad_logit == 0));
+         may_run_tuned(device) && is_half(p.query.dtype) && depth_of(p) <= kMostDepth && fits(p.window.y) &&
+         fits(p.window.x) && can_repack(p.query) && can_repack(p.out) && p.query.size[kBatch] < 1 << 30 &&
+         (p.bias || (float(p.scale) > 0 && p.pad_logit == 0));
+}
+
+// The blocks that a multiprocessor holds at once; 0 if the plan cannot run.
+template <Owner kOwner>
+int blocks_at_once(const Cuda& device, const Plan<kOwner>& plan, int depth) {
+  if (plan.blocks > kMostBlocks) return 0;
+  return lesser(2048 / registers(depth, kOwner) / plan.warps(),
+                (gpu(device).shared_bytes + 1024) / (plan.shared_bytes + 1024));
 }
 
 // Larger blocks fetch less halo per owner; smaller ones leave fewer warps idle at the image's edge, and
 // more of them fit a multiprocessor. The cost below weighs the three.
 template <Owner kOwner>
-std::optional<Plan<kOwner>> choose_plan(const Cuda& device, const WindowAttention& p, bool sums_bias) {
-  const int depth = depth_of(p), most_bytes = gpu(device).shared_bytes;
-  const int most_warps = 2048 / registers(depth, kOwner);
+std::optional<Plan<kOwner>> choose_plan(const Cuda& device, const WindowAttention& p, int depth,
+                                        int64_t warp_bytes = 0) {
   std::optional<Plan<kOwner>> best;
   double best_cost = 0;
-  constexpr int kShapes[][2] = {{2, 2}, {4, 1}, {2, 1}, {1, 1}, {1, 0}};
+  constexpr int kShapes[][2] = {{2, 2}, {4, 1}, {2, 1}, {1, 2}, {1, 1}, {1, 0}};
   for (const auto& [warps_y, log_warps_x] : kShapes) {
-    if (best && warps_y == 1) break;  // the smallest blocks are a last resort
-    const Plan<kOwner> plan = make_plan<kOwner>(p, depth, sums_bias, warps_y, log_warps_x);
-    if (plan.shared_bytes > most_bytes || plan.blocks > kMostBlocks) continue;
-    const int resident =
-        lesser(most_warps / plan.warps(), (most_bytes + 1024) / (plan.shared_bytes + 1024)) * plan.warps();
+    if (best && warps_y << log_warps_x < 4) break;  // the smallest blocks are a last resort
+    const Plan<kOwner> plan = make_plan<kOwner>(p, depth, warp_bytes, warps_y, log_warps_x);
+    const int resident = blocks_at_once(device, plan, depth) * plan.warps();
+    if (resident == 0) continue;
     const double halo =
         double(kSide * warps_y + p.window.tap_rows() - 1) * plan.row_bytes / pixel_bytes(depth);
     const double patches =
@@ -59,23 +75,30 @@ Grid grid_of(const Plan<kOwner>& plan) {
 }
 
 template <class F>
-void with_tile_types(const WindowAttention& p, F f) {
-  with_half(p.query.dtype, [&]<class T>() {
-    with_ceiling<16, 32, 64, 128>(depth_of(p), [&](auto depth) { f.template operator()<T, depth>(); });
+void with_tile_types(DType dtype, int depth, F f) {
+  with_half(dtype, [&]<class T>() {
+    with_ceiling<16, 32, 64, kMostDepth>(depth, [&](auto ceiling) { f.template operator()<T, ceiling>(); });
   });
 }
 
 template <bool kBias>
 bool forward(Cuda& device, const WindowAttention& problem) {
   if (!accepts(device, problem)) return false;
-  const auto plan = choose_plan<Owner::Query>(device, problem, false);
+  const auto plan = choose_plan<Owner::Query>(device, problem, depth_of(problem));
   if (!plan) return false;
   WindowAttention p = problem;
-  for (Map* map : {&p.query, &p.key, &p.value}) *map = pack(device, *map);
-  p.out = staging(device, p.out);
-  with_tile_types(p, [&]<class T, int Depth>() {
-    launch(device, "attention/tensor_core", forward_kernel<T, Depth, kBias>, grid_of(*plan), Problem(p),
-           *plan);
+  for (Map* map : {&p.key, &p.value}) *map = pack(device, *map);
+  p.query = pack_owners(device, p.query, p.window);
+  p.out = owners_staging(device, p.out, p.window);
+  // A block takes up to three batches, while that leaves six waves of blocks.
+  const int depth = depth_of(p), batches = int(p.query.size[kBatch]);
+  const int64_t waves = plan->blocks / (blocks_at_once(device, *plan, depth) * gpu(device).multiprocessors);
+  const int batch_step = ceil_div(batches, depth <= kMostLoopingDepth ? clamp(waves / 6, 1, 3) : 1);
+  Grid grid = grid_of(*plan);
+  grid.blocks = grid.blocks / batches * batch_step;
+  with_tile_types(p.query.dtype, depth, [&]<class T, int Depth>() {
+    launch(device, "attention/tensor_core", forward_kernel<T, Depth, kBias>, grid, Problem(p), *plan, batches,
+           batch_step);
   });
   unpack(device, p.out, problem.out);
   return true;
@@ -84,20 +107,22 @@ bool forward(Cuda& device, const WindowAttention& problem) {
 template <bool kBias>
 bool backward(Cuda& device, const WindowAttention& problem, const WindowAttentionGrads& grads) {
   if (!accepts(device, problem) || !Pixels::can_hold(grads.out, problem.window)) return false;
-  const auto by_query = choose_plan<Owner::Query>(device, problem, grads.bias);
-  const auto by_key = choose_plan<Owner::Key>(device, problem, false);
+  const auto by_query = choose_plan<Owner::Query>(device, problem, depth_of(problem),
+                                                  grads.bias ? bias_sums_bytes(problem.window) : 0);
+  const auto by_key = choose_plan<Owner::Key>(device, problem, depth_of(problem));
   if (!by_query || !by_key) return false;
   WindowAttention p = problem;
   WindowAttentionGrads g = grads;
-  for (Map* map : {&p.query, &p.key, &p.value, &p.out, &g.out}) *map = pack(device, *map);
-  for (Map* map : {&g.query, &g.key, &g.value}) *map = staging(device, *map);
+  for (Map* map : {&p.query, &p.key, &p.value, &g.out}) *map = pack(device, *map);
+  p.out = pack_owners(device, p.out, p.window);
+  for (Map* map : {&g.query, &g.key, &g.value}) *map = owners_staging(device, *map, p.window);
   float* deltas = device.scratch<float>(p.rows());
   float* partials = g.bias ? device.scratch<float>(by_query->blocks * p.window.bias_size()) : nullptr;
 
   const auto pixels = [&](const Map& map) { return Pixels(map, p.window); };
   const Grads results{pixels(g.out),   pixels(p.per_query(g.lse)),  pixels(g.query), pixels(g.key),
                       pixels(g.value), pixels(p.per_query(deltas)), partials};
-  with_tile_types(p, [&]<class T, int Depth>() {
+  with_tile_types(p.query.dtype, depth_of(p), [&]<class T, int Depth>() {
     launch(device, "attention_query_grads/tensor_core", query_grads_kernel<T, Depth, kBias>,
            grid_of(*by_query), Problem(p), results, *by_query);
     if (!g.key && !g.value) return;

@@ -7,11 +7,13 @@
 
 namespace nearops::cuda::window_mma {
 
-// A map with contiguous channels, in bytes. A step in y or x stays on the lattice.
+// A map in bytes. A step in y or x stays on the lattice. Its channels are contiguous, unless owners alone use
+// it.
 struct Pixels {
   char* data;
   int64_t batch_stride, head_stride;
   int residue_stride[2], stride[2], bytes;
+  int plane;  // the step between channels that are not contiguous, or else 0
 
   // Both as it is, and after packing.
   static bool can_hold(const Map& map, const Window& window) {
@@ -28,6 +30,15 @@ struct Pixels {
     stride[0] = residue_stride[0] * window.y.dilation.value,
     stride[1] = residue_stride[1] * window.x.dilation.value;
     bytes = int(map.size[kChannel]) * size;
+    plane = is_half(map.dtype) && !map.has_aligned_rows(16) ? int(map.stride[kChannel]) * size : 0;
+  }
+
+  // Whether owners can use the map as planes, two neighbouring pixels to a word.
+  static bool has_planes(const Map& map, const Window& window) {
+    Map planes = map;
+    std::swap(planes.size[kX], planes.size[kChannel]), std::swap(planes.stride[kX], planes.stride[kChannel]);
+    return planes.has_aligned_rows(4) && window.x.dilation.value == 1 && map.size[kChannel] > 1 &&
+           map.stride[kChannel] > 0 && map.stride[kChannel] < 1 << 26;
   }
 
   NEAROPS_D explicit operator bool() const { return data != nullptr; }
@@ -48,7 +59,7 @@ struct Sheet {
 };
 
 // Each pixel of the ring gets the channels of both maps and, when keys are the owners, a float of both
-// arrays.
+// arrays if there are any.
 struct Source {
   const Pixels &first, &second, *lse, *delta;
   Sheet sheet;
@@ -77,11 +88,9 @@ class Ring {
     real_columns_ = offset >= either([](const Pixels& map) { return map.bytes; }) ? 0
                     : kOwner == Owner::Key                                        ? ~0u
                                                                                   : keys_x;
-    if constexpr (kOwner == Owner::Key) {
-      term_ =
-          source.sheet.origin(*source.lse) + (threadIdx.x % 2 ? source.delta->data - source.lse->data : 0);
-      terms_ = source.lse;
-    }
+    terms_ = kOwner == Owner::Key ? source.lse : nullptr;
+    if (terms_)
+      term_ = source.sheet.origin(*terms_) + (threadIdx.x % 2 ? source.delta->data - terms_->data : 0);
   }
 
   // The rows replace those that the block's first warps have left.
@@ -99,7 +108,7 @@ class Ring {
       for (int i = 0; i < kSide; ++i, from += row_stride_)
         copy_async<16>(to + i * plan_.row_bytes, from, real >> i & 1);
     }
-    if constexpr (kOwner == Owner::Key) {
+    if (terms_) {
       const int i = threadIdx.x / 2 % kSide;
       const char* from = step_from(term_, rows_.begin + i, terms_->stride[0]);
       const uint32_t to = rows + i * plan_.row_bytes + 4 * Depth + threadIdx.x % 2 * 4;

@@ -72,21 +72,38 @@ struct Walk {
   }
 
   NEAROPS_D bool owns(int o) const { return y.owner + o < y.owners && x.owner < x.owners; }
+  NEAROPS_D int rows_left() const { return y.warp_halo.end - top; }
   NEAROPS_D int patches() const { return (x.warp_halo.size() + kSide - 1) >> 2; }
   NEAROPS_D Sheet sheet(int of_batch, int of_head) const { return {of_batch, of_head, residue_y, residue_x}; }
 
   NEAROPS_D OwnerRows owner_rows(const Pixels& map) const {
-    char* upper = sheet(batch, head).at(map, y.owner, x.owner);
-    return {{upper, upper + map.stride[0]}, {owns(0) ? map.bytes : 0, owns(1) ? map.bytes : 0}};
+    if (!map.plane) return own_pixels(map);
+    const int lane = fresh_thread_id() % 32, top = y.warp_first + (lane & 2),
+              left = x.warp_first + lane % 2 * 2;
+    const int channel = lane / 4, bytes = left < x.owners ? map.bytes - 2 * channel : 0;
+    char* upper = step_from(sheet(batch, head).at(map, top, left), channel, map.plane);
+    return {{upper, upper + map.stride[0]},
+            {top < y.owners ? bytes : 0, top + 1 < y.owners ? bytes : 0},
+            map.plane};
   }
 
-  // Calls visit() once per step of this warp. `meanwhile` runs while the first rows are on their way.
-  template <class Meanwhile, class Visit>
-  NEAROPS_D void run(const Source& source, Meanwhile meanwhile, Visit visit) {
+  // The same for a map that is known to have no planes.
+  NEAROPS_D OwnerRows own_pixels(const Pixels& map) const {
+    char* upper = sheet(batch, head).at(map, pinned(y.owner), pinned(x.owner));
+    return {{upper, upper + map.stride[0]}, {owns(0) ? map.bytes : 0, owns(1) ? map.bytes : 0}, 0};
+  }
+
+  // Asks for the first rows of others.
+  NEAROPS_D Ring<Depth, kOwner> start(const Source& source) const {
     Ring<Depth, kOwner> ring(plan, source, y.block_halo, x.block_halo, y.keys, x.keys);
 #pragma unroll 1
     for (int i = 0; i <= plan.lead; ++i) ring.fetch();
-    meanwhile();
+    return ring;
+  }
+
+  // Calls visit() once per step of this warp.
+  template <class Visit>
+  NEAROPS_D void run(Ring<Depth, kOwner>& ring, Visit visit) {
     top = y.warp_halo.begin, slot = top - y.block_halo.begin;
 #pragma unroll 1
     for (int step = 0; step < plan.steps; ++step, top += kSide, slot = wrap(slot + kSide)) {
