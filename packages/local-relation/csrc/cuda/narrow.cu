@@ -23,7 +23,7 @@ struct Keys {
   const Rows<T, Channels> values;
   Tap* const taps;
   float *const keys, *const saliency, *const rest;
-  const int corner;
+  const int corner, key_bytes, value_bytes;  // the thread's first slot, and where its key and its value are
   const float query, scale, pad_logit;
 
   static int64_t bytes(const Relation& p, int64_t slots) {
@@ -38,20 +38,32 @@ struct Keys {
         saliency(keys + tiling.slots),
         rest(saliency + tiling.slots),
         corner(int(halo.of_query(p, tile.y, tile.x))),
+        key_bytes(pinned(int(reinterpret_cast<char*>(keys + corner) - shared_memory<char>()))),
+        value_bytes(pinned(16 * corner)),
         query(tile.read(p.query, tile.top + tile.y, tile.left + tile.x)),
         scale(float(p.scale) * kLog2E),
         pad_logit(float(p.pad_logit) * kLog2E) {
-    tile.for_each_slot(tiling, [&](int row, int column) {
-      const int y = p.y.key(tile.top, 0) + row, x = p.x.key(tile.left, 0) + column,
-                slot = int(halo.slot(p, row, column));
-      const bool inside = p.y.inside(y) && p.x.inside(x);
-      float channels[Channels];
-      tile.read(channels, p.value, y, x, inside);
-      const float key = tile.read(p.key, y, x, inside);
-      if (p.saliency) saliency[slot] = tile.read(p.saliency, y, x, inside) * kLog2E;
-      keys[slot] = inside ? key + 0.0f : __uint_as_float(kOutside);
-      values.put(slot, channels);
-    });
+    struct Loaded {
+      Pending<T, Channels> value;
+      Pending<T, 1> key, saliency;
+      bool inside;
+    };
+    tile.for_each_slot(
+        tiling,
+        [&](int row, int column) {
+          const int y = p.y.key(tile.top, 0) + row, x = p.x.key(tile.left, 0) + column;
+          const bool inside = p.y.inside(y) && p.x.inside(x);
+          return Loaded{tile.template request<Channels>(p.value, y, x, inside),
+                        tile.template request<1>(p.key, y, x, inside),
+                        p.saliency ? tile.template request<1>(p.saliency, y, x, inside) : Pending<T, 1>{},
+                        inside};
+        },
+        [&](int row, int column, const Loaded& loaded) {
+          const int slot = int(halo.slot(p, row, column));
+          if (p.saliency) saliency[slot] = loaded.saliency[0] * kLog2E;
+          keys[slot] = loaded.inside ? loaded.key[0] + 0.0f : __uint_as_float(kOutside);
+          values.put(slot, loaded.value);
+        });
     const float* prior = static_cast<const float*>(p.prior) + int64_t(tile.group) * p.taps();
     for (int t = threadIdx.x; t < round_up(p.taps(), kRun); t += blockDim.x) {
       taps[t] = t < p.taps() ? Tap{int(halo.of_tap(p, t / p.x.size, t % p.x.size)), prior[t] * kLog2E}
@@ -62,45 +74,57 @@ struct Keys {
 
   // One run of the thread's taps.
   struct Run {
-    int slot[kRun];
+    int offset[kRun];
     float logit[kRun], slope[kRun];  // the similarity's derivative by the query
   };
 
+  // Calls f(Run, the number of its first tap).
+  template <class F>
+  NEAROPS_D void for_each_run(F f) const {
+    with_method(p.method, [&]<Method kMethod>() {
+#pragma unroll 1
+      for (int first = 0; first < p.taps(); first += kRun) f(run<kMethod>(first), first);
+    });
+  }
+
+  NEAROPS_D void get_value(int offset, float (&value)[Channels]) const {
+    values.get(offset, value, value_bytes);
+  }
+
+ private:
+  template <Method kMethod>
   NEAROPS_D Run run(int first) const {
     Run r;
     float key[kRun];
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       const Tap tap = taps[first + i];
-      r.slot[i] = corner + tap.offset;
+      r.offset[i] = tap.offset;
       r.logit[i] = tap.prior;
-      key[i] = keys[r.slot[i]];
+      key[i] = shared_memory<float>(key_bytes)[tap.offset];
     }
     if (p.saliency) {
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) r.logit[i] += saliency[r.slot[i]];
+      for (int i = 0; i < kRun; ++i) r.logit[i] += saliency[corner + r.offset[i]];
     }
-    with_method(p.method, [&]<Method kMethod>() {
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        const bool outside = __float_as_uint(key[i]) == kOutside;
-        const Similarity<float> s = similarity(kMethod, query, key[i]);
-        r.logit[i] = outside ? r.logit[i] + pad_logit : fmaf(s.value, scale, r.logit[i]);
-        r.slope[i] = outside ? 0 : s.by_query;
-      }
-    });
+    for (int i = 0; i < kRun; ++i) {
+      const bool outside = __float_as_uint(key[i]) == kOutside;
+      const Similarity<float> s = similarity(kMethod, query, key[i]);
+      r.logit[i] = outside ? r.logit[i] + pad_logit : fmaf(s.value, scale, r.logit[i]);
+      r.slope[i] = outside ? 0 : s.by_query;
+    }
     return r;
   }
 };
 
 template <class T, int Channels>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMostThreads, Channels == 8 ? 4 : 2)
     forward_kernel(const __grid_constant__ Relation p, const __grid_constant__ Tiling tiling, Halo halo) {
   const Tile<T> tile(tiling, p.y.queries, p.x.queries);
   const Keys<T, Channels> keys(p, tiling, halo, tile);
   float sums[Channels] = {}, top = -infinity<float>(), total = 0;
-  for (int first = 0; first < p.taps(); first += kRun) {
-    const auto run = keys.run(first);
+  keys.for_each_run([&](const auto& run, int) {
     const float old_top = top;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) top = fmaxf(top, run.logit[i]);
@@ -112,14 +136,14 @@ __global__ void __launch_bounds__(kMostThreads)
     for (int i = 0; i < kRun; ++i) {
       const float weight = fast_exp2(run.logit[i] - shift);
       float value[Channels];
-      keys.values.get(run.slot[i], value);
+      keys.get_value(run.offset[i], value);
       total += weight;
 #pragma unroll
       for (int c = 0; c < Channels; ++c) sums[c] += weight * value[c];
     }
-  }
-  tile.write(p.out, sums, total == 0 ? 0 : fast_reciprocal(total));
-  tile.template write<float>(p.lse, (top + __log2f(total)) * kLn2);
+  });
+  tile.write(p.out, sums, fast_softmax_scale(total));
+  tile.template write<float>(p.lse, (top + fast_log2(total)) * kLn2);
 }
 
 // Lanes 4i to 4i + 3 get the sum over the warp of values[i].
@@ -137,7 +161,7 @@ NEAROPS_D float sum_each(float (&values)[8]) {
 }
 
 template <class T, int Channels>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMostThreads, Channels == 8 ? 4 : 2)
     query_grads_kernel(const __grid_constant__ Relation p, const __grid_constant__ RelationGrads g,
                        const __grid_constant__ Tiling tiling, Halo halo, const __grid_constant__ Map deltas,
                        float* prior_partials) {
@@ -154,23 +178,22 @@ __global__ void __launch_bounds__(kMostThreads)
   const Keys<T, Channels> keys(p, tiling, halo, tile);
   float* const warp_sums = keys.rest;
   float grad_query = 0;
-  for (int first = 0; first < p.taps(); first += kRun) {
-    const auto run = keys.run(first);
+  keys.for_each_run([&](const auto& run, int first) {
     float grads[8] = {};
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       float value[Channels];
-      keys.values.get(run.slot[i], value);
+      keys.get_value(run.offset[i], value);
       const float grad = fast_exp2(run.logit[i] - shift) * dot(grad_out, value, -delta);
       if (run.slope[i] != 0) grad_query += grad * run.slope[i];  // outside the image, even a NaN adds nothing
       grads[i] = tile.real ? grad : 0;
     }
-    if (!g.prior) continue;
+    if (!g.prior) return;
     const float sum = sum_each(grads);
     const int tap = first + lane_id() / 4;
     if (lane_id() % 4 == 0 && tap < lesser(first + kRun, p.taps()))
       warp_sums[warp_id() * p.taps() + tap] = sum;
-  }
+  });
   tile.write(g.query, grad_query * float(p.scale));
   if (!g.prior) return;
   __syncthreads();
@@ -186,7 +209,7 @@ struct alignas(16) Query {
 };
 
 template <class T, int Channels>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMostThreads, Channels == 8 ? 4 : 2)
     key_grads_kernel(const __grid_constant__ Relation p, const __grid_constant__ RelationGrads g,
                      const __grid_constant__ Tiling tiling, const __grid_constant__ Map deltas) {
   const Tile<T> tile(tiling, p.y.keys, p.x.keys);
@@ -199,16 +222,26 @@ __global__ void __launch_bounds__(kMostThreads)
   const Rows<T, Channels> grad_outs{tiling.slots};
   Query* const queries = shared_memory<Query>(grad_outs.bytes());
   float* const priors = reinterpret_cast<float*>(queries + tiling.slots);
-  tile.for_each_slot(tiling, [&](int row, int column) {
-    const int qy = top + row, qx = left + column;
-    if (!Span{0, p.y.queries}.contains(qy) || !Span{0, p.x.queries}.contains(qx)) return;
-    float channels[Channels];
-    tile.read(channels, g.out, qy, qx);
-    queries[row * pitch + column] = {tile.read(p.query, qy, qx),
-                                     softmax_shift(tile.template read<float>(p.lse, qy, qx)) * kLog2E,
-                                     tile.template read<float>(deltas, qy, qx)};
-    grad_outs.put(row * pitch + column, channels);
-  });
+  struct Loaded {
+    Pending<T, Channels> grad_out;
+    Pending<T, 1> query;
+    Pending<float, 1> lse, delta;
+  };
+  tile.for_each_slot(
+      tiling,
+      [&](int row, int column) {
+        const int qy = top + row, qx = left + column;
+        const bool inside = Span{0, p.y.queries}.contains(qy) && Span{0, p.x.queries}.contains(qx);
+        return Loaded{tile.template request<Channels>(g.out, qy, qx, inside),
+                      tile.template request<1>(p.query, qy, qx, inside),
+                      tile.template request<1, float>(p.lse, qy, qx, inside),
+                      tile.template request<1, float>(deltas, qy, qx, inside)};
+      },
+      [&](int row, int column, const Loaded& loaded) {
+        queries[row * pitch + column] = {loaded.query[0], softmax_shift(loaded.lse[0]) * kLog2E,
+                                         loaded.delta[0]};
+        grad_outs.put(row * pitch + column, loaded.grad_out);
+      });
   for (int t = threadIdx.x; t < p.taps(); t += blockDim.x) {
     priors[t] = static_cast<const float*>(p.prior)[int64_t(tile.group) * p.taps() + t] * kLog2E;
   }
@@ -284,7 +317,9 @@ bool forward(Cuda& device, const Relation& p) {
 bool backward(Cuda& device, const Relation& p, const RelationGrads& g) {
   return with_types(device, p, [&]<class T, int Channels>() {
     if (!has_small_planes({g.out, g.query, g.key, g.saliency, g.value})) return false;
-    Tiling by_query(p, p.y.queries, p.x.queries), by_key(p, p.y.keys, p.x.keys);
+    // Under a stride, neighbouring keys share their queries, and squarer tiles need fewer.
+    Tiling by_query(p, p.y.queries, p.x.queries),
+        by_key(p, p.y.keys, p.x.keys, p.x.stride.value > 1 ? 16 : 32);
     const Halo halo(p, by_query.height, by_query.width.value);
     const auto seers = [](const StridedAxis& axis, int keys) {
       return int64_t(keys - 1 + (axis.size - 1) * axis.dilation) / axis.stride.value + 1;

@@ -20,8 +20,9 @@ struct Tiling {
   int halo_height, slots;
   Grid grid;
 
-  // Cuts an image into even tiles of at most 32 columns.
-  Tiling(const Relation& p, int rows, int columns) : groups(p.groups()), tiles_x(ceil_div(columns, 32)) {
+  // Cuts an image into even tiles.
+  Tiling(const Relation& p, int rows, int columns, int most_columns = 32)
+      : groups(p.groups()), tiles_x(ceil_div(columns, most_columns)) {
     width = ceil_div(columns, tiles_x.value);
     tiles_y = ceil_div(rows, kMostThreads / width.value);
     height = ceil_div(rows, tiles_y.value);
@@ -36,6 +37,13 @@ inline bool has_small_planes(std::initializer_list<Map> maps) {
                                                                                                       << 31;
   });
 }
+
+template <class T, int N>
+struct Pending {
+  uint32_t bits[N];
+
+  NEAROPS_D float operator[](int c) const { return widen<T>(bits[c]); }
+};
 
 template <class T>
 struct Tile {
@@ -58,21 +66,27 @@ struct Tile {
     return step_from(plane, row * int(map.stride[kY]) + column * int(map.stride[kX]), sizeof(U));
   }
 
-  // Absent channels read as 0.
-  template <int N>
-  NEAROPS_D void read(float (&to)[N], const Map& map, int row, int column, bool inside = true) const {
-    const T* from = at<T>(map, inside ? row : 0, inside ? column : 0);
+  // Absent channels read as 0. Nothing waits for the loads until the result is used.
+  template <int N, class U = T>
+  NEAROPS_D Pending<U, N> request(const Map& map, int row, int column, bool inside = true) const {
+    const U* from = at<U>(map, row, column);
     const int count = inside && map ? int(map.size[kChannel]) : 0;
-    uint32_t bits[N] = {};
+    Pending<U, N> result{};
 #pragma unroll
-    for (int c = 0; c < N; ++c) load_if(bits[c], from, c, int(map.stride[kChannel]), c < count);
+    for (int c = 0; c < N; ++c) load_if(result.bits[c], from, c, int(map.stride[kChannel]), c < count);
+    return result;
+  }
+
+  template <int N>
+  NEAROPS_D void read(float (&to)[N], const Map& map, int row, int column) const {
+    const auto pending = request<N>(map, row, column);
 #pragma unroll
-    for (int c = 0; c < N; ++c) to[c] = widen<T>(bits[c]);
+    for (int c = 0; c < N; ++c) to[c] = pending[c];
   }
 
   template <class U = T>
-  NEAROPS_D float read(const Map& map, int row, int column, bool inside = true) const {
-    return inside && map ? float(*at<U>(map, row, column)) : 0;
+  NEAROPS_D float read(const Map& map, int row, int column) const {
+    return request<1, U>(map, row, column)[0];
   }
 
   template <int N>
@@ -88,14 +102,25 @@ struct Tile {
     if (real && map) *at<U>(map, top + y, left + x) = U(value);
   }
 
-  // Calls f(row, column) on the thread's share of the halo.
-  template <class F>
-  NEAROPS_D static void for_each_slot(const Tiling& tiling, F f) {
+  // Calls keep(row, column, load(row, column)) on the thread's share of the halo, with the loads of
+  // several slots in flight.
+  template <class Load, class Keep>
+  NEAROPS_D static void for_each_slot(const Tiling& tiling, Load load, Keep keep) {
+    constexpr int kAtOnce = 3;
 #pragma unroll 1
-    for (int i = threadIdx.x; i < tiling.halo_height * tiling.halo_width.value; i += blockDim.x) {
-      int row = i;
-      const int column = peel(row, tiling.halo_width);
-      f(row, column);
+    for (int first = threadIdx.x; first < tiling.halo_height * tiling.halo_width.value;
+         first += kAtOnce * blockDim.x) {
+      int row[kAtOnce], column[kAtOnce];
+      decltype(load(0, 0)) loaded[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        row[i] = first + i * blockDim.x, column[i] = peel(row[i], tiling.halo_width);
+        if (row[i] < tiling.halo_height) loaded[i] = load(row[i], column[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (row[i] < tiling.halo_height) keep(row[i], column[i], loaded[i]);
+      }
     }
   }
 };
@@ -110,20 +135,20 @@ struct Rows {
 
   NEAROPS_HD int bytes() const { return 16 * kPlanes * slots; }
 
-  NEAROPS_D void put(int slot, const float (&values)[Channels]) const {
+  NEAROPS_D void put(int slot, const Pending<T, Channels>& values) const {
 #pragma unroll
     for (int plane = 0; plane < kPlanes; ++plane) {
-      Chunk chunk;
-#pragma unroll
-      for (int i = 0; i < kPerPlane; ++i) chunk[i] = values[plane * kPerPlane + i];
-      chunk.store(shared_memory<uint4>() + plane * slots + slot);
+      const auto word = [bits = values.bits + plane * kPerPlane](int i) {
+        return sizeof(T) == 4 ? bits[i] : bits[2 * i] | bits[2 * i + 1] << 16;
+      };
+      shared_memory<uint4>()[plane * slots + slot] = {word(0), word(1), word(2), word(3)};
     }
   }
 
-  NEAROPS_D void get(int slot, float (&values)[Channels]) const {
+  NEAROPS_D void get(int slot, float (&values)[Channels], int origin_bytes = 0) const {
 #pragma unroll
     for (int plane = 0; plane < kPlanes; ++plane) {
-      const Chunk chunk = Chunk::load(shared_memory<uint4>() + plane * slots + slot);
+      const Chunk chunk = Chunk::load(shared_memory<uint4>(origin_bytes) + plane * slots + slot);
 #pragma unroll
       for (int i = 0; i < kPerPlane; ++i) values[plane * kPerPlane + i] = chunk[i];
     }
