@@ -37,6 +37,7 @@ CASES = [
     *both("full", (9, 13), large=True),
     *both("small-mask", (19, 10), (5, 7), batch=1),
     *both("large-even-mask", (4, 35), (10, 72), batch=1),
+    *both("several-lines-to-a-warp", (131, 2), (9, 4), batch=1),
     *both("one-pixel-wide", (7, 1), (3, 3)),
 ]
 

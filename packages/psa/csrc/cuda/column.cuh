@@ -6,6 +6,17 @@
 
 namespace nearops::psa {
 
+// The numbers of one column in one image row of matrix rows. They lie evenly apart, and a span of them
+// exists.
+template <class T>
+struct Line {
+  const T* first;
+  int64_t step;
+  Span covered;
+
+  NEAROPS_D T operator[](int row_x) const { return covered.contains(row_x) ? first[row_x * step] : T{}; }
+};
+
 template <class T>
 struct Column {
   const Psa& p;
@@ -20,16 +31,7 @@ struct Column {
         real(unsigned(column) < p.pixels()),
         masks(static_cast<const T*>(p.masks) + p.in_masks(n, 0, 0, 0)) {}
 
-  // The numbers of one image row of matrix rows lie evenly apart, and the mask covers a span of them.
-  struct Line {
-    const T* first;
-    int64_t step;
-    Span covered;
-
-    NEAROPS_D T operator[](int row_x) const { return covered.contains(row_x) ? first[row_x * step] : T{}; }
-  };
-
-  NEAROPS_D Line line(int row_y) const {
+  NEAROPS_D Line<T> line(int row_y) const {
     const int i = (p.distribute ? y - row_y : row_y - y) + p.half_height(), half = p.half_width();
     const int j = p.distribute ? half + x : half - x;  // for row_x = 0
     const Span covered = p.distribute ? Span{j - p.mask_width + 1, j + 1} : Span{-j, p.mask_width - j};
@@ -43,39 +45,33 @@ template <class A>
 struct alignas(2 * sizeof(A)) RunningSoftmax {
   A top = -infinity<A>(), total = 0;
 
-  NEAROPS_D void add(A other_top, A other_total) {
-    const A shift = softmax_shift(fmax(top, other_top));
-    total = total * cuda::fast_exp(top - shift) + other_total * cuda::fast_exp(other_top - shift);
-    top = fmax(top, other_top);
+  NEAROPS_D void join(const RunningSoftmax& other) {
+    const A shift = softmax_shift(fmax(top, other.top));
+    total = total * cuda::fast_exp(top - shift) + other.total * cuda::fast_exp(other.top - shift);
+    top = fmax(top, other.top);
   }
 };
+
+constexpr int kDeltaParts = 8;
 
 // The number that goes from the matrix to the masks.
 template <class T>
 struct Gradient {
   const T *matrix, *weights;
-  const Acc<T>* deltas;
+  const Acc<T>* deltas;  // each in kDeltaParts
 
-  // Loading and combining are apart, so that many loads can be in flight.
-  struct Terms {
-    T number, weight;
-    Acc<T> delta;
-
-    template <bool kSoftmax>
-    NEAROPS_D T value() const {
-      return kSoftmax ? T(Acc<T>(weight) * (Acc<T>(number) - delta)) : number;
-    }
-  };
-
-  template <bool kSoftmax>
-  NEAROPS_D Terms load(int64_t index, int64_t column, bool real = true) const {
-    return {real ? matrix[index] : T{}, kSoftmax && real ? weights[index] : T{},
-            kSoftmax && real ? deltas[column] : 0};
+  NEAROPS_D Acc<T> delta(int64_t column) const {
+    const auto* parts =
+        static_cast<const Acc<T>*>(__builtin_assume_aligned(deltas + column * kDeltaParts, 32));
+    Acc<T> sum = 0;
+#pragma unroll
+    for (int part = 0; part < kDeltaParts; ++part) sum += parts[part];
+    return sum;
   }
 
   template <bool kSoftmax>
   NEAROPS_D T get(int64_t index, int64_t column) const {
-    return load<kSoftmax>(index, column).template value<kSoftmax>();
+    return kSoftmax ? T(Acc<T>(weights[index]) * (Acc<T>(matrix[index]) - delta(column))) : matrix[index];
   }
 };
 

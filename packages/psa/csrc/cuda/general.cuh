@@ -21,7 +21,7 @@ __global__ void to_matrix_kernel(const __grid_constant__ Psa p) {
     }
   };
   RunningSoftmax<A> softmax;
-  if constexpr (kSoftmax) for_each_row([&](int, A logit) { softmax.add(logit, 1); });
+  if constexpr (kSoftmax) for_each_row([&](int, A logit) { softmax.join({logit, 1}); });
   const A shift = softmax_shift(softmax.top), share = softmax_scale(softmax.total);
   for_each_row([&](int row, T number) {
     static_cast<T*>(p.matrix)[p.in_matrix(n, row, index)] =

@@ -7,19 +7,21 @@ namespace {
 
 using namespace cuda;
 
-constexpr int kWarps = 4, kDeltaWarps = 16, kCarveout = 70;
+constexpr int kWarps = 4, kDeltaWarps = 8, kCarveout = 70;
 
-// Per column, the sum of weight times gradient. A block has 32 columns.
+// Per column and part of the rows, the sum of weight times gradient. A block has 32 columns. It starts from
+// the last batch, so that the next kernel finds the first ones in L2.
 template <class T>
 __global__ void deltas_kernel(Psa p, const T* weights, Acc<T>* deltas) {
   using A = Acc<T>;
   __shared__ A sums[kDeltaWarps][32];
-  int64_t n = blockIdx.x;
+  int64_t n = gridDim.x - 1 - blockIdx.x;
   const int column = peel(n, ceil_div(p.pixels(), 32)) * 32 + lane_id(),
             rows = column < p.pixels() ? p.pixels() : 0;
+  const int part = peel(n, kDeltaParts);
   A sum = 0;
 #pragma unroll 8
-  for (int row = warp_id(); row < rows; row += kDeltaWarps) {
+  for (int row = part * kDeltaWarps + warp_id(); row < rows; row += kDeltaParts * kDeltaWarps) {
     const int64_t at = p.in_matrix(n, row, column);
     sum += A(weights[at]) * A(static_cast<const T*>(p.matrix)[at]);
   }
@@ -27,7 +29,7 @@ __global__ void deltas_kernel(Psa p, const T* weights, Acc<T>* deltas) {
   __syncthreads();
   if (warp_id() != 0 || rows == 0) return;
   for (int warp = 1; warp < kDeltaWarps; ++warp) sum += sums[warp][lane_id()];
-  deltas[n * p.pixels() + column] = sum;
+  deltas[(n * p.pixels() + column) * kDeltaParts + part] = sum;
 }
 
 template <class T>
@@ -35,9 +37,10 @@ bool can_shear(const Cuda& device, const Psa& p) {
   return may_run_tuned(device) && kWarps * (sheared::strip_bytes<T>(p) + 512) <= gpu(device).shared_bytes;
 }
 
+// Room for the strips of so many warps. The rest is for L1, which the loads in flight need.
 template <class T>
-Grid sheared_grid(const Psa& p, int64_t warps) {
-  return {ceil_div(warps, kWarps), 32 * kWarps, kWarps * sheared::strip_bytes<T>(p)};
+int carveout_for(const Cuda& device, const Psa& p, int warps) {
+  return clamp(100 * warps * sheared::strip_bytes<T>(p) / gpu(device).shared_bytes, 35, kCarveout);
 }
 
 }  // namespace
@@ -50,19 +53,18 @@ void to_matrix(Cuda& device, const Psa& p, bool softmax) {
              softmax ? general::to_matrix_kernel<T, true> : general::to_matrix_kernel<T, false>,
              thread_per_item(p.batch * p.pixels()), p);
     } else if (!softmax) {
-      const int warps = clamp(gpu(device).shared_bytes / sheared::strip_bytes<T>(p), 1, 8);
-      const sheared::Strips<T> wide(p, 32 * warps);
+      const sheared::Strips<T> wide(p, 32 * kWarps);
       launch(device, "to_matrix/sheared", sheared::to_matrix_kernel<T>,
              {.blocks = p.batch * wide.count * p.height,
-              .threads = 32 * warps,
-              .shared_bytes = warps * sheared::strip_bytes<T>(p),
-              .carveout_percent = kCarveout},
+              .threads = 32 * kWarps,
+              .shared_bytes = kWarps * sheared::strip_bytes<T>(p),
+              .carveout_percent = carveout_for<T>(device, p, 22)},
              p, wide);
     } else {
       constexpr int kPart = 32 * sizeof(RunningSoftmax<Acc<T>>);
       const int per_warp = sheared::strip_bytes<T>(p) + kPart,
                 most = lesser((gpu(device).shared_bytes - kPart) / per_warp, 16);
-      const int blocks = gpu(device).architecture >= 90 ? lesser(ceil_div(p.height, 8), 8) : 1;
+      const int blocks = gpu(device).architecture >= 90 ? lesser(ceil_div(p.height, 6), 8) : 1;
       const int lines = ceil_div(p.height, blocks), warps = ceil_div(lines, ceil_div(lines, most));
       launch(device, "softmax/sheared", sheared::softmax_kernel<T>,
              {.blocks = p.batch * strips.count * blocks,
@@ -77,21 +79,24 @@ void to_matrix(Cuda& device, const Psa& p, bool softmax) {
 
 void to_masks(Cuda& device, const Psa& p, Weights weights) {
   with_floating(p.dtype, [&]<class T>() {
-    const sheared::Strips<T> strips(p, 32);
-    Acc<T>* deltas = weights ? device.scratch<Acc<T>>(p.batch * p.pixels()) : nullptr;
+    Acc<T>* deltas = weights ? device.scratch<Acc<T>>(p.batch * p.pixels() * kDeltaParts) : nullptr;
     const Gradient<T> gradient{static_cast<const T*>(p.matrix), static_cast<const T*>(weights), deltas};
-    if (weights)
-      launch(device, "deltas", deltas_kernel<T>, {p.batch * ceil_div(p.pixels(), 32), 32 * kDeltaWarps}, p,
-             gradient.weights, deltas);
+    if (deltas)
+      launch(device, "deltas", deltas_kernel<T>,
+             {p.batch * kDeltaParts * ceil_div(p.pixels(), 32), 32 * kDeltaWarps}, p, gradient.weights,
+             deltas);
     with_flag(weights, [&](auto softmax) {
-      if (can_shear<T>(device, p)) {
-        launch(device, "to_masks/sheared", sheared::to_masks_kernel<T, softmax>,
-               sheared_grid<T>(p, p.batch * strips.count * p.mask_height), p, strips, gradient,
-               Divisor(p.width));
-      } else {
-        launch(device, "to_masks/general", general::to_masks_kernel<T, softmax>,
-               thread_per_item(p.in_masks(p.batch, 0, 0, 0)), p, gradient);
+      if (!can_shear<T>(device, p)) {
+        return launch(device, "to_masks/general", general::to_masks_kernel<T, softmax>,
+                      thread_per_item(p.in_masks(p.batch, 0, 0, 0)), p, gradient);
       }
+      const sheared::Strips<T> strips(p, 32, p.distribute);
+      launch(device, "to_masks/sheared", sheared::to_masks_kernel<T, softmax>,
+             {.blocks = ceil_div(p.batch * strips.count * lesser(p.height, p.mask_height), kWarps),
+              .threads = 32 * kWarps,
+              .shared_bytes = kWarps * sheared::strip_bytes<T>(p),
+              .carveout_percent = weights ? kCarveout : carveout_for<T>(device, p, 26)},
+             p, strips, gradient);
     });
   });
 }

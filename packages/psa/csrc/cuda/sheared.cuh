@@ -14,10 +14,17 @@ namespace nearops::psa::sheared {
 
 using namespace cuda;
 
-// A warp's W x 32 numbers, with room to spare for an even pitch when they are kept the other way round.
+// A warp's W x 32 numbers.
 template <class T>
 NEAROPS_HD int strip_bytes(const Psa& p) {
-  return round_up(p.width, 2) * 32 * sizeof(T);
+  return p.width * 32 * sizeof(T);
+}
+
+// Where a thread's numbers start. It is pinned, or else the compiler works it out again for each of them.
+template <class T>
+NEAROPS_D T* strip_of(const Psa& p, unsigned thread) {
+  T* strip = shared_memory<T>(thread / 32 * strip_bytes<T>(p)) + thread % 32;
+  return static_cast<T*>(__cvta_shared_to_generic(unsigned(pinned(shared_address(strip)))));
 }
 
 // How warps or blocks share out the pixels. A write to part of a 32-byte sector is slow, so where rows of
@@ -26,39 +33,37 @@ template <class T>
 struct Strips {
   static constexpr int kSector = 32 / sizeof(T);
   int overlap, step, count;
+  unsigned place_mask;
 
-  Strips(const Psa& p, int threads)
-      : overlap(p.pixels() % kSector ? kSector : 0),
+  Strips(const Psa& p, int threads, bool shifted = false)
+      : overlap(shifted || p.pixels() % kSector ? kSector : 0),
         step(threads - overlap),
-        count(ceil_div(p.pixels() + overlap, step)) {}
+        count(ceil_div(p.pixels() + overlap, step)),
+        place_mask(overlap ? kSector - 1 : 0) {}
 
   // Takes the strip off a flat index, and gives its first pixel.
   NEAROPS_D int peel_first(int64_t& index) const { return peel(index, count) * step - overlap; }
 
-  NEAROPS_D void store(T* to, T number) const {
-    const unsigned sector_lane = lane_id() - (overlap ? unsigned(uintptr_t(to)) / sizeof(T) % kSector : 0);
-    if (sector_lane < step) *to = number;
+  // Of an address in its sector, where that matters.
+  NEAROPS_D unsigned place(const T* at) const {
+    return unsigned(uintptr_t(at)) / unsigned(sizeof(T)) & place_mask;
   }
+
+  NEAROPS_D void store(T* to, T number) const { store_if(to, number, lane_id() - place(to) < step); }
 };
 
-// Reads a line into the lane's strip. Each lane starts at its own x and wraps around, so that at every
-// step the warp is on two offsets only.
+// Starts reading a line into the lane's strip, from `start` on and around. Call wait_for_copies() afterwards.
 template <class T>
-NEAROPS_D void read_line(const Column<T>& column, int row_y, T* strip) {
-  const auto line = column.line(row_y);
-  const int width = column.p.width;
+NEAROPS_D void request_line(const Line<T>& line, int start, int width, T* strip) {
   if constexpr (sizeof(T) >= 4) {
 #pragma unroll 4
-    for (int step = 0, x = column.x; step < width; ++step, x = x + 1 == width ? 0 : x + 1) {
-      copy_async<sizeof(T)>(shared_address(strip + 32 * x), line.first + x * line.step,
-                            line.covered.contains(x));
+    for (int step = 0, x = start; step < width; ++step, x = x + 1 == width ? 0 : x + 1) {
+      copy_async<sizeof(T)>(shared_address(strip + 32 * x),
+                            step_from(line.first, x, int(line.step * sizeof(T))), line.covered.contains(x));
     }
-    wait_for_copies();
   } else {
     for (int first = 0; first < width; first += 8) {
-      const auto place = [&](int k) {
-        return column.x + first + k - (column.x + first + k >= width ? width : 0);
-      };
+      const auto place = [&](int k) { return start + first + k - (start + first + k >= width ? width : 0); };
       T numbers[8];
 #pragma unroll
       for (int k = 0; k < 8; ++k) numbers[k] = first + k < width ? line[place(k)] : T{};
@@ -70,24 +75,54 @@ NEAROPS_D void read_line(const Column<T>& column, int row_y, T* strip) {
   }
 }
 
+// Reads a line of the masks. Each lane starts at its own x, so that at every step the warp is on two offsets
+// only.
+template <class T>
+NEAROPS_D void read_line(const Column<T>& column, int row_y, T* strip) {
+  request_line(column.line(row_y), column.x, column.p.width, strip);
+  wait_for_copies();
+}
+
+// Joins each lane's softmax over the warps of a cluster of `blocks`. `parts` has room for one from each
+// thread, and 32 more.
+template <class Part>
+NEAROPS_D Part join_over_cluster(const Part& mine, Part* parts, int blocks) {
+  const auto join = [&](int count, auto part) {
+    Part whole;
+    for (int i = 0; i < count; ++i) whole.join(Part(*part(i)));
+    return whole;
+  };
+  parts[threadIdx.x] = mine;
+  __syncthreads();
+  Part whole = join(blockDim.x / 32, [&](int warp) { return parts + 32 * warp + lane_id(); });
+  if (blocks == 1) return whole;
+  Part* of_block = parts + blockDim.x + lane_id();
+  if (warp_id() == 0) *of_block = whole;
+  sync_cluster();
+  whole = join(blocks, [&](int block) { return in_block(block, of_block); });
+  sync_cluster();
+  return whole;
+}
+
 // A block per strip of columns and image row of rows. Each thread writes the number of the one a few places
 // on.
 template <class T>
 __global__ void to_matrix_kernel(const __grid_constant__ Psa p, Strips<T> strips) {
   int64_t n = blockIdx.x;
   const int index = strips.peel_first(n) + threadIdx.x, row_y = peel(n, p.height);
-  const auto strip_of = [&](unsigned thread) {
-    return shared_memory<T>(thread / 32 * strip_bytes<T>(p)) + thread % 32;
-  };
-  if (unsigned(index) < p.pixels()) read_line(Column<T>(p, n, index), row_y, strip_of(threadIdx.x));
+  if (unsigned(index) < p.pixels()) read_line(Column<T>(p, n, index), row_y, strip_of<T>(p, threadIdx.x));
   __syncthreads();
   if (threadIdx.x >= strips.step) return;
-  T* to = static_cast<T*>(p.matrix) + p.in_matrix(n, row_y * p.width, index);
+  T* const first = static_cast<T*>(p.matrix) + p.in_matrix(n, row_y * p.width, index);
+  const T* const mine = strip_of<T>(p, threadIdx.x);
+  const int row_bytes = pinned(p.pixels() * sizeof(T)), to_next_strip = pinned(32 * p.width - 32);
+  const unsigned in_warp = pinned(32 - lane_id()), pixels = pinned(p.pixels());
 #pragma unroll 4
-  for (int x = 0; x < p.width; ++x, to += p.pixels()) {
-    const int shift =
-        strips.overlap ? (threadIdx.x - unsigned(uintptr_t(to)) / sizeof(T)) % strips.kSector : 0;
-    if (unsigned(index + shift) < p.pixels()) to[shift] = strip_of(threadIdx.x + shift)[32 * x];
+  for (int x = 0; x < p.width; ++x) {
+    T* const to = step_from(first, x, row_bytes);
+    const unsigned shift = (threadIdx.x - strips.place(to)) & strips.place_mask;
+    const T number = mine[32 * x + shift + (shift < in_warp ? 0 : to_next_strip)];
+    store_if(to + shift, number, index + shift < pixels);
   }
 }
 
@@ -100,7 +135,7 @@ __global__ void softmax_kernel(const __grid_constant__ Psa p, Strips<T> strips, 
   int64_t n = blockIdx.x / blocks;
   const int index = strips.peel_first(n) + lane_id();
   const Column<T> column(p, n, index);
-  T* strip = shared_memory<T>(warp_id() * strip_bytes<T>(p)) + lane_id();
+  T* strip = strip_of<T>(p, threadIdx.x);
   auto* parts = shared_memory<RunningSoftmax<A>>(own_warps * strip_bytes<T>(p));
 
   RunningSoftmax<A> softmax;
@@ -113,25 +148,9 @@ __global__ void softmax_kernel(const __grid_constant__ Psa p, Strips<T> strips, 
     for (int x = 0; x < p.width; ++x) top = fmax(top, A(strip[32 * x]));
 #pragma unroll 4
     for (int x = 0; x < p.width; ++x) total += fast_exp(A(strip[32 * x]) - softmax_shift(top));
-    softmax.add(top, total);
+    softmax.join({top, total});
   }
-  parts[threadIdx.x] = softmax;
-  __syncthreads();
-  const auto join = [&](int count, auto part) {
-    softmax = {};
-    for (int i = 0; i < count; ++i) {
-      const RunningSoftmax<A> other = *part(i);
-      softmax.add(other.top, other.total);
-    }
-  };
-  join(own_warps, [&](int warp) { return parts + 32 * warp + lane_id(); });
-  if (blocks > 1) {
-    auto* whole = parts + blockDim.x + lane_id();
-    if (warp_id() == 0) *whole = softmax;
-    sync_cluster();
-    join(blocks, [&](int block) { return in_block(block, whole); });
-    sync_cluster();
-  }
+  softmax = join_over_cluster(softmax, parts, blocks);
   if (!column.real || first_y >= p.height) return;
 
   const A shift = softmax_shift(softmax.top), share = softmax_scale(softmax.total);
@@ -145,65 +164,56 @@ __global__ void softmax_kernel(const __grid_constant__ Psa p, Strips<T> strips, 
   }
 }
 
-// A warp per 32 pixels and row of the mask. It writes the zeros too.
+// A warp per 32 columns and class of the mask's rows that are equal modulo the image's height. Offsets that
+// leave the image wrap around: their entries are the zeros.
 template <class T, bool kSoftmax>
-__global__ void to_masks_kernel(const __grid_constant__ Psa p, Strips<T> strips, Gradient<T> gradient,
-                                Divisor width) {
+__global__ void __launch_bounds__(128, 8)
+    to_masks_kernel(const __grid_constant__ Psa p, Strips<T> strips, Gradient<T> gradient) {
+  using A = Acc<T>;
   int64_t n = warp_item();
-  const int first = strips.peel_first(n), i = peel(n, p.mask_height), pixel = first + lane_id();
-  if (n >= p.batch) return;
-  // The first of the others that the pixel meets in this row of the mask, or -1.
-  const int other_y = greater(pixel, 0) / width + i - p.half_height();
-  const int others =
-      unsigned(pixel) < p.pixels() && other_y >= 0 && other_y < p.height ? other_y * p.width : -1;
-  const int lane_step = p.distribute ? round_up(p.width, 2) : 1, other_step = p.distribute ? 1 : 32;
-  T* strip = shared_memory<T>(warp_id() * strip_bytes<T>(p));
+  const int index = strips.peel_first(n) + lane_id(), first_i = peel(n, lesser(p.height, p.mask_height));
+  const Column<T> column(p, n, index);
+  if (n >= p.batch || !column.real) return;
+  const int sign = pinned(p.distribute ? -1 : 1), row_bytes = pinned(p.pixels() * sizeof(T));
+  const int row_y = ((column.y + sign * (first_i - p.half_height())) % p.height + p.height) % p.height;
+  const int reaching = sign * (row_y - column.y) + p.half_height();  // the one row that does not wrap
 
-  // Reads in batches, so that many loads are in flight. place(k) gives a row and a column, which is negative
-  // for none.
-  const auto fill = [&](int count, auto place, auto slot) {
-    constexpr int kBatch = kSoftmax ? 8 : 16;
-#pragma unroll 1
-    for (int start = 0; start < count; start += kBatch) {
-      typename Gradient<T>::Terms terms[kBatch];
-      unsigned real = 0;
-#pragma unroll
-      for (int k = 0; k < kBatch; ++k) {
-        const auto [row, column] = place(start + k);
-        real |= (column >= 0) << k;
-        terms[k] = gradient.template load<kSoftmax>(p.in_matrix(n, row, column), n * p.pixels() + column,
-                                                    column >= 0);
-      }
-#pragma unroll
-      for (int k = 0; k < kBatch; ++k) {
-        if (real >> k & 1) strip[slot(start + k)] = terms[k].template value<kSoftmax>();
-      }
-    }
+  T* strip = strip_of<T>(p, threadIdx.x);
+  const auto line_of = [&](const T* matrix) {
+    return Line<T>{matrix + p.in_matrix(n, row_y * p.width, index), p.pixels(), {0, p.width}};
   };
-  if (!p.distribute) {
-    if (others >= 0)
-      fill(
-          p.width, [&](int x) { return int2{others + x, x < p.width ? pixel : -1}; },
-          [&](int x) { return 32 * x + lane_id(); });
-  } else if (__any_sync(kAllLanes, others >= 0)) {
-    // A pixel's numbers are contiguous, so the lanes run along them, and on into the next pixel's.
-    const auto pixel_of = [&](int k) { return (32 * k + lane_id()) / width; };
-    fill(
-        p.width,
-        [&](int k) {
-          const int lane = pixel_of(k), from = __shfl_sync(kAllLanes, others, lane);
-          return int2{first + lane, from < 0 || lane >= 32 ? -1 : from + 32 * k + lane_id() - lane * p.width};
-        },
-        [&](int k) { return 32 * k + lane_id() + pixel_of(k) * (lane_step - p.width); });
-    __syncwarp();
+  if (p.covers(reaching, 0) && !kSoftmax) request_line(line_of(gradient.matrix), 0, p.width, strip);
+  if (p.covers(reaching, 0) && kSoftmax) {
+    constexpr int kBatch = 16;  // of loads in flight
+    const A delta = gradient.delta(n * p.pixels() + index);
+    const T *grad = line_of(gradient.matrix).first, *weight = line_of(gradient.weights).first;
+#pragma unroll 1
+    for (int first = 0; first < p.width; first += kBatch) {
+      T grads[kBatch], weights[kBatch];
+#pragma unroll
+      for (int k = 0; k < kBatch; ++k) {
+        const int x = lesser(first + k, p.width - 1);
+        grads[k] = *step_from(grad, x, row_bytes), weights[k] = *step_from(weight, x, row_bytes);
+      }
+#pragma unroll
+      for (int k = 0; k < kBatch; ++k)
+        strip[32 * lesser(first + k, p.width - 1)] = T(A(weights[k]) * (A(grads[k]) - delta));
+    }
   }
+  wait_for_copies();
 
-  if (unsigned(pixel) >= p.pixels()) return;
-  T* to = static_cast<T*>(p.masks) + p.in_masks(n, i, 0, pixel);
-  const unsigned reach = others < 0 ? 0 : p.width;
+  const unsigned pixels = pinned(p.pixels()), last = pinned(p.width - 1), back = pinned(p.distribute);
+  for (int i = first_i; i < p.mask_height; i += p.height) {
+    const unsigned reach = pinned(i == reaching ? p.width : 0);
+    int x = column.x - sign * p.half_width();
+    unsigned pixel = p.distribute ? ((row_y * p.width + x) % p.pixels() + p.pixels()) % p.pixels() : index;
+    T* plane = static_cast<T*>(p.masks) + p.in_masks(n, i, 0, 0);
 #pragma unroll 4
-  for (int j = 0, x = pixel % width - p.half_width(); j < p.mask_width; ++j, ++x, to += p.pixels()) {
-    strips.store(to, unsigned(x) < reach ? strip[lane_id() * lane_step + x * other_step] : T{});
+    for (int j = 0; j < p.mask_width; ++j, x += sign, plane = step_from(plane, 1, row_bytes)) {
+      const T number = strip[32 * lesser(unsigned(x), last)];
+      strips.store(step_from(plane, pixel, sizeof(T)), unsigned(x) < reach ? number : T{});
+      pixel = lesser(pixel - back, pixel - back + pixels);
+    }
   }
 }
 
