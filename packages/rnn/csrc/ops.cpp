@@ -99,9 +99,6 @@ struct SequenceArguments : DenseArguments {
   Shape states() const { return {p.steps, p.batch, p.units}; }
 };
 
-template <class Device>
-constexpr bool kIsCuda = std::is_base_of_v<Cuda, Device>;
-
 std::array<Tensor, 5> sequence_op(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
                                   const Tensor& first_h, const OptionalTensor& first_c,
                                   const OptionalTensor& idle, const OptionalTensor& reset, bool reverse,

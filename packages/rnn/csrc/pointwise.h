@@ -2,7 +2,7 @@
 //
 // `Units` moves them between memory and a Block, which holds kCount values of the cell's V: load(array,
 // index) gives zeros for a null array, and store(array, index, block) passes over one. It also is the cell's
-// Math.
+// Math. load_once() is for what no kernel reads again soon.
 #pragma once
 
 #include "problems.h"
@@ -20,8 +20,8 @@ class Pointwise {
         in_gates_(row * Gates * p.units + unit),
         transition_{p.idle && p.idle[row], p.reset && p.reset[row]} {
     for (int k = 0; k < Gates; ++k) {
-      in_.input[k] = units.load(p.input, in_gates_ + k * p.units);
-      in_.hidden[k] = units.load(p.hidden, in_gates_ + k * p.units);
+      in_.input[k] = units.load_once(p.input, in_gates_ + k * p.units);
+      in_.hidden[k] = units.load_once(p.hidden, in_gates_ + k * p.units);
       input_bias_[k] = units.load(p.input_bias, unit + k * p.units);
       hidden_bias_[k] = units.load(p.hidden_bias, unit + k * p.units);
     }

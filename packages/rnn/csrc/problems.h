@@ -6,13 +6,16 @@
 
 namespace nearops::rnn {
 
+// The LSTM's two biases have equal gradients, and the GRU's do not.
+NEAROPS_HD constexpr int bias_blocks(int gates) { return gates == 4 ? 4 : 6; }
+
 struct Sizes {
   int64_t batch, units;
   int gates;  // 4 for the LSTM, 3 for the GRU
   DType dtype;
 
   NEAROPS_HD bool is_lstm() const { return gates == 4; }
-  NEAROPS_HD int64_t bias_sums() const { return (is_lstm() ? 4 : 6) * units; }
+  NEAROPS_HD int64_t bias_sums() const { return bias_blocks(gates) * units; }
 };
 
 // One step of a cell. Gates are (batch, gates * units). What is marked ? may be null.

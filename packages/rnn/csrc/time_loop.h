@@ -51,11 +51,10 @@ class TimeLoop {
   // Gives a function that sets its second argument to its first times `right`.
   template <class Device>
   auto multiplier(Device& device, const torch::Tensor& right) const {
-    constexpr bool kOnCpu = std::is_base_of_v<Cpu, Device>;
     const torch::Tensor rows =
-        kOnCpu && ThinProduct::suits(p_) ? transposed(right).contiguous() : torch::Tensor();
+        !kIsCuda<Device> && ThinProduct::suits(p_) ? transposed(right).contiguous() : torch::Tensor();
     return [&device, right, rows, tf32 = p_.allow_tf32](const torch::Tensor& in, const torch::Tensor& out) {
-      if constexpr (kOnCpu) {
+      if constexpr (!kIsCuda<Device>) {
         if (rows)
           return multiply(
               device, {in.data(), rows.data(), out.data(), in.size(0), in.size(1), out.size(1), in.dtype()});

@@ -22,6 +22,7 @@ struct Units {
   Block load(const void* array, int64_t i) const {
     return {array ? cpu::load_some(static_cast<const T*>(array) + i, count) : V{}};
   }
+  Block load_once(const void* array, int64_t i) const { return load(array, i); }
   void store(void* array, int64_t i, const Block& block) const {
     if (array) cpu::store_some(static_cast<T*>(array) + i, block[0], count);
   }

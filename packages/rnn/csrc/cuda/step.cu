@@ -17,20 +17,19 @@ struct Units : GpuMath<Acc<T>> {
   static constexpr int kCount = N;
 
   NEAROPS_D Block load(const void* array, int64_t i) const { return array ? Block::load(array, i) : Block{}; }
+  NEAROPS_D Block load_once(const void* array, int64_t i) const {
+    return Block::template load<Reuse::Never>(array, i);
+  }
   NEAROPS_D void store(void* array, int64_t i, const Block& block) const {
     if (array) block.store(array, i);
   }
 };
 
-// The pinned unit keeps the biases out of registers, which leaves room for a third block.
 template <class T, int N, int Gates>
-__global__ void __launch_bounds__(256, 3) step_kernel(const __grid_constant__ Step p, int64_t parts) {
-  int64_t part = thread_item();
-  const int unit = peel(part, p.units / N) * N;
-  if (part >= parts) return;
-#pragma unroll 1
-  for (int64_t row = part; row < p.batch; row += parts)
-    Pointwise<Gates, Units<T, N>>(p, {}, row, pinned(unit)).forward();
+__global__ void __launch_bounds__(256, 3) step_kernel(const __grid_constant__ Step p) {
+  int64_t row = thread_item();
+  const int unit = peel(row, p.units / N) * N;
+  if (row < p.batch) Pointwise<Gates, Units<T, N>>(p, {}, row, unit).forward();
 }
 
 // Few warps of the backward kernel fit beside their many registers, so each asks for its next row ahead.
@@ -51,7 +50,7 @@ template <class T, int N, int Gates>
 __global__ void __launch_bounds__(256, 2)
     grads_kernel(const __grid_constant__ Step p, const __grid_constant__ StepGrads g, int64_t parts,
                  Acc<T>* partials) {
-  constexpr int kSums = Gates == 4 ? 4 : 6;
+  constexpr int kSums = bias_blocks(Gates);
   int64_t part = thread_item();
   const int64_t unit = int64_t(peel(part, p.units / N)) * N;
   if (part >= parts) return;
@@ -75,7 +74,7 @@ void with_units(const Step& p, const StepGrads& g, F f) {
   with_packets<8>(p.dtype, p.units,
                   {p.input, p.hidden, p.input_bias, p.hidden_bias, p.state, p.old_h, g.h, g.c},
                   [&]<class T, int N>() {
-                    p.is_lstm() ? f.template operator()<T, N, 4>() : f.template operator()<T, N, 3>();
+                    with_ceiling<3, 4>(p.gates, [&](auto gates) { f.template operator()<T, N, gates>(); });
                   });
 }
 
@@ -91,9 +90,7 @@ int64_t one_wave(Cuda& device, Kernel kernel, const Step& p, int packet) {
 void step(Cuda& device, const Step& p) {
   if (p.batch * p.units == 0) return;
   with_units(p, {}, [&]<class T, int N, int Gates>() {
-    const auto kernel = step_kernel<T, N, Gates>;
-    const int64_t parts = one_wave(device, kernel, p, N);
-    launch(device, "step/general", kernel, thread_per_item(parts * (p.units / N)), p, parts);
+    launch(device, "step/general", step_kernel<T, N, Gates>, thread_per_item(p.batch * (p.units / N)), p);
   });
 }
 
