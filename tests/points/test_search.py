@@ -34,7 +34,28 @@ def ends(*sizes, device):
     return torch.tensor(sizes, device=device).cumsum(0)
 
 
+@pytest.mark.cuda
 @pytest.mark.kernels
+@pytest.mark.parametrize("kind", KINDS)
+def test_tuned_searches_match_the_cpu(kind):
+    """For the sanitizers: each tuned kernel, on the least that it takes."""
+    cloud = awkward_cloud(kind, 4400)
+
+    def run(device):
+        xyz = cloud.to(device)
+        offset, few, own = ends(4200, 200, device=device), ends(24, 8, device=device), xyz[:2100]
+        samples = points.farthest_point_sample(xyz, offset, few)
+        found = [samples, points.farthest_point_sample(own, ends(2000, 100, device=device), few)]
+        for k in (16, 40):
+            found += points.knn(xyz, xyz[samples], k, offset, few)
+        return [x.cpu() for x in (*found, *points.knn(own, own, 3))]
+
+    with points.trace_kernels() as kernels:
+        actual = run("cuda")
+    assert set(kernels) >= {"sample/rounds", "sample/registers", "knn/tree", "own_neighbors/tree"}
+    assert_all_close(actual, run("cpu"))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_exact_on_awkward_clouds(device, kind):
     xyz = awkward_cloud(kind, 9000).to(device)
@@ -46,7 +67,6 @@ def test_exact_on_awkward_clouds(device, kind):
         assert_all_close(points.knn(*arguments), reference.knn(*arguments))
 
 
-@pytest.mark.kernels
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_cloud_as_its_own_queries(device, kind):
     xyz, offset = awkward_cloud(kind, 2500).to(device), ends(1300, 0, 7, 1193, device=device)

@@ -7,6 +7,8 @@ namespace {
 
 using namespace cuda;
 
+constexpr int kWarps = 2;  // a block holds its place until its slowest query ends
+
 template <class A>
 NEAROPS_D Ranked<A> from_lane(const Ranked<A>& r, int lane) {
   return {__shfl_sync(kAllLanes, r.distance, lane), __shfl_sync(kAllLanes, r.index, lane)};
@@ -140,7 +142,8 @@ void knn(Cuda& device, const Search& p) {
         return find_own_neighbors(device, p, tree);
     }
     launch(device, indexed ? "knn/tree" : "knn/general",
-           p.k > 32 ? knn_kernel<A, true> : knn_kernel<A, false>, warp_per_item(p.queries.points), p, tree);
+           p.k > 32 ? knn_kernel<A, true> : knn_kernel<A, false>,
+           {ceil_div(p.queries.points, kWarps), 32 * kWarps}, p, tree);
   });
 }
 

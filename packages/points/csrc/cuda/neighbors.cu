@@ -13,8 +13,7 @@ using namespace cuda;
 
 // Splits the thread's number into a row, which it returns, and the first channel of a packet.
 template <int N>
-NEAROPS_D int64_t locate(const Divisor& packets, int& channel) {
-  int64_t row = thread_item();
+NEAROPS_D int64_t locate(const Divisor& packets, int& channel, int64_t row = thread_item()) {
   if (row >> 31) return channel = peel(row, packets.value) * N, row;
   int narrow = int(row);
   return channel = peel(narrow, packets) * N, narrow;
@@ -22,10 +21,14 @@ NEAROPS_D int64_t locate(const Divisor& packets, int& channel) {
 
 constexpr int kRows = 4;  // to a thread of the next two kernels, so that several loads are in flight
 
+// The blocks from `second_half` on take the `packets` that the first ones leave.
 template <class T, int N>
-__global__ void gather_kernel(Gather p, Divisor packets) {
+__global__ void gather_kernel(Gather p, Divisor packets, int64_t second_half) {
+  const bool second = blockIdx.x >= second_half;
   int c;
-  const int64_t first = locate<N>(packets, c) * kRows;
+  const int64_t first =
+      locate<N>(packets, c, thread_item() - (second ? second_half * blockDim.x : 0)) * kRows;
+  c += second * packets.value * N;
   Packet<T, N> found[kRows];
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
@@ -136,8 +139,14 @@ void with_aggregation_packets(const Aggregation& p, F f) {
 
 void gather(Cuda& device, const Gather& p) {
   with_packets(p.dtype, p.channels, {p.rows}, [&]<class T, int N>() {
-    launch(device, "gather/general", gather_kernel<T, N>,
-           thread_per_item(ceil_div(p.count, kRows) * (p.channels / N)), p, Divisor(p.channels / N));
+    // Rows that would not stay in L2 beside the results go in two passes, if each then writes whole lines.
+    const int64_t row_bytes = int64_t(p.channels) * sizeof(T);
+    const bool halves = row_bytes % 256 == 0 && p.count >= 8 * int64_t(p.row_count) &&
+                        p.row_count * row_bytes > gpu(device).l2_bytes / 2;
+    const int packets = p.channels / N >> halves;
+    const Grid half = thread_per_item(ceil_div(p.count, kRows) * packets);
+    launch(device, "gather/general", gather_kernel<T, N>, {half.blocks << halves, half.threads}, p,
+           Divisor(packets), half.blocks);
   });
 }
 

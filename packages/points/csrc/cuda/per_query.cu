@@ -52,7 +52,7 @@ struct alignas(sizeof(A) * 2) WeightedMean {
 
   template <class Team>
   NEAROPS_D void finish(const Attention& p, const Team& team, int own) {
-    row.scale(total == 0 ? 0 : fast_reciprocal(total));
+    row.scale(fast_softmax_scale(total));
     row.store(p.out, team.in_rows(own, team.channel));
     if (team.channel == 0)
       static_cast<A*>(p.lse)[team.in_scalars(own)] = softmax_shift(top + fast_log(total));
@@ -158,9 +158,23 @@ __global__ void __launch_bounds__(kThreads)
   close(aside.begun && own == own_at(p.graph, first + teams.run.value));
 }
 
+// Gives zeros to the queries of an attention that no run meets.
+template <class A>
+NEAROPS_D void clear_unseen(const Attention& p, void* rows, void* per_head = nullptr) {
+  for (int64_t own = thread_item(); own < p.graph.own_count; own += int64_t(gridDim.x) * blockDim.x) {
+    if (own_at(p.graph, p.offsets[own]) == own) continue;
+    for (int c = 0; rows && c < p.graph.width(); ++c) static_cast<A*>(rows)[own * p.graph.width() + c] = 0;
+    for (int h = 0; per_head && h < p.graph.heads; ++h)
+      static_cast<A*>(per_head)[own * p.graph.heads + h] = 0;
+  }
+}
+
 template <class Part, class Team, class Problem>
 __global__ void join_kernel(const __grid_constant__ Problem p, const __grid_constant__ Teams teams,
                             SetAside<Part> aside) {
+  if constexpr (std::is_same_v<Problem, Attention>) clear_unseen<typename Team::Number>(p, p.out, p.lse);
+  if constexpr (std::is_same_v<Problem, Backward>) clear_unseen<typename Team::Number>(p, p.grads.query);
+  if (blockIdx.x >= teams.grid.blocks) return;
   const Team team(p.graph, teams);
   const auto begins_with = [&](int64_t run) { return own_at(p.graph, run * teams.run.value); };
   const int own = own_at(p.graph, (team.run + 1) * teams.run.value - 1);
@@ -181,10 +195,12 @@ template <class Part, class Team, class Problem>
 void reduce(Cuda& device, const char* name, const Problem& p, int packet, bool sorted) {
   const Teams teams(device, p.graph, packet, count_tables(p), kLongestRun, true);
   SetAside<Part> aside{};
-  if (sorted) aside = {device.scratch<Part>(teams.threads()), device.scratch<Part>(teams.threads())};
-  launch(device, name, reduce_kernel<Part, Team, Problem>, teams.grid, p, teams, aside);
   if (sorted)
-    launch(device, "join", join_kernel<Part, Team, Problem>, {teams.grid.blocks, kThreads}, p, teams, aside);
+    aside.continued = device.scratch<Part>(2 * teams.threads()),
+    aside.begun = aside.continued + teams.threads();
+  launch(device, name, reduce_kernel<Part, Team, Problem>, teams.grid, p, teams, aside);
+  const int64_t blocks = greater(teams.grid.blocks, ceil_div(p.graph.own_count, kThreads));
+  if (sorted) launch(device, "join", join_kernel<Part, Team, Problem>, {blocks, kThreads}, p, teams, aside);
 }
 
 }  // namespace
