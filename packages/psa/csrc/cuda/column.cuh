@@ -52,26 +52,15 @@ struct alignas(2 * sizeof(A)) RunningSoftmax {
   }
 };
 
-constexpr int kDeltaParts = 8;
-
 // The number that goes from the matrix to the masks.
 template <class T>
 struct Gradient {
   const T *matrix, *weights;
-  const Acc<T>* deltas;  // each in kDeltaParts
-
-  NEAROPS_D Acc<T> delta(int64_t column) const {
-    const auto* parts =
-        static_cast<const Acc<T>*>(__builtin_assume_aligned(deltas + column * kDeltaParts, 32));
-    Acc<T> sum = 0;
-#pragma unroll
-    for (int part = 0; part < kDeltaParts; ++part) sum += parts[part];
-    return sum;
-  }
+  const Acc<T>* deltas;
 
   template <bool kSoftmax>
   NEAROPS_D T get(int64_t index, int64_t column) const {
-    return kSoftmax ? T(Acc<T>(weights[index]) * (Acc<T>(matrix[index]) - delta(column))) : matrix[index];
+    return kSoftmax ? T(Acc<T>(weights[index]) * (Acc<T>(matrix[index]) - deltas[column])) : matrix[index];
   }
 };
 

@@ -7,21 +7,19 @@ namespace {
 
 using namespace cuda;
 
-constexpr int kWarps = 4, kDeltaWarps = 8, kCarveout = 70;
+constexpr int kWarps = 4, kDeltaWarps = 16, kCarveout = 70;
 
-// Per column and part of the rows, the sum of weight times gradient. A block has 32 columns. It starts from
-// the last batch, so that the next kernel finds the first ones in L2.
+// Per column, the sum of weight times gradient. A block has 32 columns.
 template <class T>
 __global__ void deltas_kernel(Psa p, const T* weights, Acc<T>* deltas) {
   using A = Acc<T>;
   __shared__ A sums[kDeltaWarps][32];
-  int64_t n = gridDim.x - 1 - blockIdx.x;
+  int64_t n = blockIdx.x;
   const int column = peel(n, ceil_div(p.pixels(), 32)) * 32 + lane_id(),
             rows = column < p.pixels() ? p.pixels() : 0;
-  const int part = peel(n, kDeltaParts);
   A sum = 0;
 #pragma unroll 8
-  for (int row = part * kDeltaWarps + warp_id(); row < rows; row += kDeltaParts * kDeltaWarps) {
+  for (int row = warp_id(); row < rows; row += kDeltaWarps) {
     const int64_t at = p.in_matrix(n, row, column);
     sum += A(weights[at]) * A(static_cast<const T*>(p.matrix)[at]);
   }
@@ -29,7 +27,7 @@ __global__ void deltas_kernel(Psa p, const T* weights, Acc<T>* deltas) {
   __syncthreads();
   if (warp_id() != 0 || rows == 0) return;
   for (int warp = 1; warp < kDeltaWarps; ++warp) sum += sums[warp][lane_id()];
-  deltas[(n * p.pixels() + column) * kDeltaParts + part] = sum;
+  deltas[n * p.pixels() + column] = sum;
 }
 
 template <class T>
@@ -79,12 +77,11 @@ void to_matrix(Cuda& device, const Psa& p, bool softmax) {
 
 void to_masks(Cuda& device, const Psa& p, Weights weights) {
   with_floating(p.dtype, [&]<class T>() {
-    Acc<T>* deltas = weights ? device.scratch<Acc<T>>(p.batch * p.pixels() * kDeltaParts) : nullptr;
+    Acc<T>* deltas = weights ? device.scratch<Acc<T>>(p.batch * p.pixels()) : nullptr;
     const Gradient<T> gradient{static_cast<const T*>(p.matrix), static_cast<const T*>(weights), deltas};
     if (deltas)
-      launch(device, "deltas", deltas_kernel<T>,
-             {p.batch * kDeltaParts * ceil_div(p.pixels(), 32), 32 * kDeltaWarps}, p, gradient.weights,
-             deltas);
+      launch(device, "deltas", deltas_kernel<T>, {p.batch * ceil_div(p.pixels(), 32), 32 * kDeltaWarps}, p,
+             gradient.weights, deltas);
     with_flag(weights, [&](auto softmax) {
       if (!can_shear<T>(device, p)) {
         return launch(device, "to_masks/general", general::to_masks_kernel<T, softmax>,

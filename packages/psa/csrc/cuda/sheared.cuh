@@ -185,7 +185,7 @@ __global__ void __launch_bounds__(128, 8)
   if (p.covers(reaching, 0) && !kSoftmax) request_line(line_of(gradient.matrix), 0, p.width, strip);
   if (p.covers(reaching, 0) && kSoftmax) {
     constexpr int kBatch = 16;  // of loads in flight
-    const A delta = gradient.delta(n * p.pixels() + index);
+    const A delta = gradient.deltas[n * p.pixels() + index];
     const T *grad = line_of(gradient.matrix).first, *weight = line_of(gradient.weights).first;
 #pragma unroll 1
     for (int first = 0; first < p.width; first += kBatch) {
@@ -208,11 +208,21 @@ __global__ void __launch_bounds__(128, 8)
     int x = column.x - sign * p.half_width();
     unsigned pixel = p.distribute ? ((row_y * p.width + x) % p.pixels() + p.pixels()) % p.pixels() : index;
     T* plane = static_cast<T*>(p.masks) + p.in_masks(n, i, 0, 0);
+    const auto write_row = [&](auto number) {
 #pragma unroll 4
-    for (int j = 0; j < p.mask_width; ++j, x += sign, plane = step_from(plane, 1, row_bytes)) {
-      const T number = strip[32 * lesser(unsigned(x), last)];
-      strips.store(step_from(plane, pixel, sizeof(T)), unsigned(x) < reach ? number : T{});
-      pixel = lesser(pixel - back, pixel - back + pixels);
+      for (int left = pinned(p.mask_width); left > 0;
+           --left, x += sign, plane = step_from(plane, 1, row_bytes)) {
+        strips.store(step_from(plane, pixel, sizeof(T)), number());
+        pixel = lesser(pixel - back, pixel - back + pixels);
+      }
+    };
+    if (!__any_sync(__activemask(), reach)) {
+      write_row([] { return T{}; });
+    } else {
+      write_row([&] {
+        const T number = strip[32 * lesser(unsigned(x), last)];
+        return unsigned(x) < reach ? number : T{};
+      });
     }
   }
 }
