@@ -11,6 +11,7 @@ import torch
 
 from .check import check
 from .host import host_times
+from .page import ratios, times
 from .timing import measure
 
 
@@ -60,27 +61,20 @@ def run_row(row, device, peer_names):
 
 
 def describe(result):
-    def times(values, digits=3):
-        return " / ".join(f"{value:.{digits}g}" for value in values)
-
-    def ratios(top, bottom):
-        return (
-            times([a / b for a, b in zip(top, bottom, strict=False)], 2 if max(top) < 9 * min(bottom) else 3)
-            + "x"
-        )
-
     ours = result["ours"]
     lines = [f"{result['name']:5} {times(ours['ms'])} ms"]
     if "target" not in result:
         lines[0] += f"  ({result['description']})"
     else:
-        lines[0] += f", {ratios(ours['ms'], result['target'])} the target of {times(result['target'])}"
+        lines[0] += f", {ratios(ours['ms'], result['target'])}x the target of {times(result['target'])}"
         if result["floor"]:
-            lines[0] += f", {ratios(ours['ms'], [result['floor']])} the floor of {result['floor']}"
+            lines[0] += f", {ratios(ours['ms'], [result['floor']])}x the floor of {result['floor']}"
         lines[0] += f"; eager {times(ours['eager_ms'])}; peak {ours['megabytes'][-1]:.0f} MB"
     for name, peer in result["peers"].items():
         memory = f"; peak {peer['megabytes'][-1]:.0f} MB" if "megabytes" in peer else ""
-        lines.append(f"        {name}: {times(peer['ms'])} ms, {ratios(peer['ms'], ours['ms'])} ours{memory}")
+        lines.append(
+            f"        {name}: {times(peer['ms'])} ms, {ratios(peer['ms'], ours['ms'])}x ours{memory}"
+        )
     return "\n".join(lines)
 
 

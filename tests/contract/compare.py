@@ -55,6 +55,12 @@ def assert_correct(case, inputs, actual, **keywords):
             assert_close(result, expected[name], name, case.fill)
 
 
+def assert_runs_correctly(case, device, dtype=torch.float32):
+    """The reference runs on the CPU, where a sanitizer does not slow it."""
+    actual = case.run(case.make(device, dtype))
+    assert_correct(case, case.make("cpu", dtype), {name: x.cpu() for name, x in actual.items()})
+
+
 def assert_all_close(actual, expected, fill=None):
     for i, (a, b) in enumerate(zip(actual, expected, strict=True)):
         assert_close(a, b, f"result {i}", fill)

@@ -226,11 +226,16 @@ def swept(shape=(8, 57, 61, 4, 32), size=7, dtype=torch.bfloat16, planar=False, 
         inputs = randn(device, dtype, *[shape] * 3)
         if planar:
             inputs = [x.permute(0, 3, 4, 1, 2).contiguous().permute(0, 3, 4, 1, 2) for x in inputs]
-        functions = (
+        fast, plain = (
             functools.partial(module.local_attention, kernel_size=size, **options)
             for module in (ours, reference)
         )
-        return Workload(inputs, *functions, batched=(0, 1, 2), time_plain=size < 20)
+        peers = (
+            {"compiled": compiled(plain)}
+            if options
+            else with_unfold(unfold_attention, size=size, scale=shape[4] ** -0.5)
+        )
+        return Workload(inputs, fast, plain, peers, batched=(0, 1, 2), time_plain=size < 20)
 
     return Row(
         "A", f"local_attention, {dtype} {shape}{' NCHW' * planar}, {size}x{size} {options or ''}", make

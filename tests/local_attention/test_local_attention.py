@@ -15,7 +15,7 @@ from nearops.local_attention import (
     merge_attention,
     reference,
 )
-from tests.contract.compare import assert_all_close, assert_close, assert_correct
+from tests.contract.compare import assert_all_close, assert_close, assert_correct, assert_runs_correctly
 from tests.contract.families import for_dtypes
 from tests.contract.layouts import channels_first
 
@@ -77,8 +77,7 @@ def test_random_windows(device, dtype, data):
         border=border,
         causal=causal,
     )
-    inputs = case.make(device, dtype)
-    assert_correct(case, inputs, case.run(inputs))
+    assert_runs_correctly(case, device, dtype)
 
 
 @pytest.mark.cuda

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nearops.local_relation import LocalRelation, local_relation, modules, reference
-from tests.contract.compare import assert_all_close, assert_correct
+from tests.contract.compare import assert_all_close, assert_runs_correctly
 
 from .cases import relation
 
@@ -21,8 +21,7 @@ from .cases import relation
 def test_random_windows(device, image, size, stride, dilation, depths, method):
     options = {"stride": stride, "dilation": dilation, "sim_method": method, "no_define_value": -1.0}
     case = relation("random", image, size, depths, {}, groups=2, batch=1, **options)
-    inputs = case.make(device)
-    assert_correct(case, inputs, case.run(inputs))
+    assert_runs_correctly(case, device)
 
 
 def test_pos_weight_decides_the_window(device):
