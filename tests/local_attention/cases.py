@@ -77,6 +77,7 @@ CASES = [
     fused("aligned-rows", (1, 10, 68, 2, 20), 11),
     fused("odd-heads-bias", (2, 13, 18, 3, 16), (5, 7), bias=(5, 7)),
     fused("wide", (1, 22, 37, 1, 64), 13, bias=(13, 13)),
+    fused("small-pieces", (1, 4, 9, 1, 8), 13, bias=(13, 13)),
     fused("two-groups-of-patches", (1, 9, 40, 1, 24), (3, 27), value_depth=40),
     fused("deep", (1, 9, 11, 2, 128), (4, 6), border="zero", bias=(4, 6)),
     fused("too-deep", (1, 5, 6, 1, 136), 3, value_depth=150, paths=TILED),

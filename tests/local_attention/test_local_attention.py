@@ -85,7 +85,8 @@ def test_random_windows(device, dtype, data):
 @pytest.mark.parametrize(
     "case",
     [
-        pytest.param(fused("plain", (1, 37, 26, 2, 16), 7), marks=pytest.mark.kernels),
+        pytest.param(fused("one-block", (1, 8, 8, 1, 16), (3, 1)), marks=pytest.mark.kernels),
+        fused("plain", (1, 37, 26, 2, 16), 7),
         fused("zero", (1, 30, 10, 2, 24), (5, 6), border="zero", bias=(5, 6)),
         fused("shift", (1, 27, 45, 1, 16), (6, 13), border="shift", bias=(11, 25)),
         fused("dilated-causal", (1, 41, 22, 1, 32), (9, 3), dilation=(2, 3), causal=True),
