@@ -110,7 +110,9 @@ def fused(shape, size, block=None, bias=False, **options):
 
         if block is None:
             return Workload(inputs, of(ours), of(reference), batched=(0, 1, 2), time_plain=False)
-        peers = with_unfold(unfold_attention, size=size, scale=shape[4] ** -0.5)
+        # Beyond this, the windows fill the card, and their compiled form can fault.
+        fits = inputs[0].numel() * size**2 < 2**32
+        peers = with_unfold(unfold_attention, size=size, scale=shape[4] ** -0.5) if fits else {}
         if device == "cuda":
             peers |= {"FlexAttention": lambda: flex(inputs, size, block), "NATTEN": lambda: natten(size)}
         return Workload(inputs, of(ours), of(reference), peers, batched=(0, 1, 2))
