@@ -64,6 +64,7 @@ struct ThinProduct {
   void* out;
   int64_t rows, inputs, outputs;
   DType dtype;
+  bool from_end;  // steps alternate, so that each begins with the weights that the last one left in the cache
 
   static bool suits(const Sizes& p) { return p.batch <= 8 && p.units % 8 == 0 && !is_half(p.dtype); }
 };

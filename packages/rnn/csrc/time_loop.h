@@ -13,7 +13,7 @@ class TimeLoop {
   template <class Device>
   void forward(Device& device, const torch::Tensor& weight, const torch::Tensor& first_h,
                const torch::Tensor& hidden, const torch::Tensor& h) const {
-    const auto multiply = multiplier(device, transposed(weight));
+    auto multiply = multiplier(device, transposed(weight));
     for (int64_t i = 0; i < p_.steps; ++i) {
       multiply(i == 0 ? first_h : matrix(h, state_, p_.time(i - 1)), matrix(hidden, gates_, p_.time(i)));
       step(device, step_at(i));
@@ -23,7 +23,7 @@ class TimeLoop {
   template <class Device>
   void backward(Device& device, const SequenceGrads& g, const torch::Tensor& weight,
                 const torch::Tensor& grad_hidden) const {
-    const auto multiply = multiplier(device, weight);
+    auto multiply = multiplier(device, weight);
     const torch::Tensor recurrent = weight.new_empty({p_.batch, p_.units});
     for (int64_t i = p_.steps - 1; i >= 0; --i) {
       const int64_t time = p_.time(i);
@@ -53,11 +53,13 @@ class TimeLoop {
   auto multiplier(Device& device, const torch::Tensor& right) const {
     const torch::Tensor rows =
         !kIsCuda<Device> && ThinProduct::suits(p_) ? transposed(right).contiguous() : torch::Tensor();
-    return [&device, right, rows, tf32 = p_.allow_tf32](const torch::Tensor& in, const torch::Tensor& out) {
+    return [&device, right, rows, tf32 = p_.allow_tf32, odd = false](const torch::Tensor& in,
+                                                                     const torch::Tensor& out) mutable {
+      odd = !odd;
       if constexpr (!kIsCuda<Device>) {
         if (rows)
-          return multiply(
-              device, {in.data(), rows.data(), out.data(), in.size(0), in.size(1), out.size(1), in.dtype()});
+          return multiply(device, {in.data(), rows.data(), out.data(), in.size(0), in.size(1), out.size(1),
+                                   in.dtype(), odd});
       }
       set_to_product(out, in, right, tf32);
     };
