@@ -145,6 +145,33 @@ def test_per_step_path_uses_tf32_under_the_switch(monkeypatch, kind):
 
 
 @pytest.mark.parametrize(
+    ("kind", "options"), [("LSTM", {}), ("LSTM", {"proj_size": 3}), ("GRU", {})], ids=str
+)
+def test_tf32_route_under_transforms(monkeypatch, kind, options):
+    """On the CPU its products are exact, so it must agree with the other route."""
+    module, x = getattr(rnn, kind)(5, 6, 2, **options), torch.randn(4, 3, 5)
+    reset = torch.rand(4, 3) < 0.3
+
+    def run(x):
+        return module(x, reset=reset)[0]
+
+    def results():
+        torch.compiler.reset()
+        slope = torch.func.grad(lambda x: run(x).square().sum())
+        return [
+            *with_gradients(module, torch.compile(run, fullgraph=True, backend="aot_eager")(x)),
+            *with_gradients(module, slope(x)),
+            *torch.func.jvp(run, (x,), (x,)),
+            torch.vmap(slope)(torch.stack([x, -x])),
+            module(x[:, :0])[0],
+        ]
+
+    expected = results()
+    monkeypatch.setattr(rnn.modules, "_uses_tf32", lambda x: True)
+    assert_all_close(results(), expected)
+
+
+@pytest.mark.parametrize(
     "sizes", [(24, 16, 40), (1, 7, 5), (5, 1, 3), (6, 9, 1), (4, 0, 3), (0, 2, 3)], ids=str
 )
 def test_tf32_product(device, sizes):
