@@ -6,6 +6,7 @@ from torch.nn import functional as F
 import nearops.local_attention as ours
 from nearops.local_attention import reference
 from tests.benchmarks.row import Row, Workload, compiled, randn
+from tests.contract.layouts import channels_first
 
 
 def windows(x, size):
@@ -227,7 +228,7 @@ def swept(shape=(8, 57, 61, 4, 32), size=7, dtype=torch.bfloat16, planar=False, 
     def make(device):
         inputs = randn(device, dtype, *[shape] * 3)
         if planar:
-            inputs = [x.permute(0, 3, 4, 1, 2).contiguous().permute(0, 3, 4, 1, 2) for x in inputs]
+            inputs = [channels_first(x) for x in inputs]
         fast, plain = (
             functools.partial(module.local_attention, kernel_size=size, **options)
             for module in (ours, reference)

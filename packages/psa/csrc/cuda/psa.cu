@@ -63,7 +63,7 @@ void to_matrix(Cuda& device, const Psa& p, bool softmax) {
       const int per_warp = sheared::strip_bytes<T>(p) + kPart,
                 most = lesser((gpu(device).shared_bytes - kPart) / per_warp, 16);
       const int blocks = gpu(device).architecture >= 90 ? lesser(ceil_div(p.height, 6), 8) : 1;
-      const int lines = ceil_div(p.height, blocks), warps = ceil_div(lines, ceil_div(lines, most));
+      const int warps = even_part(ceil_div(p.height, blocks), most);
       launch(device, "softmax/sheared", sheared::softmax_kernel<T>,
              {.blocks = p.batch * strips.count * blocks,
               .threads = 32 * warps,

@@ -174,4 +174,4 @@ def table(name: str, value: Tensor, like: tuple[str, Tensor], length: int | None
         (rows, *like[1].shape[1:], 3),
         f"one length for all tables, and {like[0]}'s heads and depth",
     )
-    return value.to(checks.accumulator(like[1].dtype)).permute(3, 0, 1, 2).contiguous()
+    return checks.cast_to(value, checks.accumulator(like[1].dtype)).permute(3, 0, 1, 2).contiguous()

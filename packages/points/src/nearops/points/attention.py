@@ -39,7 +39,7 @@ def edge_dot(query: Tensor, key: Tensor, edges: Edges) -> Tensor:
         _checks.features("query", query, like, edges.num_queries),
         _checks.features("key", key, like, edges.num_keys),
     )
-    return graph.dot(*rows).to(query.dtype)
+    return checks.cast_to(graph.dot(*rows), query.dtype)
 
 
 def edge_softmax(scores: Tensor, edges: Edges) -> Tensor:
@@ -48,7 +48,7 @@ def edge_softmax(scores: Tensor, edges: Edges) -> Tensor:
     graph = _graph(edges, "scores", scores)
     logits = _checks.per_edge("scores", scores, ("scores", scores), graph.own.shape[0])
     weights: Tensor = _edge_ops.softmax(logits, edges.offsets, edges.order)
-    return weights.to(scores.dtype)
+    return checks.cast_to(weights, scores.dtype)
 
 
 def edge_sum(weights: Tensor, value: Tensor, edges: Edges) -> Tensor:
@@ -65,9 +65,8 @@ def edge_sum(weights: Tensor, value: Tensor, edges: Edges) -> Tensor:
     value = checks.floating("value", value, FEATURES)
     graph, like = _graph(edges, "value", value), ("value", value)
     scalars = _checks.per_edge("weights", weights, like, graph.own.shape[0])
-    return graph.sum(
-        scalars, _checks.features("value", value, like, edges.num_keys), None, edges.num_queries
-    ).to(value.dtype)
+    rows = _checks.features("value", value, like, edges.num_keys)
+    return checks.cast_to(graph.sum(scalars, rows, None, edges.num_queries), value.dtype)
 
 
 def edge_attention(

@@ -79,12 +79,10 @@ cell_backward = Operator(
 
 def _product_backward(saved: Saved, grad: Tensor) -> Grads:
     (left, right), needs = saved.inputs, saved.needs
-    return (
-        tf32_product(grad, right.T) if needs[0] else None,
-        tf32_product(grad.T, left).T
-        if needs[1]
-        else None,  # laid out like the weight that `right` transposes
-    )
+    by_left = tf32_product(grad, right.T) if needs[0] else None
+    # Laid out like the weight that `right` transposes.
+    by_right = tf32_product(grad.T, left).T if needs[1] else None
+    return by_left, by_right
 
 
 tf32_product = Operator(
