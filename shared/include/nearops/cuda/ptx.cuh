@@ -17,13 +17,16 @@ NEAROPS_D uint32_t shared_address(const void* pointer) { return uint32_t(__cvta_
 // Starts a copy of 4, 8 or 16 bytes from global to shared memory. Unless `real`, it writes zeros.
 template <int Bytes>
 NEAROPS_D void copy_async(uint32_t to, const void* from, bool real = true) {
+#define NEAROPS_COPY(cache)                                                        \
+  NEAROPS_SM80(asm volatile("{.reg .pred p; setp.eq.u32 p, %3, 0; cp.async." cache \
+                            ".shared.global [%0], [%1], %2, p;}" ::"r"(to),        \
+                            "l"(from), "n"(Bytes), "r"(int(real)) : "memory"))
   if constexpr (Bytes == 16) {
-    NEAROPS_SM80(asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                              "r"(real ? 16 : 0) : "memory"));
+    NEAROPS_COPY("cg");
   } else {
-    NEAROPS_SM80(asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from),
-                              "n"(Bytes), "r"(real ? Bytes : 0) : "memory"));
+    NEAROPS_COPY("ca");
   }
+#undef NEAROPS_COPY
 }
 
 // Waits for this thread's copies. Other threads see them after the next barrier.
@@ -161,6 +164,13 @@ NEAROPS_D void store_if(T* to, T element, bool real) {
 NEAROPS_D int pinned(int value) {
   asm volatile("" : "+r"(value));
   return value;
+}
+
+template <class T>
+NEAROPS_D T* pinned(T* global) {
+  asm volatile("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
 }
 
 // threadIdx.x, read again rather than kept in a register.

@@ -38,6 +38,9 @@ struct OwnerRows {
   NEAROPS_D uint32_t* word(int owner, int chunk) const {
     return reinterpret_cast<uint32_t*>(step_from(row[owner], 8 * chunk, plane));
   }
+  NEAROPS_D void store_word(int i, uint32_t pixels) const {
+    if (has_word(i % 2, i / 2)) __stwb(word(i % 2, i / 2), pixels);
+  }
 
   // The four lanes that share two owners take turns at their 16-byte chunks, `kChunks` to an owner. Calls f
   // with the lane's, if it has one.
@@ -150,10 +153,7 @@ struct Sums {
   NEAROPS_D void store(const OwnerRows& rows) const {
     if (rows.planar()) {
 #pragma unroll
-      for (int i = 0; i < 2 * kChunks; ++i) {
-        const uint32_t pixels = transpose_matrix(word(i % 2, i / 2));
-        if (rows.has_word(i % 2, i / 2)) __stwb(rows.word(i % 2, i / 2), pixels);
-      }
+      for (int i = 0; i < 2 * kChunks; ++i) rows.store_word(i, transpose_matrix(word(i % 2, i / 2)));
       return;
     }
 #pragma unroll

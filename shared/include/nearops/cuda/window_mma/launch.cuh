@@ -7,7 +7,8 @@
 
 #include "nearops/cuda/partial_sums.cuh"
 #include "nearops/cuda/repack.cuh"
-#include "nearops/cuda/window_mma/kernels.cuh"
+#include "nearops/cuda/window_mma/backward.cuh"
+#include "nearops/cuda/window_mma/forward.cuh"
 
 namespace nearops::cuda::window_mma {
 
@@ -81,24 +82,35 @@ void with_tile_types(DType dtype, int depth, F f) {
   });
 }
 
+// A block takes a batch for every four waves of work, and up to four. The last wave's take one.
+inline Turns choose_turns(const Cuda& device, const Plan<Owner::Query>& plan, int depth, int batches) {
+  const int64_t wave = blocks_at_once(device, plan, depth) * gpu(device).multiprocessors;
+  const int each = depth <= kMostLoopingDepth ? int(clamp(plan.blocks / wave / 4, 1, 4)) : 1;
+  const int looped = batches - (each == 1 ? 0 : int(wave * batches / plan.blocks));
+  return {ceil_div(looped, each), looped};
+}
+
 template <bool kBias>
 bool forward(Cuda& device, const WindowAttention& problem) {
   if (!accepts(device, problem)) return false;
-  const auto plan = choose_plan<Owner::Query>(device, problem, depth_of(problem));
+  const int depth = depth_of(problem), batches = int(problem.query.size[kBatch]);
+  const bool trades = Pixels::has_planes(problem.out, problem.window);
+  const auto plan = choose_plan<Owner::Query>(device, problem, depth, trades ? trade_bytes(depth) : 0);
   if (!plan) return false;
   WindowAttention p = problem;
   for (Map* map : {&p.key, &p.value}) *map = pack(device, *map);
   p.query = pack_owners(device, p.query, p.window);
   p.out = owners_staging(device, p.out, p.window);
-  // A block takes up to three batches, while that leaves six waves of blocks.
-  const int depth = depth_of(p), batches = int(p.query.size[kBatch]);
-  const int64_t waves = plan->blocks / (blocks_at_once(device, *plan, depth) * gpu(device).multiprocessors);
-  const int batch_step = ceil_div(batches, depth <= kMostLoopingDepth ? clamp(waves / 6, 1, 3) : 1);
+  const Turns turns = choose_turns(device, *plan, depth, batches);
   Grid grid = grid_of(*plan);
-  grid.blocks = grid.blocks / batches * batch_step;
+  grid.blocks = grid.blocks / batches * (turns.step + batches - turns.looped);
+  const Problem given(p);
   with_tile_types(p.query.dtype, depth, [&]<class T, int Depth>() {
-    launch(device, "attention/tensor_core", forward_kernel<T, Depth, kBias>, grid, Problem(p), *plan, batches,
-           batch_step);
+    constexpr bool kAlways = Depth == kMostDepth;  // it has registers to spare
+    launch(device, "attention/tensor_core",
+           given.query.plane || given.out.plane ? forward_kernel<T, Depth, kBias, true>
+                                                : forward_kernel<T, Depth, kBias, kAlways>,
+           grid, given, *plan, turns);
   });
   unpack(device, p.out, problem.out);
   return true;

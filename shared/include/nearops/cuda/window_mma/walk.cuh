@@ -77,9 +77,12 @@ struct Walk {
   NEAROPS_D Sheet sheet(int of_batch, int of_head) const { return {of_batch, of_head, residue_y, residue_x}; }
 
   NEAROPS_D OwnerRows owner_rows(const Pixels& map) const {
-    if (!map.plane) return own_pixels(map);
-    const int lane = fresh_thread_id() % 32, top = y.warp_first + (lane & 2),
-              left = x.warp_first + lane % 2 * 2;
+    return map.plane ? plane_rows(map, fresh_thread_id() % 32, 0) : own_pixels(map);
+  }
+
+  // The same in planes, for a lane of the warp that lies `warps_on` to the right.
+  NEAROPS_D OwnerRows plane_rows(const Pixels& map, int lane, int warps_on) const {
+    const int top = y.warp_first + (lane & 2), left = x.warp_first + kSide * warps_on + lane % 2 * 2;
     const int channel = lane / 4, bytes = left < x.owners ? map.bytes - 2 * channel : 0;
     char* upper = step_from(sheet(batch, head).at(map, top, left), channel, map.plane);
     return {{upper, upper + map.stride[0]},
