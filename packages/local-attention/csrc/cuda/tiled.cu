@@ -21,13 +21,13 @@ struct TapRun {
 
 // Calls f(TapRun) for each tap of the piece. A warp has one run, and its lanes go along the taps, which are
 // contiguous in memory.
-template <class F>
+template <int Unrolled, class F>
 NEAROPS_D void for_each_tap(const Tile<false>& tile, const Bilinear& p, F f) {
   const Sheet<float> taps = tile.queries<float>(p.taps);
   const unsigned pixel = pinned(warp_id()) * kRun;
   const int y = pixel / kWidth, x = pixel % kWidth;
   const unsigned queries = tile.inside_bits(y, x);
-#pragma unroll 2
+#pragma unroll Unrolled
   for (int t = lane_id(); t < tile.rows.size() * tile.plan.columns.value; t += 32) {
     int row = t;
     const int column = peel(row, tile.plan.columns);
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     dots.compute(tile, p.fine, p.coarse);
     dots.for_each_quad([&](auto& quad, int) { quad.store(tile, [](float dot, auto...) { return dot; }); });
     __syncthreads();
-    for_each_tap(tile, p, [&](const TapRun& run) {
+    for_each_tap<2>(tile, p, [&](const TapRun& run) {
       const auto store = [&](unsigned queries) {
 #pragma unroll
         for (int i = 0; i < kRun; i += 4) {
@@ -65,24 +65,19 @@ __global__ void __launch_bounds__(kThreads, 2)
   });
 }
 
-NEAROPS_D void load_weights(const Tile<false>& tile, const Bilinear& p) {
-  for_each_tap(tile, p, [&](const TapRun& run) {
+// Starts copying the piece's weights to the scores.
+NEAROPS_D void request_weights(const Tile<false>& tile, const Bilinear& p) {
+  for_each_tap<1>(tile, p, [&](const TapRun& run) {
     const unsigned real = pinned(run.queries & run.keys);
-    uint32_t bits[kRun] = {};
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) load_if(bits[i], run.first, i, run.step, real & 1 << i);
-#pragma unroll
-    for (int i = 0; i < kRun; i += 4) {
-      Chunk{__uint_as_float(bits[i]), __uint_as_float(bits[i + 1]), __uint_as_float(bits[i + 2]),
-            __uint_as_float(bits[i + 3])}
-          .store(run.scores, i);
-    }
+    for (int i = 0; i < kRun; ++i)
+      copy_async<4>(shared_address(run.scores + i), step_from(run.first, run.step, 4 * i), real & 1 << i);
   });
 }
 
 // For keys, each weight comes from another query. A thread takes one column of taps of one column of the
 // halo's queries, a few rows of taps at a time, so that lanes still go along the taps.
-NEAROPS_D void load_weights(const Tile<true>& tile, const Bilinear& p) {
+NEAROPS_D void request_weights(const Tile<true>& tile, const Bilinear& p) {
   constexpr int kRows = 6;
   const Sheet<float> taps = tile.queries<float>(p.taps);
   const int64_t step = taps.row_stride - int64_t(p.window.x.size) * taps.channel_stride;
@@ -98,19 +93,13 @@ NEAROPS_D void load_weights(const Tile<true>& tile, const Bilinear& p) {
     const unsigned tap_rows = bits_of<16>(
         tile.short_row().contains(column) ? Span{0, tile.rows.size()} : tile.full_rows(), first_row);
     const float* from = taps.at(top, query_x, tile.tap(first_row, column));
-    uint32_t bits[kRows][kHeight] = {};
 #pragma unroll
-    for (int row = 0; row < kRows; ++row, from += step) {
+    for (int row = 0; row < kRows && first_row + row < tile.rows.size(); ++row, from += step) {
       const unsigned wanted = pinned(tap_rows >> row & 1 ? image_rows >> row : 0);
-#pragma unroll
-      for (int y = 0; y < kHeight; ++y) load_if(bits[row][y], from, y, taps.row_stride, wanted & 1 << y);
-    }
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) {
-      if (first_row + row >= tile.rows.size()) break;
+      const uint32_t to = shared_address(tile.scores(first_row + row, column) + x);
 #pragma unroll
       for (int y = 0; y < kHeight; ++y)
-        tile.scores(first_row + row, column)[y * kWidth + x] = __uint_as_float(bits[row][y]);
+        copy_async<4>(to + 4 * y * kWidth, step_from(from, taps.row_stride, 4 * y), wanted & 1 << y);
     }
   }
 }
@@ -122,7 +111,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   for (int channel = 0; channel < p.fine.size[kChannel]; channel += kMixChannels) {
     Mix mix(channel);
     tile.for_each_piece({}, [&](bool, bool) {
-      load_weights(tile, p);
+      request_weights(tile, p);
       mix.add<Piece>(tile, kSpread ? p.fine : p.coarse);
     });
     mix.store(tile, kSpread ? p.coarse : p.fine, false, [](float sum, float, int) { return sum; });

@@ -26,7 +26,8 @@ struct Mix {
     chunk = warp / 2 * 4 + thread / 16 % 2 * 2 + thread % 2;
   }
 
-  // Adds the current piece. A barrier comes before the scores are read, and one after.
+  // Adds the current piece. The scores may still be on their way: a wait for copies and a barrier come before
+  // they are read, and a barrier after.
   template <class Piece, bool kOwnsKeys>
   NEAROPS_D void add(const Tile<kOwnsKeys>& tile, const Map& other_map) {
     const Sheet<float> other = tile.template others<float>(other_map);
@@ -40,6 +41,7 @@ struct Mix {
     const int other_slot = pinned(chunk * others.kPlane + slot(x)), pixel = pinned(y * kWidth + x);
 
     if (halo.size() > 0) others.request();
+    wait_for_copies();
 #pragma unroll 1
     for (int halo_row = halo.begin; halo_row < halo.end; ++halo_row) {
       uint4* buffer = shared_memory<uint4>() + (halo_row & 1) * others.kSlots;
