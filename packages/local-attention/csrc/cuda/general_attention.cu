@@ -150,26 +150,21 @@ __global__ void key_grads_kernel(const __grid_constant__ WindowAttention p,
   }
 }
 
-// Calls f.operator()<T, N>().
-template <class F>
-void with_channels(std::initializer_list<Map> maps, F f) {
-  const bool packed =
-      std::ranges::all_of(maps, [](const Map& map) { return !map || map.has_aligned_rows(16); });
-  with_floating(maps.begin()->dtype, [&]<class T>() {
-    packed ? f.template operator()<T, 16 / sizeof(T)>() : f.template operator()<T, 1>();
-  });
+bool all_aligned(std::initializer_list<Map> maps) {
+  return std::ranges::all_of(maps, [](const Map& map) { return !map || map.has_aligned_rows(16); });
 }
 
 }  // namespace
 
 void attention(Cuda& device, const WindowAttention& p) {
-  with_channels({p.query, p.key, p.value, p.out}, [&]<class T, int N>() {
+  with_packets(p.query.dtype, all_aligned({p.query, p.key, p.value, p.out}), [&]<class T, int N>() {
     launch(device, "attention/general", attention_kernel<T, N>, team_per_item(p.rows()), p);
   });
 }
 
 void attention_backward(Cuda& device, const WindowAttention& p, const WindowAttentionGrads& g) {
-  with_channels({p.query, p.key, p.value, g.out, g.query, g.key, g.value}, [&]<class T, int N>() {
+  const bool aligned = all_aligned({p.query, p.key, p.value, g.out, g.query, g.key, g.value});
+  with_packets(p.query.dtype, aligned, [&]<class T, int N>() {
     using A = Acc<T>;
     const A* delta = softmax_deltas<T>(device, p.out, g.out, g.lse);
     if (g.query || g.bias) {

@@ -85,15 +85,20 @@ struct Packet {
                                     std::tuple<uint16_t, uint32_t, uint2, uint4>>;
 };
 
-// Calls f.operator()<T, N>(). N fills `Bytes` if rows of `length` elements in all the arrays allow that,
-// and is 1 otherwise.
+// Calls f.operator()<T, N>(). N fills `Bytes` if `aligned`, and is 1 otherwise.
+template <int Bytes = 16, class F>
+void with_packets(DType dtype, bool aligned, F f) {
+  with_floating(dtype, [&]<class T>() {
+    aligned ? f.template operator()<T, Bytes / sizeof(T)>() : f.template operator()<T, 1>();
+  });
+}
+
+// The same for dense rows of `length` elements.
 template <int Bytes = 16, class F>
 void with_packets(DType dtype, int64_t length, std::initializer_list<const void*> arrays, F f) {
   bool aligned = length * bytes_of(dtype) % Bytes == 0;
   for (const void* array : arrays) aligned &= uintptr_t(array) % Bytes == 0;
-  with_floating(dtype, [&]<class T>() {
-    aligned ? f.template operator()<T, Bytes / sizeof(T)>() : f.template operator()<T, 1>();
-  });
+  with_packets<Bytes>(dtype, aligned, f);
 }
 
 }  // namespace nearops::cuda
