@@ -52,15 +52,24 @@ struct alignas(2 * sizeof(A)) RunningSoftmax {
   }
 };
 
+constexpr int kDeltaParts = 4;
+
 // The number that goes from the matrix to the masks.
 template <class T>
 struct Gradient {
   const T *matrix, *weights;
-  const Acc<T>* deltas;
+  const Acc<T>* deltas;  // (batch, column, part)
+
+  NEAROPS_D Acc<T> delta(int64_t column) const {
+    Acc<T> sum = 0;
+#pragma unroll
+    for (int part = 0; part < kDeltaParts; ++part) sum += deltas[kDeltaParts * column + part];
+    return sum;
+  }
 
   template <bool kSoftmax>
   NEAROPS_D T get(int64_t index, int64_t column) const {
-    return kSoftmax ? T(Acc<T>(weights[index]) * (Acc<T>(matrix[index]) - deltas[column])) : matrix[index];
+    return kSoftmax ? T(Acc<T>(weights[index]) * (Acc<T>(matrix[index]) - delta(column))) : matrix[index];
   }
 };
 

@@ -9,25 +9,27 @@ using namespace cuda;
 
 constexpr int kWarps = 4, kDeltaWarps = 16, kCarveout = 70;
 
-// Per column, the sum of weight times gradient. A block has 32 columns.
+// Per column, the sum of weight times gradient, in parts. A block has 32 columns of one part's rows. Blocks
+// go from the last batch to the first: L2 may still hold the one, and the next kernel starts on the other.
 template <class T>
 __global__ void deltas_kernel(Psa p, const T* weights, Acc<T>* deltas) {
   using A = Acc<T>;
   __shared__ A sums[kDeltaWarps][32];
-  int64_t n = blockIdx.x;
-  const int column = peel(n, ceil_div(p.pixels(), 32)) * 32 + lane_id(),
-            rows = column < p.pixels() ? p.pixels() : 0;
+  int64_t n = gridDim.x - 1 - blockIdx.x;
+  const int column = peel(n, ceil_div(p.pixels(), 32)) * 32 + lane_id(), part = peel(n, kDeltaParts);
+  const int rows = ceil_div(p.pixels(), kDeltaParts),
+            end = column < p.pixels() ? lesser((part + 1) * rows, p.pixels()) : 0;
   A sum = 0;
 #pragma unroll 8
-  for (int row = warp_id(); row < rows; row += kDeltaWarps) {
+  for (int row = part * rows + warp_id(); row < end; row += kDeltaWarps) {
     const int64_t at = p.in_matrix(n, row, column);
     sum += A(weights[at]) * A(static_cast<const T*>(p.matrix)[at]);
   }
   sums[warp_id()][lane_id()] = sum;
   __syncthreads();
-  if (warp_id() != 0 || rows == 0) return;
+  if (warp_id() != 0 || end == 0) return;
   for (int warp = 1; warp < kDeltaWarps; ++warp) sum += sums[warp][lane_id()];
-  deltas[n * p.pixels() + column] = sum;
+  deltas[(n * p.pixels() + column) * kDeltaParts + part] = sum;
 }
 
 template <class T>
@@ -77,11 +79,12 @@ void to_matrix(Cuda& device, const Psa& p, bool softmax) {
 
 void to_masks(Cuda& device, const Psa& p, Weights weights) {
   with_floating(p.dtype, [&]<class T>() {
-    Acc<T>* deltas = weights ? device.scratch<Acc<T>>(p.batch * p.pixels()) : nullptr;
+    Acc<T>* deltas = weights ? device.scratch<Acc<T>>(p.batch * p.pixels() * kDeltaParts) : nullptr;
     const Gradient<T> gradient{static_cast<const T*>(p.matrix), static_cast<const T*>(weights), deltas};
     if (deltas)
-      launch(device, "deltas", deltas_kernel<T>, {p.batch * ceil_div(p.pixels(), 32), 32 * kDeltaWarps}, p,
-             gradient.weights, deltas);
+      launch(device, "deltas", deltas_kernel<T>,
+             {p.batch * kDeltaParts * ceil_div(p.pixels(), 32), 32 * kDeltaWarps}, p, gradient.weights,
+             deltas);
     with_flag(weights, [&](auto softmax) {
       if (!can_shear<T>(device, p)) {
         return launch(device, "to_masks/general", general::to_masks_kernel<T, softmax>,
@@ -92,7 +95,7 @@ void to_masks(Cuda& device, const Psa& p, Weights weights) {
              {.blocks = ceil_div(p.batch * strips.count * lesser(p.height, p.mask_height), kWarps),
               .threads = 32 * kWarps,
               .shared_bytes = kWarps * sheared::strip_bytes<T>(p),
-              .carveout_percent = weights ? kCarveout : carveout_for<T>(device, p, 26)},
+              .carveout_percent = carveout_for<T>(device, p, weights ? 20 : 26)},
              p, strips, gradient);
     });
   });

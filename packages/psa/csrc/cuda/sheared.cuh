@@ -185,7 +185,7 @@ __global__ void __launch_bounds__(128, 8)
   if (p.covers(reaching, 0) && !kSoftmax) request_line(line_of(gradient.matrix), 0, p.width, strip);
   if (p.covers(reaching, 0) && kSoftmax) {
     constexpr int kBatch = 16;  // of loads in flight
-    const A delta = gradient.deltas[n * p.pixels() + index];
+    const A delta = gradient.delta(n * p.pixels() + index);
     const T *grad = line_of(gradient.matrix).first, *weight = line_of(gradient.weights).first;
 #pragma unroll 1
     for (int first = 0; first < p.width; first += kBatch) {
