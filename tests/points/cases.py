@@ -109,7 +109,7 @@ def over_edges(name, queries, keys, heads, depth, own, length=5, thorough=(), or
         else:
             continue
         on_chip = length < 100 and any("table" in key for key in inputs)
-        ran = paths(depth, on_chip, base == "edge_softmax" or (base == "edge_attention" and depth > 128))
+        ran = paths(depth, on_chip, base == "edge_softmax")
         slow = thorough is True or function in thorough
         yield Case(
             f"{function}-{name}", *functions, inputs, options, paths=ran, thorough=slow, unchecked=UNCHECKED

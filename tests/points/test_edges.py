@@ -58,6 +58,48 @@ def test_unchecked_index_out_of_range_contributes_nothing(device, name, index, w
         assert_close(result[keep] if len(result) == count else result, expected[key], key)
 
 
+@pytest.mark.cuda
+@pytest.mark.kernels
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_keys_that_overflow_l2(shuffled):
+    """The backward pass then takes the queries in an order of its own."""
+    keys = torch.cuda.get_device_properties().L2_cache_size // (4 * 4 * 128) + 77
+    queries, count = keys - 1000, 8 * keys + 5
+    own = torch.randint(queries // 2, (count,), device="cuda") * 2  # the odd ones have no edge
+    own[:3000], own[3000:3050] = 6, queries + 3
+    own = own if shuffled else own.sort()[0]
+    other = (own // 40 * 40 + torch.randint_like(own, 50)) * 7919 % keys
+    other[::1000] = -1
+    offsets = torch.searchsorted(own, torch.arange(queries + 1, device="cuda"))
+    edges = (
+        Edges(own, other, queries, keys, check=False)
+        if shuffled
+        else Edges.from_offsets(offsets, other, keys, check=False)
+    )
+    shapes = (queries, 2, 64), (keys, 2, 64), (keys, 2, 64), (count, 2)
+    inputs = [torch.randn(shape, device="cuda", requires_grad=True) for shape in shapes]
+    grad = torch.randn(shapes[0], device="cuda")
+
+    def gradients(function, edges, keep=slice(None)):
+        return torch.autograd.grad(function(*inputs[:3], edges, bias=inputs[3][keep]), inputs, grad)
+
+    with points.trace_kernels() as kernels:
+        actual = gradients(points.edge_attention, edges)
+    assert "place_edges" in kernels
+    keep = (own < queries) & (other >= 0)
+    expected = gradients(reference.edge_attention, Edges(own[keep], other[keep], queries, keys), keep)
+    assert_all_close(actual, expected)
+
+
+@pytest.mark.cuda
+@pytest.mark.kernels
+def test_grouping_rows_that_overflow_l2():
+    """Their channels then go in two halves."""
+    count = torch.cuda.get_device_properties().L2_cache_size // (2 * 4 * 64) + 3
+    rows, index = torch.randn(count, 64, device="cuda"), torch.randint(count, (count, 9), device="cuda")
+    assert torch.equal(points.grouping(rows, index), rows[index])
+
+
 def test_constructors_agree(device):
     index = torch.tensor([[2, -1, 0], [-1, -1, -1], [1, 1, 3]], device=device)
     keys = index[index >= 0]

@@ -124,9 +124,11 @@ inline std::array<Tensor, 2> attention_op(const Tensor& query, const Tensor& key
   const Tensor out = query.empty_like(), lse = query.new_empty({query.size(0), query.size(1)});
   p.out = out.data();
   p.lse = lse.data();
-  const bool runs = p.graph.edges && p.graph.has_ends();
-  if (!runs || out.on_cpu()) out.zero(), lse.zero();  // the CUDA kernels write every row
-  if (runs) on_device_of(out, [&](auto& device) { attention(device, p); });
+  if (p.graph.edges && p.graph.has_ends()) {
+    on_device_of(out, [&](auto& device) { attention(device, p); });
+  } else {
+    out.zero(), lse.zero();
+  }
   return {out, lse};
 }
 
@@ -148,13 +150,12 @@ inline std::array<Tensor, 5> attention_backward_op(
                          per_edge(need_weights), per_edge(need_logits)};
   const AttentionGrads g{in.own_rows(grad_out), in.per_own(grad_lse), grads[0].data(), grads[1].data(),
                          grads[2].data(),       grads[3].data(),      grads[4].data()};
-  const bool runs = p.graph.edges && p.graph.has_ends();
-  // The CPU kernel writes every query's row and clears the numbers per edge; the CUDA kernels write every
-  // query's row, and every edge's numbers unless an order may leave some out.
-  if (!runs) grads[0].zero();
   grads[1].zero(), grads[2].zero();
-  if (!runs || (order && !query.on_cpu())) grads[3].zero(), grads[4].zero();
-  if (runs) on_device_of(query, [&](auto& device) { attention_backward(device, p, g); });
+  if (p.graph.edges && p.graph.has_ends()) {
+    on_device_of(query, [&](auto& device) { attention_backward(device, p, g); });
+  } else {
+    grads[0].zero(), grads[3].zero(), grads[4].zero();
+  }
   return grads;
 }
 

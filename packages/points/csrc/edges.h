@@ -95,8 +95,8 @@ struct Attention {
   NEAROPS_HD bool has_tables() const { return bool(graph.table_rows); }
 };
 
-// The gradients of query, key and value, which come filled with zeros; and per edge and head, the softmax's
-// weight and the logit's gradient. Any of these five may be null, and so may grad_lse.
+// The gradients of query, key and value, the last two of which come filled with zeros; and per edge and head,
+// the softmax's weight and the logit's gradient. Any of these five may be null, and so may grad_lse.
 struct AttentionGrads {
   const void *grad_out, *grad_lse;
   void *query, *key, *value, *weights, *logits;
@@ -133,7 +133,7 @@ struct Expansion {
   }
 };
 
-// The results of edge_sum, attention and softmax come to them filled with zeros.
+// The results of edge_sum and softmax come to them filled with zeros.
 #define NEAROPS_LAUNCHERS(Device)                                            \
   void edge_dot(Device&, const Trilinear&);                                  \
   void edge_sum(Device&, const Trilinear&);                                  \

@@ -204,7 +204,7 @@ void attention(Cpu& device, const Attention& problem) {
            QueryEdges<A> mine;
            for (int64_t query = begin; query < end; ++query) {
              mine.read(in, p, query);
-             for (int head = 0; head < p.graph.heads && !mine.edges.empty(); ++head) {
+             for (int head = 0; head < p.graph.heads; ++head) {
                A* weights = mine.logits(head);
                const A top = cpu::largest(weights, mine.edges.size()),
                        total = cpu::exponentiate(weights, mine.edges.size(), top);

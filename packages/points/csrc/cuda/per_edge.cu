@@ -24,11 +24,11 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void edge_dot(Cuda& device, const Trilinear& p) {
-  with_team(device, p.graph, true, {p.own_rows, p.far.rows, p.far.table}, "edge_dot/packed",
-            "edge_dot/general", [&]<class A, int N, bool kTables>(const char* name) {
-              const Teams teams(device, p.graph, N, count_tables(p), kLongestRun, false);
-              launch(device, name, edge_dot_kernel<Team<A, N, kTables>>, teams.grid, p, teams);
-            });
+  with_team<true>(device, p.graph, {p.own_rows, p.far.rows, p.far.table}, "edge_dot/packed",
+                  "edge_dot/general", [&]<class Team>(const char* name) {
+                    const Teams teams = Team::plan(device, p.graph, count_tables(p), kLongestRun, false);
+                    launch(device, name, edge_dot_kernel<Team>, teams.grid, p, teams);
+                  });
 }
 
 }  // namespace nearops::points

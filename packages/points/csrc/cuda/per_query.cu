@@ -3,6 +3,7 @@
 // A team keeps a running result while the query stays the same. With unsorted edges it then adds the result
 // atomically. With sorted ones it stores it, unless the query's edges cross the end of the run: such parts
 // are set aside, and a second kernel joins them in order, which makes the result repeatable.
+#include "cuda/schedule.h"
 #include "cuda/team.cuh"
 #include "nearops/cuda/softmax_deltas.cuh"
 
@@ -158,17 +159,16 @@ __global__ void __launch_bounds__(kThreads)
   close(aside.begun && own == own_at(p.graph, first + teams.run.value));
 }
 
-// Gives zeros to the queries of an attention that no run meets.
+// Gives zeros to the thread's query of an attention, if no run meets it.
 template <class A>
 NEAROPS_D void clear_unseen(const Attention& p, void* rows, void* per_head = nullptr) {
-  for (int64_t own = thread_item(); own < p.graph.own_count; own += int64_t(gridDim.x) * blockDim.x) {
-    if (own_at(p.graph, p.offsets[own]) == own) continue;
-    for (int c = 0; rows && c < p.graph.width(); ++c) static_cast<A*>(rows)[own * p.graph.width() + c] = 0;
-    for (int h = 0; per_head && h < p.graph.heads; ++h)
-      static_cast<A*>(per_head)[own * p.graph.heads + h] = 0;
-  }
+  const int64_t own = thread_item();
+  if (own >= p.graph.own_count || own_at(p.graph, p.offsets[own]) == own) return;
+  for (int c = 0; rows && c < p.graph.width(); ++c) static_cast<A*>(rows)[own * p.graph.width() + c] = 0;
+  for (int h = 0; per_head && h < p.graph.heads; ++h) static_cast<A*>(per_head)[own * p.graph.heads + h] = 0;
 }
 
+// For an attention, the grid also has a thread for each query.
 template <class Part, class Team, class Problem>
 __global__ void join_kernel(const __grid_constant__ Problem p, const __grid_constant__ Teams teams,
                             SetAside<Part> aside) {
@@ -192,47 +192,52 @@ __global__ void join_kernel(const __grid_constant__ Problem p, const __grid_cons
 }
 
 template <class Part, class Team, class Problem>
-void reduce(Cuda& device, const char* name, const Problem& p, int packet, bool sorted) {
-  const Teams teams(device, p.graph, packet, count_tables(p), kLongestRun, true);
+void reduce(Cuda& device, const char* name, const Problem& p, bool sorted) {
+  const Teams teams = Team::plan(device, p.graph, count_tables(p), kLongestRun, true);
   SetAside<Part> aside{};
   if (sorted)
     aside.continued = device.scratch<Part>(2 * teams.threads()),
     aside.begun = aside.continued + teams.threads();
   launch(device, name, reduce_kernel<Part, Team, Problem>, teams.grid, p, teams, aside);
-  const int64_t blocks = greater(teams.grid.blocks, ceil_div(p.graph.own_count, kThreads));
+  const int queries = std::is_base_of_v<Attention, Problem> ? p.graph.own_count : 0;
+  const int64_t blocks = greater(teams.grid.blocks, ceil_div(queries, kThreads));
   if (sorted) launch(device, "join", join_kernel<Part, Team, Problem>, {blocks, kThreads}, p, teams, aside);
 }
 
 }  // namespace
 
 void edge_sum(Cuda& device, const Trilinear& p) {
-  with_team(device, p.graph, false, {p.far.rows, p.far.table}, "edge_sum/packed", "edge_sum/general",
-            [&]<class A, int N, bool kTables>(const char* name) {
-              reduce<Sum<A, N>, Team<A, N, kTables>>(device, name, p, N, p.sorted);
-            });
+  with_team<false>(device, p.graph, {p.far.rows, p.far.table}, "edge_sum/packed", "edge_sum/general",
+                   [&]<class Team>(const char* name) {
+                     reduce<Sum<typename Team::Number, Team::kPacket>, Team>(device, name, p, p.sorted);
+                   });
 }
 
 void attention(Cuda& device, const Attention& p) {
-  with_team(device, p.graph, true,
-            {p.query, p.key.rows, p.key.table, p.key_table, p.value.rows, p.value.table}, "attention/packed",
-            "attention/general", [&]<class A, int N, bool kTables>(const char* name) {
-              reduce<WeightedMean<A, N>, Team<A, N, kTables>>(device, name, p, N, true);
-            });
+  with_team<true>(device, p.graph,
+                  {p.query, p.key.rows, p.key.table, p.key_table, p.value.rows, p.value.table},
+                  "attention/packed", "attention/general", [&]<class Team>(const char* name) {
+                    reduce<WeightedMean<typename Team::Number, Team::kPacket>, Team>(device, name, p, true);
+                  });
 }
 
-void attention_backward(Cuda& device, const Attention& p, const AttentionGrads& g) {
-  with_team(
-      device, p.graph, true,
-      {p.query, p.key.rows, p.key.table, p.key_table, p.value.rows, p.value.table, g.grad_out},
-      "attention_grads/packed", "attention_grads/general",
-      [&]<class A, int N, bool kTables>(const char* name) {
-        const auto rows = [&](const void* array) {
-          return Map{
-              nullptr, p.graph.dtype, {int64_t(p.graph.own_count) * p.graph.heads, 1, 1, 1, p.graph.depth}}
-              .dense(const_cast<void*>(array), p.graph.dtype);
-        };
+void attention_backward(Cuda& device, const Attention& problem, const AttentionGrads& g) {
+  const Attention p = g.key || g.value ? schedule_by_keys(device, problem) : problem;
+  const Graph& graph = p.graph;
+  if (graph.order) {  // which may leave edges out
+    for (void* per_edge : {g.weights, g.logits})
+      fill_bytes(device, per_edge, 0, graph.edges * graph.heads * bytes_of(graph.dtype));
+  }
+  const auto rows = [&](const void* array) {
+    const Map shape{nullptr, graph.dtype, {int64_t(graph.own_count) * graph.heads, 1, 1, 1, graph.depth}};
+    return shape.dense(const_cast<void*>(array), graph.dtype);
+  };
+  with_team<true>(
+      device, graph, {p.query, p.key.rows, p.key.table, p.key_table, p.value.rows, p.value.table, g.grad_out},
+      "attention_grads/packed", "attention_grads/general", [&]<class Team>(const char* name) {
+        using A = typename Team::Number;
         const Backward backward{p, g, softmax_deltas<A>(device, rows(p.out), rows(g.grad_out), g.grad_lse)};
-        reduce<QueryGrad<A, N>, Team<A, N, kTables>>(device, name, backward, N, true);
+        reduce<QueryGrad<A, Team::kPacket>, Team>(device, name, backward, true);
       });
 }
 

@@ -45,7 +45,8 @@ struct Teams {
   int64_t runs;
   Grid grid;
 
-  Teams(const Cuda& device, const Graph& graph, int packet, int tables, int longest_run, bool with_slabs) {
+  Teams(const Cuda& device, const Graph& graph, int packet, int link_bytes, int tables, int longest_run,
+        bool with_slabs) {
     constexpr int kCachedBytes = 112 << 10, kStagedBytes = 24 << 10;
     log_lanes = lesser(int(std::bit_width(unsigned(greater(graph.depth / packet, 1) - 1))), 5);
     slabs = with_slabs ? ceil_div(graph.depth, packet << log_lanes) : 1;
@@ -56,7 +57,6 @@ struct Teams {
     while (columns % size) --size;
     group = size;
     runs_per_block = kThreads / (size << log_lanes);
-    const int link_bytes = packet == 1 || graph.table_rows ? 16 : 8;
     run = clamp(kStagedBytes / link_bytes / runs_per_block / 4 * 4, 4, longest_run);
     // A last wave of long runs would leave much of the GPU idle.
     while (run.value % 8 == 0 && run.value > 16 &&
@@ -71,14 +71,20 @@ struct Teams {
   int64_t threads() const { return runs * columns << log_lanes; }
 };
 
-template <class A, int N, bool kTables>
+// With kDeep, a head may have more packets than the team has lanes, even where it sums over the head.
+template <class A, int N, bool kTables, bool kDeep>
 struct Team {
+  static constexpr int kPacket = N;
   static constexpr int kBatch = kTables ? 2 : 4;  // edges whose loads are issued together
   using Number = A;
   using Row = Packet<A, N>;
   using Rows = Row[kBatch];
   using Links = Link<kTables>[kBatch];
   using Numbers = A[kBatch];
+
+  static Teams plan(const Cuda& device, const Graph& graph, int tables, int longest_run, bool with_slabs) {
+    return {device, graph, N, sizeof(Link<kTables>), tables, longest_run, with_slabs};
+  }
 
   const Graph& graph;
   const Teams& teams;
@@ -160,19 +166,19 @@ struct Team {
   }
 
   // Calls add_terms(channel) for each of the lane's packets of the head, its own slab's last, then sums
-  // `sums` over the team. Wide packets take a head in one go.
+  // `sums` over the team.
   template <class AddTerms>
   NEAROPS_D void sum_over_head(Numbers& sums, AddTerms add_terms) const {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) sums[i] = 0;
-    if constexpr (N > 1) {
+    if constexpr (!kDeep) {
       add_terms(safe_channel());
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) sums[i] = has_channel() ? sums[i] : 0;
     } else {
 #pragma unroll 1
-      for (int slab = 1; slab <= ceil_div(graph.depth, lanes); ++slab) {
-        const int c = (channel + slab * lanes) % round_up(graph.depth, lanes);
+      for (int slab = 1; slab <= ceil_div(graph.depth, lanes * N); ++slab) {
+        const int c = (channel + slab * lanes * N) % round_up(graph.depth, lanes * N);
         if (c < graph.depth) add_terms(c);
       }
     }
@@ -274,17 +280,19 @@ inline int count_tables(const Attention& p) {
   return bool(p.key.table) + bool(p.key_table) + bool(p.value.table);
 }
 
-// Calls f.operator()<A, N, kTables>(name), where the name is `packed` if 16-byte packets can be used.
-template <class F>
-void with_team(Cuda& device, const Graph& graph, bool sums_heads, std::initializer_list<const void*> arrays,
+// Calls f.operator()<Team>(name), where the name is `packed` if 16-byte packets can be used.
+template <bool kSumsHeads, class F>
+void with_team(Cuda& device, const Graph& graph, std::initializer_list<const void*> arrays,
                const char* packed, const char* general, F f) {
   bool aligned = may_run_tuned(device) && graph.depth * bytes_of(graph.dtype) % 16 == 0;
-  aligned &= !sums_heads || graph.depth * bytes_of(graph.dtype) <= 32 * 16;
   for (const void* array : arrays) aligned &= uintptr_t(array) % 16 == 0;
   with_accumulator(graph.dtype, [&]<class A>() {
-    if (!aligned) return f.template operator()<A, 1, true>(general);
-    with_flag(bool(graph.table_rows),
-              [&](auto tables) { f.template operator()<A, 16 / sizeof(A), tables>(packed); });
+    constexpr int N = 16 / sizeof(A);
+    if (!aligned) return f.template operator()<Team<A, 1, true, true>>(general);
+    with_flag(bool(graph.table_rows), [&](auto tables) {
+      graph.depth > 32 * N ? f.template operator()<Team<A, N, tables, kSumsHeads>>(packed)
+                           : f.template operator()<Team<A, N, tables, false>>(packed);
+    });
   });
 }
 
