@@ -92,7 +92,7 @@ ROWS = [
 SWEEP = [
     Row("N", f"{kind}, {dtype}, T 64, batch {batch}, H {units}", sequence(kind, 64, batch, units, dtype))
     for kind, batch, units, dtype in [
-        *(("LSTM", 32, units, torch.float16) for units in (32, 100, 128, 512, 1024, 2048)),
+        *(("LSTM", 32, units, torch.float16) for units in (32, 64, 100, 128, 512, 1024, 2048)),
         ("LSTM", 1, 256, torch.float16),
         ("LSTM", 512, 256, torch.float16),
         ("LSTM", 1024, 512, torch.float16),

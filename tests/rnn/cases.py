@@ -6,6 +6,7 @@ from nearops.rnn import reference
 from tests.contract.case import Bad, Case
 
 PERSISTENT = {torch.float16: "persistent", torch.bfloat16: "persistent"}
+IN_WARPS = PERSISTENT | {torch.float32: "persistent"}
 RANDOM = torch.Generator().manual_seed(0)
 
 
@@ -115,26 +116,28 @@ def sequences(
 THOROUGH, LARGE = {"thorough": True}, {"large": True}
 
 CASES = [
-    *sequences("tiny", 3, 2, 3, reset=True, paths={}, flags=THOROUGH),
+    *sequences("tiny", 3, 2, 3, reset=True, paths=IN_WARPS, flags=THOROUGH),
     *sequences(
         "tiny-projected",
         3,
         3,
         3,
         lengths=True,
-        paths={},
+        paths=IN_WARPS,
         flags=THOROUGH,
         bidirectional=True,
         proj_size=2,
         bias=False,
     ),
     *sequences("resets", 9, 11, 40, reset=True, lengths=True, num_layers=2, flags=LARGE),
-    *sequences("both-ways", 6, 5, 24, lengths=True, bidirectional=True),
-    *sequences("projected", 5, 3, 32, reset=True, proj_size=8),
+    *sequences("both-ways", 6, 5, 40, lengths=True, bidirectional=True),
+    *sequences("projected", 5, 3, 48, reset=True, proj_size=8),
     *sequences("two-tiles-of-rows", 4, 75, 264),
     *sequences("several-turns", 3, 37, 768, bias=False),
-    *sequences("padded", 4, 3, 21, reset=True),
-    *sequences("one-step", 1, 2, 16),
+    *sequences("padded", 4, 3, 37, reset=True),
+    *sequences("one-step", 1, 2, 40),
+    *sequences("a-whole-warp", 8, 5, 32, lengths=True, paths=IN_WARPS, bidirectional=True),
+    *sequences("part-of-a-warp", 7, 4, 21, reset=True, lengths=True, paths=IN_WARPS),
     *cells("tiny", 3, 5, ibias=(1,), thorough=True),
     *cells("packed", 19, 72, large=True),
     *cells("one-bias", 4, 12, ibias=None),

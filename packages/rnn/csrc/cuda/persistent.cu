@@ -1,7 +1,7 @@
-// A whole sequence in one kernel. A thread has one unit of one row, and keeps its state in float32.
-// See recurrent_tile.cuh.
-#include "cuda/math.cuh"
+// A whole sequence in one kernel, on the tensor cores. See recurrent_tile.cuh.
+#include "cuda/in_warps.h"
 #include "cuda/recurrent_tile.cuh"
+#include "cuda/seat.cuh"
 #include "nearops/cuda/launch.cuh"
 
 namespace nearops::rnn::persistent {
@@ -18,79 +18,11 @@ struct Plan {
   }
 };
 
-// A thread's unit and row, within one tile of rows.
 template <class T, int Gates>
-struct Seat {
-  const Sequence& p;
-  const int unit, rows;
-  const int row, state_step, gates_step;  // fits() keeps a step's arrays small
-  const bool real;
-  float hidden_bias[Gates];
-
-  NEAROPS_D Seat(const Sequence& p, const Plan& plan, int first_row)
-      : p(p),
-        unit(blockIdx.x % plan.blocks_per_group * kUnits + threadIdx.x % kUnits),
-        rows(int(lesser(p.batch - first_row, plan.rows))),
-        row(first_row + threadIdx.x / kUnits),
-        state_step(int(p.batch * p.units)),
-        gates_step(Gates * state_step),
-        real(unit < p.units && threadIdx.x / kUnits < rows) {
-#pragma unroll
-    for (int k = 0; k < Gates; ++k) hidden_bias[k] = read(p.hidden_bias, k * p.units + unit);
-  }
-
-  NEAROPS_D int time(int step) const { return p.reverse ? int(p.steps) - 1 - step : step; }
-  NEAROPS_D int64_t in_state(int time) const {
-    return int64_t(time) * state_step + (row * int(p.units) + unit);
-  }
-  NEAROPS_D int64_t in_gates(int time, int gate) const {
-    return int64_t(time) * gates_step + ((row * Gates + gate) * int(p.units) + unit);
-  }
-
-  // Brings the gates of a later step to L2, so that waiting for memory never holds up the wait for other
-  // blocks.
-  NEAROPS_D void prefetch(const void* gates, int step) const {
-    if (real && unit % kUnits < Gates && step >= 0 && step < p.steps) {
-      prefetch_to_l2(static_cast<const T*>(gates) + in_gates(time(step), unit % kUnits));
-    }
-  }
-
-  NEAROPS_D T read(const void* array, int64_t i) const {
-    return real && array ? static_cast<const T*>(array)[i] : T{};
-  }
-  NEAROPS_D void write(void* array, int64_t i, float number) const {
-    if (real && array) static_cast<T*>(array)[i] = T(number);
-  }
-
-  // What a step reads beside the recurrent product. It is read a step ahead, and converted only when used.
-  struct Given {
-    CellInput<Gates, T> in;
-    T grad_h;
-    unsigned char idle, reset;
-
-    NEAROPS_D Transition<Gates, GpuMath<float>, float> transition() const { return {idle != 0, reset != 0}; }
-  };
-
-  NEAROPS_D Given given(int step, const SequenceGrads* g) const {
-    Given result{};
-    if (!real || step < 0 || step >= p.steps) return result;
-    const int time = this->time(step);
-    const auto flag = [&](const bool* flags) {
-      return flags ? reinterpret_cast<const unsigned char*>(flags)[int64_t(time) * int(p.batch) + row] : 0;
-    };
-    result.idle = flag(p.idle), result.reset = flag(p.reset);
-#pragma unroll
-    for (int k = 0; k < Gates; ++k) {
-      result.in.input[k] = read(p.input, in_gates(time, k));
-      if (g) result.in.hidden[k] = read(p.hidden, in_gates(time, k));
-    }
-    if (!g) return result;
-    const void* states = step == 0 ? (Gates == 4 ? p.first_c : p.first_h) : (Gates == 4 ? p.c : p.h);
-    result.in.state = read(states, in_state(step == 0 ? 0 : this->time(step - 1)));
-    result.grad_h = read(g->h, in_state(time));
-    return result;
-  }
-};
+NEAROPS_D Seat<T, Gates> seat_in_tile(const Sequence& p, const Plan& plan, int first_row) {
+  return {p, int(blockIdx.x % plan.blocks_per_group * kUnits + threadIdx.x % kUnits), first_row,
+          int(threadIdx.x / kUnits), plan.rows};
+}
 
 // With kCluster, each group is a cluster and has a single tile of rows.
 template <class T, int Gates, int Chunks, bool kCluster>
@@ -104,8 +36,8 @@ __global__ void __launch_bounds__(kThreads)
   T* const h = static_cast<T*>(p.h);
   for (int first = blockIdx.x / plan.blocks_per_group * plan.rows; first < p.batch;
        first += plan.groups * plan.rows) {
-    const Seat<T, Gates> seat(p, plan, first);
-    CellOutput<float> state{seat.read(p.first_h, seat.in_state(0)), seat.read(p.first_c, seat.in_state(0))};
+    const auto seat = seat_in_tile<T, Gates>(p, plan, first);
+    CellOutput<float> state = seat.read_state(p.first_h, p.first_c);
     uint4 operands[2][Chunks];
     fetch_present(operands, tile.pieces(static_cast<const T*>(p.first_h) + first * units, units, seat.rows));
     auto given = seat.given(0, nullptr);
@@ -113,11 +45,7 @@ __global__ void __launch_bounds__(kThreads)
       const int time = seat.time(step);
       const float4 product = tile.times_state(operands, seat.rows);
       const float hidden[4] = {product.x, product.y, product.z, product.w};
-      CellInput<Gates, float> in;
-#pragma unroll
-      for (int k = 0; k < Gates; ++k) in.input[k] = given.in.input[k], in.hidden[k] = hidden[k];
-      in.state = Gates == 4 ? state.c : state.h;
-      state = given.transition().forward(in, seat.hidden_bias, state.h);
+      state = seat.forward(given, hidden, state);
       if constexpr (kCluster) {
         inbox.send(step, plan.blocks_per_group, seat.unit, state.h, seat.real && step + 1 < steps);
       } else {
@@ -129,8 +57,7 @@ __global__ void __launch_bounds__(kThreads)
       if (kCluster) seat.write(h, seat.in_state(time), state.h);
       if (!kCluster && seat.real && step + 2 < steps) prefetch_to_l2(h + seat.in_state(seat.time(step + 2)));
       seat.write(p.c, seat.in_state(time), state.c);
-#pragma unroll
-      for (int k = 0; k < Gates; ++k) seat.write(p.hidden, seat.in_gates(time, k), hidden[k]);
+      seat.write_gates(p.hidden, time, hidden);
       if (step + 1 == steps) break;
       if constexpr (kCluster) {
         fetch_present(operands, tile.pieces(inbox.receive(step, seat.rows * units), inbox.kPitch, seat.rows));
@@ -152,24 +79,16 @@ __global__ void __launch_bounds__(kThreads)
   T* const grad_hidden = static_cast<T*>(g.hidden);
   for (int first = blockIdx.x / plan.blocks_per_group * plan.rows; first < p.batch;
        first += plan.groups * plan.rows) {
-    const Seat<T, Gates> seat(p, plan, first);
-    CellOutput<float> carry{seat.read(g.carried_h, seat.in_state(0)),
-                            seat.read(g.carried_c, seat.in_state(0))};
+    const auto seat = seat_in_tile<T, Gates>(p, plan, first);
+    CellOutput<float> carry = seat.read_state(g.carried_h, g.carried_c);
     auto given = seat.given(p.steps - 1, &g);
     for (int step = p.steps - 1;; --step) {
       const int time = seat.time(step);
-      CellInput<Gates, float> in;
-#pragma unroll
-      for (int k = 0; k < Gates; ++k) in.input[k] = given.in.input[k], in.hidden[k] = given.in.hidden[k];
-      in.state = given.in.state;
-      carry.h += given.grad_h;
-      const CellInput<Gates, float> grads = given.transition().backward(in, seat.hidden_bias, carry);
+      const CellInput<Gates, float> grads = seat.backward(given, carry);
 #pragma unroll
       for (int k = 0; k < Gates; ++k)
         publish(grad_hidden + seat.in_gates(time, k), grads.hidden[k], seat.real);
-#pragma unroll
-      for (int k = 0; k < Gates && Gates == 3; ++k)
-        seat.write(g.input, seat.in_gates(time, k), grads.input[k]);
+      if (Gates == 3) seat.write_gates(g.input, time, grads.input);
       seat.prefetch(grad_hidden, step - 2), seat.prefetch(p.input, step - 4),
           seat.prefetch(p.hidden, step - 4);
       if (step == 0) break;
@@ -204,6 +123,7 @@ void with_tile(Cuda& device, const Sequence& p, F f) {
 
 bool fits(Cuda& device, const Sequence& p) {
   constexpr int kMostTurns = 4;  // beyond that, a matrix product per step is quicker
+  if (in_warps::fits(device, p)) return true;
   if (!may_run_tuned(device) || !(is_half(p.dtype) || (p.dtype == DType::Float32 && p.allow_tf32)))
     return false;
   if (p.units * bytes_of(p.dtype) % 16 != 0 || p.units > 1024 || p.steps >> 30 || chunks_of(p) > kMostChunks)
@@ -213,6 +133,7 @@ bool fits(Cuda& device, const Sequence& p) {
 }
 
 void forward(Cuda& device, const Sequence& p, const void* weight) {
+  if (in_warps::fits(device, p)) return in_warps::forward(device, p, weight);
   with_tile(device, p, [&]<class T, int Gates, int Chunks>(Plan plan, const Grid& grid) {
     if constexpr (Chunks * kWarps * kChunkBytes <= kMostInCluster * kUnits * sizeof(T)) {
       const auto kernel = forward_kernel<T, Gates, Chunks, true>;
@@ -234,6 +155,7 @@ void forward(Cuda& device, const Sequence& p, const void* weight) {
 }
 
 void backward(Cuda& device, const Sequence& p, const SequenceGrads& g, const void* weight) {
+  if (in_warps::fits(device, p)) return in_warps::backward(device, p, g, weight);
   fill_bytes(device, g.hidden, kUnwritten & 0xff, p.steps * p.batch * p.gates * p.units * bytes_of(p.dtype));
   with_tile(device, p, [&]<class T, int Gates, int Chunks>(const Plan& plan, const Grid& grid) {
     launch(device, "sequence_grads/persistent", backward_kernel<T, Gates, Chunks>, grid, p, g, plan,

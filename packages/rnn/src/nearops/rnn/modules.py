@@ -35,7 +35,7 @@ def _sequence(
     """Run the operator, with units that stay zero added if that lets the persistent kernel take it."""
     units, tf32 = h.shape[1], _uses_tf32(gates)
     persistent = tf32 or (gates.is_cuda and gates.element_size() == 2)
-    extra = -units % (16 // gates.element_size()) if persistent and 16 < units < 1024 else 0
+    extra = -units % (16 // gates.element_size()) if persistent and 32 < units < 1024 else 0
     if not extra:
         out, h, c = _ops.sequence(gates, weight, bias, h, c, *flags, tf32)[:3]
         return out, h, c
