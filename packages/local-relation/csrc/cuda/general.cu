@@ -1,6 +1,7 @@
 // The kernels for any dtype and size. A thread owns one pixel of one group, and sums a slab of its
 // channels at a time.
 #include "cuda/paths.h"
+#include "nearops/cuda/packet.cuh"
 #include "nearops/cuda/partial_sums.cuh"
 
 namespace nearops::local_relation::general {
@@ -8,7 +9,7 @@ namespace {
 
 using namespace cuda;
 
-constexpr int kSlab = 16;
+constexpr int kSlab = 16, kPiece = 8;  // the channels that are summed at a time, and that a dot product takes
 
 struct Pixel {
   int64_t batch;
@@ -18,15 +19,39 @@ struct Pixel {
   NEAROPS_D T& in(const Map& map, int64_t channel = 0) const {
     return *map.at<T>(batch, y, x, group, channel);
   }
+
+  // N channels from `first` on, with zeros past the last. Their loads are in flight together.
+  template <class T, int N>
+  NEAROPS_D Packet<T, N> read(const Map& map, int64_t first) const {
+    const T* from = &in<T>(map, first);
+    const int count = pinned(int(clamp(map.size[kChannel] - first, 0, N)));
+    T stored[N] = {};
+    Packet<T, N> result;
+#pragma unroll
+    for (int i = 0; i < N; ++i, from = pinned(from + map.stride[kChannel])) {
+      if (i < count) stored[i] = *from;
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) result[i] = stored[i];
+    return result;
+  }
+
+  template <class T>
+  NEAROPS_D void write(const Map& map, int64_t first, const Packet<T, kSlab>& slab, Acc<T> scale) const {
+#pragma unroll
+    for (int i = 0; i < kSlab; ++i) {
+      if (map && first + i < map.size[kChannel]) in<T>(map, first + i) = T(slab[i] * scale);
+    }
+  }
 };
 
-// Calls f(place in the slab, channel) on the slab of `map` that begins at `first`.
-template <class F>
-NEAROPS_D void for_slab(const Map& map, int64_t first, F f) {
-#pragma unroll
-  for (int i = 0; i < kSlab; ++i) {
-    if (map && first + i < map.size[kChannel]) f(i, first + i);
-  }
+template <class T>
+NEAROPS_D Acc<T> dot(const Map& a, const Pixel& at_a, const Map& b, const Pixel& at_b) {
+  Acc<T> sum = 0;
+#pragma unroll 1
+  for (int64_t c = 0; c < a.size[kChannel]; c += kPiece)
+    sum += at_a.read<T, kPiece>(a, c).dot(at_b.read<T, kPiece>(b, c));
+  return sum;
 }
 
 // A query and one of its taps.
@@ -37,30 +62,52 @@ struct Pair {
   Pixel query, key;
   int tap;
 
-  NEAROPS_D static Pair of(const Relation& p, const Pixel& query, int tap) {
-    return {p,
-            query,
-            {query.batch, query.group, p.y.key(query.y, tap / p.x.size), p.x.key(query.x, tap % p.x.size)},
-            tap};
+  // Calls f(Pair) on each tap of a query.
+  template <class F>
+  NEAROPS_D static void for_each(const Relation& p, const Pixel& query, F f) {
+#pragma unroll 1
+    for (int tap = 0, i = 0, j = 0; tap < p.taps(); ++tap) {
+      f(Pair{p, query, {query.batch, query.group, p.y.key(query.y, i), p.x.key(query.x, j)}, tap});
+      if (++j == p.x.size) j = 0, ++i;
+    }
   }
+
   NEAROPS_D bool inside() const { return p.y.inside(key.y) && p.x.inside(key.x); }
-  NEAROPS_D Similarity<A> channel(int64_t c) const {
-    return similarity<A>(p.method, query.in<T>(p.query, c), key.in<T>(p.key, c));
+
+  // Calls f(i, Similarity) on the piece of channels from `first` on. Past the last one, the value is 0.
+  template <class F>
+  NEAROPS_D void compare(int64_t first, F f) const {
+    if (first >= p.depth()) return;
+    const auto q = query.read<T, kPiece>(p.query, first), k = key.read<T, kPiece>(p.key, first);
+    with_method(p.method, [&]<Method kMethod>() {
+#pragma unroll
+      for (int i = 0; i < kPiece; ++i) f(i, similarity(kMethod, q[i], k[i]));
+    });
   }
+
+  // Adds `factor` times the derivatives of a slab's similarities by the query, or by the key.
+  template <bool kByKey>
+  NEAROPS_D void add_slopes(Packet<T, kSlab>& sums, int64_t first, A factor) const {
+#pragma unroll
+    for (int c = 0; c < kSlab; c += kPiece) {
+      compare(first + c, [&](int i, const Similarity<A>& s) {
+        sums[c + i] += factor * (kByKey ? s.by_key : s.by_query);
+      });
+    }
+  }
+
   NEAROPS_D A logit() const {
     const A prior = static_cast<const A*>(p.prior)[int64_t(query.group) * p.taps() + tap];
     if (!inside()) return A(p.pad_logit) + prior;
     A sum = 0;
-    for (int64_t c = 0; c < p.query.size[kChannel]; ++c) sum += channel(c).value;
+#pragma unroll 1
+    for (int64_t c = 0; c < p.depth(); c += kPiece)
+      compare(c, [&](int, const Similarity<A>& s) { sum += s.value; });
     return A(p.scale) * sum + (p.saliency ? A(p.depth()) * A(key.in<T>(p.saliency)) : 0) + prior;
   }
-  NEAROPS_D A weight() const { return exp(logit() - softmax_shift(query.in<A>(p.lse))); }
+  NEAROPS_D A weight() const { return fast_exp(logit() - softmax_shift(query.in<A>(p.lse))); }
   NEAROPS_D A grad_logit(A weight, const Map& grad_out, A delta) const {
-    A sum = 0;
-    for (int64_t c = 0; inside() && c < p.value.size[kChannel]; ++c) {
-      sum += A(query.in<T>(grad_out, c)) * A(key.in<T>(p.value, c));
-    }
-    return weight * (sum - delta);
+    return weight * ((inside() ? dot<T>(grad_out, query, p.value, key) : 0) - delta);
   }
 };
 
@@ -76,19 +123,18 @@ __global__ void forward_kernel(const __grid_constant__ Relation p) {
   const Pixel query = pixel_of(p.query, thread_item());
   if (query.batch >= p.query.size[kBatch]) return;
   for (int64_t first = 0; first < p.value.size[kChannel]; first += kSlab) {
-    A sums[kSlab] = {}, top = -infinity<A>(), total = 0;
-    for (int tap = 0; tap < p.taps(); ++tap) {
-      const auto pair = Pair<T>::of(p, query, tap);
+    Packet<T, kSlab> sums = {};
+    A top = -infinity<A>(), total = 0;
+    Pair<T>::for_each(p, query, [&](const Pair<T>& pair) {
+      const auto value =
+          pair.inside() ? pair.key.template read<T, kSlab>(p.value, first) : Packet<T, kSlab>{};
       const A logit = pair.logit(), shift = softmax_shift(fmax(top, logit));
-      const A fade = exp(top - shift), weight = exp(logit - shift);
+      const A fade = fast_exp(top - shift), weight = fast_exp(logit - shift);
       top = fmax(top, logit);
       total = total * fade + weight;
-      for_slab(p.value, first, [&](int i, int64_t c) {
-        sums[i] = sums[i] * fade + weight * (pair.inside() ? A(pair.key.template in<T>(p.value, c)) : 0);
-      });
-    }
-    for_slab(p.out, first,
-             [&](int i, int64_t c) { query.in<T>(p.out, c) = T(sums[i] * softmax_scale(total)); });
+      sums.scale(fade), sums.add(weight, value);
+    });
+    query.write(p.out, first, sums, softmax_scale(total));
     query.in<A>(p.lse) = top + log(total);
   }
 }
@@ -105,23 +151,18 @@ __global__ void query_grads_kernel(const __grid_constant__ Relation p,
   if (batch >= p.query.size[kBatch]) return;
   const bool real = place / p.x.queries < p.y.queries;
   const Pixel query{batch, group, real ? int(place / p.x.queries) : 0, int(place % p.x.queries)};
-  A delta = 0;
-  for (int64_t c = 0; c < p.out.size[kChannel]; ++c)
-    delta += A(query.in<T>(g.out, c)) * A(query.in<T>(p.out, c));
+  const A delta = dot<T>(g.out, query, p.out, query);
   if (real) query.in<A>(deltas) = delta;
   for (int64_t first = 0; first < (g.query ? p.query.size[kChannel] : g.prior ? 1 : 0); first += kSlab) {
-    A sums[kSlab] = {};
-    for (int tap = 0; tap < p.taps(); ++tap) {
-      const auto pair = Pair<T>::of(p, query, tap);
+    Packet<T, kSlab> sums = {};
+    Pair<T>::for_each(p, query, [&](const Pair<T>& pair) {
       const A grad = real ? pair.grad_logit(pair.weight(), g.out, delta) : 0;
-      if (pair.inside())
-        for_slab(g.query, first, [&](int i, int64_t c) { sums[i] += grad * pair.channel(c).by_query; });
-      if (!g.prior || first > 0) continue;
+      if (g.query && pair.inside()) pair.template add_slopes<false>(sums, first, grad);
+      if (!g.prior || first > 0) return;
       const A total = warp_sum(grad);
-      if (lane_id() == 0) prior_partials[warp_item() * p.taps() + tap] = total;
-    }
-    if (real)
-      for_slab(g.query, first, [&](int i, int64_t c) { query.in<T>(g.query, c) = T(sums[i] * A(p.scale)); });
+      if (lane_id() == 0) prior_partials[warp_item() * p.taps() + pair.tap] = total;
+    });
+    if (real) query.write(g.query, first, sums, A(p.scale));
   }
 }
 
@@ -133,20 +174,21 @@ __global__ void key_grads_kernel(const __grid_constant__ Relation p, const __gri
   if (key.batch >= p.key.size[kBatch]) return;
   const auto rows = p.y.seers(key.y), columns = p.x.seers(key.x);
   for (int64_t first = 0; first < greater(p.key.size[kChannel], p.value.size[kChannel]); first += kSlab) {
-    A key_sums[kSlab] = {}, value_sums[kSlab] = {}, saliency_sum = 0;
-    for (int n = 0; n < rows.count * columns.count; ++n) {
-      const int i = n / columns.count, j = n % columns.count;
+    Packet<T, kSlab> key_sums = {}, value_sums = {};
+    A saliency_sum = 0;
+#pragma unroll 1
+    for (int n = 0, i = 0, j = 0; n < rows.count * columns.count; ++n) {
       const Pixel query{key.batch, key.group, rows.query - i * p.y.query_step,
                         columns.query - j * p.x.query_step};
       const Pair<T> pair{p, query, key,
                          (rows.tap + i * p.y.tap_step) * p.x.size + columns.tap + j * p.x.tap_step};
       const A weight = pair.weight(), grad = pair.grad_logit(weight, g.out, query.in<A>(deltas));
-      for_slab(g.value, first, [&](int k, int64_t c) { value_sums[k] += weight * A(query.in<T>(g.out, c)); });
-      for_slab(g.key, first, [&](int k, int64_t c) { key_sums[k] += grad * pair.channel(c).by_key; });
+      if (g.value) value_sums.add(weight, query.read<T, kSlab>(g.out, first));
+      if (g.key) pair.template add_slopes<true>(key_sums, first, grad);
       saliency_sum += grad;
+      if (++j == columns.count) j = 0, ++i;
     }
-    for_slab(g.value, first, [&](int k, int64_t c) { key.in<T>(g.value, c) = T(value_sums[k]); });
-    for_slab(g.key, first, [&](int k, int64_t c) { key.in<T>(g.key, c) = T(key_sums[k] * A(p.scale)); });
+    key.write(g.value, first, value_sums, 1), key.write(g.key, first, key_sums, A(p.scale));
     if (g.saliency) key.in<T>(g.saliency) = T(A(p.depth()) * saliency_sum);
   }
 }
