@@ -13,7 +13,7 @@
 #define NEAROPS_UNROLL _Pragma("unroll")
 #else
 #define NEAROPS_HD inline
-#define NEAROPS_UNROLL
+#define NEAROPS_UNROLL _Pragma("GCC unroll 16")
 #endif
 
 namespace nearops {

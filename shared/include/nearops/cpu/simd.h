@@ -38,6 +38,12 @@ inline Vec<A> load(const A* from) {
   return *reinterpret_cast<const typename detail::VectorOf<A>::unaligned*>(from);
 }
 
+// For a vector with several uses, into each of which GCC would otherwise fold a load of its own.
+template <class A>
+inline Vec<A> load_shared(const A* from) {
+  return *reinterpret_cast<const volatile typename detail::VectorOf<A>::unaligned*>(from);
+}
+
 template <class A>
 inline void store(A* to, Vec<A> vector) {
   *reinterpret_cast<typename detail::VectorOf<A>::unaligned*>(to) = vector;
@@ -47,7 +53,7 @@ inline void store(A* to, Vec<A> vector) {
 template <class T>
 inline Vec<Acc<T>> load_some(const T* from, int64_t count, int64_t stride = 1) {
   using A = Acc<T>;
-  A lanes[kLanes<A>] = {};
+  A lanes[kLanes<A>];
   if (count >= kLanes<A> && stride == 1) {
     if constexpr (std::is_same_v<T, A>) return load(from);
     for (int i = 0; i < kLanes<A>; ++i) lanes[i] = from[i];
@@ -68,6 +74,14 @@ inline void store_some(T* to, Vec<Acc<T>> vector, int64_t count, int64_t stride 
   }
 }
 
+// The next of several evenly spaced addresses. Left to itself, the compiler works them all out beforehand and
+// keeps them on the stack.
+template <class T>
+inline void advance(T*& address, int64_t step) {
+  address += step;
+  asm("" : "+r"(address));
+}
+
 // Asks for the cache lines of some bytes. The address need not be valid.
 inline void prefetch(uintptr_t address, int64_t bytes) {
   for (uintptr_t line = address & ~uintptr_t(63); line < address + bytes; line += 64) {
@@ -80,6 +94,17 @@ inline void prefetch(uintptr_t address, int64_t bytes) {
 template <class V>
 inline V max(V a, V b) {
   return a < b ? b : a;
+}
+
+// Those of numerics.h, lane by lane.
+template <class V>
+inline V softmax_shifts(V top) {
+  return top == -infinity<std::decay_t<decltype(top[0])>>() ? V{} : top;
+}
+
+template <class V>
+inline V softmax_scales(V total) {
+  return total == 0 ? V{} : 1 / total;
 }
 
 template <class V, class F>
@@ -143,20 +168,18 @@ inline void transpose(Vec<double> (&v)[4]) {
   for (int i = 0; i < 4; ++i) v[i] = Vec<double>{rows[0][i], rows[1][i], rows[2][i], rows[3][i]};
 }
 
-// e^x within 2 ulp. Results below 1e-37 become 0, which keeps slow subnormals out of the kernels;
+// e^x within 3 ulp. Results below 1e-37 become 0, which keeps slow subnormals out of the kernels;
 // arguments above 88 count as 88; NaN stays NaN.
 inline Vec<float> exp(Vec<float> x) {
-  constexpr float kRound = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  // Adding it leaves the nearest integer in the low bits, with the bias of a float's exponent.
+  constexpr float kRound = 0x1.8p23f + 127;
   const Vec<float> low = splat(-85.0f), high = splat(88.0f);
   const Vec<float> bounded = x > high ? high : x;
   const Vec<float> rounded = bounded * kLog2E + kRound, n = rounded - kRound;
   const Vec<float> r = bounded - n * 0.693145751953125f - n * 1.42860682e-6f;  // ln 2 in two parts
-  Vec<float> series = splat(1.0f / 5040);
-  for (const float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    series = series * r + term;
-  }
-  const Vec<float> power = Vec<float>((Vec<uint32_t>(rounded) + 127) << 23);
-  return x < low ? Vec<float>{} : series * power;
+  Vec<float> fit = splat(0.008290272f);  // for the least relative error over |r| <= ln 2 / 2
+  for (const float term : {0.04189816f, 0.16667639f, 0.49999148f, 0.9999997f, 1.0f}) fit = fit * r + term;
+  return x < low ? Vec<float>{} : fit * Vec<float>(Vec<uint32_t>(rounded) << 23);
 }
 
 inline Vec<double> exp(Vec<double> x) {
