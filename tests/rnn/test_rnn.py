@@ -81,6 +81,14 @@ def test_reset_with_batch_first(device):
     assert_close(module(x, reset=reset)[0], torch.cat([module(x[:, :5])[0], module(x[:, 5:])[0]], 1))
 
 
+@pytest.mark.parametrize("options", [{}, {"proj_size": 3}])
+def test_a_first_reset_cuts_off_a_nan(device, options):
+    module, x = rnn.LSTM(5, 6, device=device, **options), torch.randn(4, 2, 5, device=device)
+    reset = (torch.arange(4, device=device) == 0)[:, None].expand(4, 2)
+    state = [torch.full((1, 2, size), torch.nan, device=device) for size in (module.proj_size or 6, 6)]
+    assert_all_close(with_gradients(module, module(x, state, reset=reset)), with_gradients(module, module(x)))
+
+
 def test_dropout_is_between_layers_and_in_training_only(device):
     ours, theirs = twins("LSTM", 5, 6, 2, dropout=1.0, device=device)
     x = torch.randn(4, 3, 5, device=device)

@@ -93,6 +93,7 @@ class _Recurrent(nn.RNNBase):
             folded = weight @ projection
             # A NaN in the projection must reach the later steps only.
             spoiled = (0 * folded.detach()).sum(1, dtype=folded.dtype)
+            h = h if reset is None else h.masked_fill((first & reset).any(0)[:, None], 0)
             entering = torch.where(first[..., None], F.linear(h, weight), spoiled)
             gates = gates + (entering if reset is None else entering.masked_fill(reset[..., None], 0))
             weight, h = folded.nan_to_num(0, 0, 0), torch.zeros_like(states[1])
