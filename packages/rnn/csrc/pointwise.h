@@ -19,6 +19,7 @@ class Pointwise {
         in_state_(row * p.units + unit),
         in_gates_(row * Gates * p.units + unit),
         transition_{p.idle && p.idle[row], p.reset && p.reset[row]} {
+    NEAROPS_UNROLL
     for (int k = 0; k < Gates; ++k) {
       in_.input[k] = units.load_once(p.input, in_gates_ + k * p.units);
       in_.hidden[k] = units.load_once(p.hidden, in_gates_ + k * p.units);
@@ -48,9 +49,11 @@ class Pointwise {
     for_each_value([&](int i, const auto& in, const auto& bias) {
       CellOutput<V> carry{h[i] + carried[i] + recurrent[i], c[i]};
       const CellInput<Gates, V> grads = transition_.backward(in, bias, carry);
+      NEAROPS_UNROLL
       for (int k = 0; k < Gates; ++k) input[k][i] = grads.input[k], hidden[k][i] = grads.hidden[k];
       h[i] = carry.h, c[i] = carry.c;
     });
+    NEAROPS_UNROLL
     for (int k = 0; k < Gates; ++k) {
       units_.store(g.input, in_gates_ + k * p_.units, input[k]);
       units_.store(g.hidden, in_gates_ + k * p_.units, hidden[k]);
@@ -72,6 +75,7 @@ class Pointwise {
     for (int i = 0; i < Units::kCount; ++i) {
       CellInput<Gates, V> in;
       V bias[Gates];
+      NEAROPS_UNROLL
       for (int k = 0; k < Gates; ++k) {
         in.input[k] = in_.input[k][i] + input_bias_[k][i];
         in.hidden[k] = in_.hidden[k][i];

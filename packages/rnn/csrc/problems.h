@@ -1,6 +1,8 @@
 // The problems that this package's kernels solve. Every array is dense, and in the problem's dtype.
 #pragma once
 
+#include <numeric>
+
 #include "cells.h"
 #include "nearops/core/device.h"
 
@@ -57,15 +59,19 @@ struct SequenceGrads {
   void *carried_h, *carried_c;  // in: of the last state; out: of the first
 };
 
-// out (rows, outputs) = in (rows, inputs) times the transpose of weight (outputs, inputs), for the few rows
-// at which a general matrix product spends most of its time on preparation.
+// out (rows, outputs) = in (rows, inputs) times the weights (inputs, outputs), for the few rows at which a
+// general matrix product spends most of its time on preparation. They come as panels: (panel, inputs,
+// panel_width()).
 struct ThinProduct {
-  const void *in, *weight;
+  const void *in, *panels;
   void* out;
   int64_t rows, inputs, outputs;
   DType dtype;
   bool from_end;  // steps alternate, so that each begins with the weights that the last one left in the cache
 
+  static int panel_width(int64_t outputs, DType dtype) {
+    return int(std::gcd(outputs, 128 / bytes_of(dtype)));
+  }
   static bool suits(const Sizes& p) { return p.batch <= 8 && p.units % 8 == 0 && !is_half(p.dtype); }
 };
 

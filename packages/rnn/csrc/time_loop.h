@@ -48,17 +48,25 @@ class TimeLoop {
   }
 
  private:
+  static torch::Tensor in_panels(const torch::Tensor& matrix) {
+    const View<2> v = matrix.view<2>();
+    const int width = ThinProduct::panel_width(v.size[1], v.dtype);
+    return matrix
+        .strided({v.size[1] / width, v.size[0], width}, {width * v.stride[1], v.stride[0], v.stride[1]})
+        .contiguous();
+  }
+
   // Gives a function that sets its second argument to its first times `right`.
   template <class Device>
   auto multiplier(Device& device, const torch::Tensor& right) const {
-    const torch::Tensor rows =
-        !kIsCuda<Device> && ThinProduct::suits(p_) ? transposed(right).contiguous() : torch::Tensor();
-    return [&device, right, rows, tf32 = p_.allow_tf32, odd = false](const torch::Tensor& in,
-                                                                     const torch::Tensor& out) mutable {
+    const torch::Tensor panels =
+        !kIsCuda<Device> && ThinProduct::suits(p_) ? in_panels(right) : torch::Tensor();
+    return [&device, right, panels, tf32 = p_.allow_tf32, odd = false](const torch::Tensor& in,
+                                                                       const torch::Tensor& out) mutable {
       odd = !odd;
       if constexpr (!kIsCuda<Device>) {
-        if (rows)
-          return multiply(device, {in.data(), rows.data(), out.data(), in.size(0), in.size(1), out.size(1),
+        if (panels)
+          return multiply(device, {in.data(), panels.data(), out.data(), in.size(0), in.size(1), out.size(1),
                                    in.dtype(), odd});
       }
       set_to_product(out, in, right, tf32);

@@ -28,13 +28,15 @@ struct Units {
   }
 };
 
-// Calls f(the vector's Pointwise, its first unit).
+// Calls f(the vector's Pointwise, its first unit, their number).
 template <class T, int Gates, class F>
 void for_each_vector(const Step& problem, int64_t row, F f) {
   const Step p = problem;  // a copy that no store can alias
-  for (int64_t unit = 0; unit < p.units; unit += cpu::kLanes<Acc<T>>) {
-    f(Pointwise<Gates, Units<T>>(p, {p.units - unit}, row, unit), unit);
-  }
+  constexpr int kLanes = cpu::kLanes<Acc<T>>;
+  int64_t unit = 0;
+  for (; unit + kLanes <= p.units; unit += kLanes)
+    f(Pointwise<Gates, Units<T>>(p, {kLanes}, row, unit), unit, kLanes);
+  if (unit < p.units) f(Pointwise<Gates, Units<T>>(p, {p.units - unit}, row, unit), unit, p.units - unit);
 }
 
 }  // namespace
@@ -42,7 +44,7 @@ void for_each_vector(const Step& problem, int64_t row, F f) {
 void step(Cpu& device, const Step& p) {
   with_cell(p, [&]<class T, int Gates>() {
     cpu::for_each(device, "step", p.batch, 16 * p.units, [&](int64_t row) {
-      for_each_vector<T, Gates>(p, row, [](const auto& units, int64_t) { units.forward(); });
+      for_each_vector<T, Gates>(p, row, [](const auto& units, int64_t, int64_t) { units.forward(); });
     });
   });
 }
@@ -53,10 +55,10 @@ void step_backward(Cpu& device, const Step& p, const StepGrads& g) {
     Acc<T>* partials = g.sums ? device.scratch<Acc<T>>(parts * p.bias_sums()) : nullptr;
     cpu::for_each(device, "step_grads", parts, 16 * p.units * share, [&](int64_t part) {
       for (int64_t row = part * share; row < lesser(p.batch, (part + 1) * share); ++row) {
-        for_each_vector<T, Gates>(p, row, [&](const auto& units, int64_t unit) {
+        for_each_vector<T, Gates>(p, row, [&](const auto& units, int64_t unit, int64_t count) {
           units.backward(g, [&](int k, const auto& gradient) {
             if (!partials) return;
-            const Units<Acc<T>> sums{p.units - unit};
+            const Units<Acc<T>> sums{count};
             const int64_t at = part * p.bias_sums() + k * p.units + unit;
             sums.store(partials, at,
                        {sums.load(row == part * share ? nullptr : partials, at)[0] + gradient[0]});
