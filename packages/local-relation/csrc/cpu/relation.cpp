@@ -72,23 +72,32 @@ struct Group {
     const A* salient = p.saliency ? saliency[0] + corner : nullptr;
     const int64_t query_step = query[1] - query[0], key_step = key[1] - key[0];
     const A scale = A(p.scale), pad = A(p.pad_logit);
-    for (int t = 0, taps = p.taps(); t < taps; ++t) {
-      const int64_t at = offsets[t];
-      V sum = similarity(kMethod, load(q), load(k + at)).value;
+    // Several taps at a time share the loads of the query, and keep more sums in flight.
+    const auto take = [&]<int N>(int first) {
+      const int64_t* at = &offsets[first];
+      V sums[N];
+      for (int i = 0; i < N; ++i) sums[i] = similarity(kMethod, load(q), load(k + at[i])).value;
       for (int64_t c = 1; c < depth; ++c) {
-        sum += similarity(kMethod, load(q + c * query_step), load(k + c * key_step + at)).value;
+        const V mine = load(q + c * query_step);
+        for (int i = 0; i < N; ++i)
+          sums[i] += similarity(kMethod, mine, load(k + c * key_step + at[i])).value;
       }
-      sum = salient ? sum * scale + A(depth) * load(salient + at) : sum * scale;
-      const V logit = (load(flags + at) != 0 ? sum : cpu::splat(pad)) + prior[t];
-      store(weight(t), logit);
-      top = cpu::max(top, logit);
-    }
+      for (int i = 0; i < N; ++i) {
+        const V sum = salient ? sums[i] * scale + A(depth) * load(salient + at[i]) : sums[i] * scale;
+        const V logit = (load(flags + at[i]) != 0 ? sum : cpu::splat(pad)) + prior[first + i];
+        store(weight(first + i), logit);
+        top = cpu::max(top, logit);
+      }
+    };
+    int tap = 0;
+    for (const int taps = p.taps(); tap + 6 <= taps; tap += 6) take.template operator()<6>(tap);
+    for (; tap < p.taps(); ++tap) take.template operator()<1>(tap);
     return top;
   }
 
   // Turns the logits into exp(logit - top), and returns their sum.
   V exponentiate(V top) {
-    const V shift = top == -infinity<A>() ? V{} : top;
+    const V shift = cpu::softmax_shifts(top);
     V total = {};
     for (int t = 0, taps = p.taps(); t < taps; ++t) {
       const V result = cpu::exp(load(weight(t)) - shift);
@@ -116,7 +125,7 @@ void forward(const Relation& p, int64_t begin, int64_t end) {
     group.read(batch, head);
     group.for_each_vector([&](int64_t own, int64_t corner, int) {
       const V top = group.template logits<kMethod>(own, corner), total = group.exponentiate(top);
-      const V share = total == 0 ? V{} : 1 / total;
+      const V share = cpu::softmax_scales(total);
       store(lse[0] + own, top + cpu::log(total));
       group.for_each_run([&]<int N>(int64_t first, std::integral_constant<int, N>) {
         V sums[N] = {};
