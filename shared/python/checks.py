@@ -76,12 +76,18 @@ def floating(
     *,
     autocast: bool = True,
 ) -> Tensor:
-    """Take a floating-point tensor, cast as autocast asks, with the dtype and device of `like`."""
+    """Take a floating-point tensor, cast as autocast asks, with the dtype and device of `like`.
+
+    `like` must have come through this function itself.
+    """
     if not isinstance(value, Tensor) or (axes is not None and value.ndim != len(axes)):
         tensor(name, value, axes)
-    if value.dtype not in FLOATING:
-        raise TypeError(f"{name} must be float32, float64, float16 or bfloat16, got {value.dtype}")
-    if autocast and torch._C._is_any_autocast_enabled() and value.dtype != torch.float64:
+    dtype = value.dtype
+    if like is not None and dtype == like[1].dtype and value.device == like[1].device:
+        return value
+    if dtype not in FLOATING:
+        raise TypeError(f"{name} must be float32, float64, float16 or bfloat16, got {dtype}")
+    if autocast and torch._C._is_any_autocast_enabled() and dtype != torch.float64:
         kind = value.device.type
         if kind != "meta" and torch.is_autocast_enabled(kind):
             value = value.to(torch.get_autocast_dtype(kind))
@@ -89,8 +95,7 @@ def floating(
         other_name, other = like
         if value.dtype != other.dtype:
             raise TypeError(f"{name} must have {other_name}'s dtype, {other.dtype}, got {value.dtype}")
-        if value.device != other.device:
-            same_device(name, value, other_name, other)
+        same_device(name, value, other_name, other)
     return value
 
 

@@ -92,8 +92,11 @@ class Operator:
             return (self.composite or self.op)(*args)
         if transforms_active():
             return self.op(*args)
-        if self._differentiable and torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
-            return self._function.apply(*args[: self._tensors], args[self._tensors :])
+        if self._differentiable and torch.is_grad_enabled():
+            tensors = args[: self._tensors]
+            for tensor in tensors:
+                if tensor is not None and tensor.requires_grad:
+                    return self._function.apply(*tensors, args[self._tensors :])
         with _below_autograd():
             return self._dispatch(*args)
 

@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include <map>
+#include <set>
 
 #include "nearops/core/device.h"
 
@@ -86,13 +87,16 @@ struct Configuration : cudaLaunchConfig_t {
 template <class Kernel>
 void allow_shared_memory(Cuda& device, Kernel kernel, int64_t bytes) {
   if (bytes <= 12 << 10) return;  // no kernel has more than 36 KB of static shared memory
-  // Always the same limit, so that two host threads cannot lower it under each other.
+  static std::mutex mutex;
+  static std::set<std::pair<int, Kernel>> allowed;
+  const std::lock_guard lock(mutex);
+  if (allowed.contains({device.index, kernel})) return;
   cudaFuncAttributes compiled;
   check(cudaFuncGetAttributes(&compiled, kernel), "loading a kernel");
   const int most = gpu(device).shared_bytes - int(compiled.sharedSizeBytes);
-  if (compiled.maxDynamicSharedSizeBytes >= most) return;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
         "raising a kernel's shared memory");
+  allowed.insert({device.index, kernel});
 }
 
 // `name` is "<job>/<path>", as trace_kernels() reports it.

@@ -129,6 +129,17 @@ class Tensor {
   // An operator returns an empty tensor in place of a result that is not wanted.
   Tensor empty_like(bool wanted = true) const { return new_empty(wanted ? shape() : Shape{0}); }
 
+  bool is_contiguous() const {
+    const int64_t* strides = get(aoti_torch_get_strides);
+    const int64_t* sizes = get(aoti_torch_get_sizes);
+    int64_t step = 1;
+    for (int axis = rank() - 1; axis >= 0; --axis) {
+      if (sizes[axis] != 1 && strides[axis] != step) return false;
+      step *= sizes[axis];
+    }
+    return true;
+  }
+
   // This tensor if it is row-major and of this dtype, or else a copy that is.
   Tensor contiguous(DType type) const {
     if (!handle_ || (type == dtype() && is_contiguous())) return *this;
@@ -160,17 +171,6 @@ class Tensor {
     T result;
     check(getter(handle_, &result));
     return result;
-  }
-
-  bool is_contiguous() const {
-    const int64_t* strides = get(aoti_torch_get_strides);
-    const int64_t* sizes = get(aoti_torch_get_sizes);
-    int64_t step = 1;
-    for (int axis = rank() - 1; axis >= 0; --axis) {
-      if (sizes[axis] != 1 && strides[axis] != step) return false;
-      step *= sizes[axis];
-    }
-    return true;
   }
 
   AtenTensorOpaque* handle_ = nullptr;

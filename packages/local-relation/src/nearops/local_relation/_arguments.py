@@ -16,6 +16,12 @@ def method_number(name: str, method: checks.Int | str) -> int:
     return number
 
 
+def check_groups(name: str, channels: int, groups: int) -> None:
+    """Check that a tensor's channels can be split into the groups."""
+    if channels == 0 or channels % groups != 0:
+        raise ValueError(f"{name}'s channels must be a positive multiple of groups, {groups}, got {channels}")
+
+
 def prior_table(pos_weight: Tensor, kernel_size: checks.IntOrPair, groups: int) -> Tensor:
     """Give `pos_weight` the shape (groups, kH, kW). Of a rectangle, it decides which side is which."""
     a, b = checks.pair("kernel_size", kernel_size)

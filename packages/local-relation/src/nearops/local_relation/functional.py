@@ -47,29 +47,31 @@ def local_relation(
     if checks.integer("norm_method", norm_method, least=0) != 0:
         raise ValueError(f"norm_method must be 0 (softmax), got {norm_method}")
     query = checks.floating("query", query, ("B", "Cq", "H", "W"))
-    key = checks.floating("key", key, ("B", "Cq + S", "Hi", "Wi"), ("query", query))
-    value = checks.floating("value", value, ("B", "Cv", "Hi", "Wi"), ("query", query))
+    like = "query", query
+    key = checks.floating("key", key, ("B", "Cq + S", "Hi", "Wi"), like)
+    value = checks.floating("value", value, ("B", "Cv", "Hi", "Wi"), like)
     pos_weight = checks.floating("pos_weight", pos_weight, autocast=False)
     checks.same_device("pos_weight", pos_weight, "query", query)
     batch, channels, _, _ = query.shape
     key_batch, key_channels, height, width = key.shape
-    value_channels = value.shape[1]
-    for name, count in (("query", channels), ("value", value_channels)):
-        if count == 0 or count % groups != 0:
-            raise ValueError(
-                f"{name}'s channels must be a positive multiple of groups, {groups}, got {count}"
-            )
+    value_shape = value.shape
+    value_channels = value_shape[1]
+    _arguments.check_groups("query", channels, groups)
+    _arguments.check_groups("value", value_channels, groups)
     if key_batch != batch or key_channels < channels:
         raise ValueError(
             f"key must have query's batch, {batch}, and {channels} or more channels, got {tuple(key.shape)}"
         )
-    checks.shape("value", value, (batch, value_channels, height, width), "key's batch, height and width")
+    if value_shape != (expected := (batch, value_channels, height, width)):
+        checks.shape("value", value, expected, "key's batch, height and width")
 
     prior = checks.cast_to(
         _arguments.prior_table(pos_weight, kernel_size, groups), checks.accumulator(query.dtype)
     )
-    key, saliency = _arguments.split_saliency(key, channels, groups, method)
-    steps = (*checks.pair("stride", stride), *checks.pair("dilation", dilation))
-    constants = checks.number("scale", scale), checks.number("no_define_value", no_define_value)
-    out: Tensor = _ops.relation(query, key, value, prior, saliency, *steps, *constants, method)[0]
+    saliency = None
+    if key_channels > channels:
+        key, saliency = _arguments.split_saliency(key, channels, groups, method)
+    (sy, sx), (dy, dx) = checks.pair("stride", stride), checks.pair("dilation", dilation)
+    scale, pad = checks.number("scale", scale), checks.number("no_define_value", no_define_value)
+    out: Tensor = _ops.relation(query, key, value, prior, saliency, sy, sx, dy, dx, scale, pad, method)[0]
     return out

@@ -8,6 +8,7 @@ from torch import Tensor
 from ._runtime import checks
 
 FEATURES = ("N", "heads", "d")
+_WIDE = torch.float32, torch.float64
 
 
 class Inspection:
@@ -137,15 +138,15 @@ def _sample(value: Tensor) -> str:
 
 def wide(x: Tensor) -> Tensor:
     """Give a tensor in the dtype that the kernels over edges take."""
-    return x if x.dtype in (torch.float32, torch.float64) else x.float()
+    return x if x.dtype in _WIDE else x.float()
 
 
 def features(name: str, value: Tensor, like: tuple[str, Tensor], count: int | None = None) -> Tensor:
     """Take `(count, heads, d)` features with the heads and depth of `like`."""
     value = checks.floating(name, value, FEATURES, like)
-    (rows, heads, depth), (_, *others) = value.shape, like[1].shape
-    if [heads, depth] != others or (count is not None and rows != count):
-        expected = (rows if count is None else count, *others)
+    shape, other = value.shape, like[1].shape
+    expected = shape[0] if count is None else count, other[1], other[2]
+    if shape != expected:
         checks.shape(name, value, expected, f"a row per point, with {like[0]}'s heads and depth")
     return wide(value)
 

@@ -1,6 +1,7 @@
 """Attention over `Edges`: its three steps, and the fused form."""
 
 import operator
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -69,6 +70,23 @@ def edge_sum(weights: Tensor, value: Tensor, edges: Edges) -> Tensor:
     return checks.cast_to(graph.sum(scalars, rows, None, edges.num_queries), value.dtype)
 
 
+def _tables(
+    given: Sequence[Tensor | None], index: Tensor | None, like: tuple[str, Tensor], edges: int, check: bool
+) -> tuple[list[Tensor | None], Tensor]:
+    """Take attention's three tables, of which at least one is there, and their index."""
+    tables: list[Tensor | None] = []
+    length = None
+    for name, table in zip(("query_table", "key_table", "value_table"), given, strict=True):
+        tables.append(None if table is None else _checks.table(name, table, like, length))
+        length = length if table is None else table.shape[0]
+    if index is None or length is None:
+        raise ValueError("table_index must be given with a table, got None")
+    inspection = Inspection(*like, check)
+    index = inspection.table_index("table_index", index, length, edges).contiguous()
+    inspection.finish()
+    return tables, index
+
+
 def edge_attention(
     query: Tensor,
     key: Tensor,
@@ -107,31 +125,20 @@ def edge_attention(
     """
     query = checks.floating("query", query, FEATURES)
     like, (_, heads, depth) = ("query", query), query.shape
-    _check_edges(edges, *like)
+    _check_edges(edges, "query", query)
     checks.shape("query", query, (edges.num_queries, heads, depth), "a row per query of edges")
-    rows = (
-        _checks.features("key", key, like, edges.num_keys),
-        _checks.features("value", value, like, edges.num_keys),
-    )
-    bias = None if bias is None else _checks.per_edge("bias", bias, like, edges.query_index.shape[0])
-
-    tables: list[Tensor | None] = []
-    length = None
-    for name, table in (("query_table", query_table), ("key_table", key_table), ("value_table", value_table)):
-        tables.append(None if table is None else _checks.table(name, table, like, length))
-        length = length if table is None else table.shape[0]
-    if length is None:
+    key = _checks.features("key", key, like, edges.num_keys)
+    value = _checks.features("value", value, like, edges.num_keys)
+    own = edges.query_index
+    if bias is not None:
+        bias = _checks.per_edge("bias", bias, like, own.shape[0])
+    tables: Sequence[Tensor | None] = query_table, key_table, value_table
+    if query_table is None and key_table is None and value_table is None:
         table_index = None
-    elif table_index is None:
-        raise ValueError("table_index must be given with a table, got None")
     else:
-        given = Inspection("query", query, check)
-        table_index = given.table_index(
-            "table_index", table_index, length, edges.query_index.shape[0]
-        ).contiguous()
-        given.finish()
+        tables, table_index = _tables(tables, table_index, like, own.shape[0], check)
 
-    scale = max(operator.index(depth), 1) ** -0.5 if scale is None else checks.number("scale", scale)
-    indices = edges.query_index, edges.key_index, table_index, edges.order, edges.offsets
-    out: Tensor = _edge_ops.attention(wide(query), *rows, bias, *tables, *indices, scale)[0]
+    scale = (operator.index(depth) or 1) ** -0.5 if scale is None else checks.number("scale", scale)
+    indices = own, edges.key_index, table_index, edges.order, edges.offsets
+    out: Tensor = _edge_ops.attention(wide(query), key, value, bias, *tables, *indices, scale)[0]
     return checks.cast_to(out, query.dtype)
