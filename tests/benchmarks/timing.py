@@ -53,10 +53,11 @@ def graph_ms(step):
 
 
 def peak_megabytes(step):
+    """What the tensors ask for. The allocator rounds that up, by an amount that depends on its history."""
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     step()
-    return (torch.cuda.max_memory_allocated() - before) / 1e6
+    return (torch.cuda.memory_stats()["requested_bytes.all.peak"] - before) / 1e6
 
 
 def measure(function, inputs, parameters, device, backward, capture=True):

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import localAttention
@@ -52,12 +52,14 @@ def test_reference_against_loops(border):
 
 @pytest.mark.kernels
 @for_dtypes(torch.float32, torch.float16)
+@pytest.mark.parametrize("border", ["mask", "zero", "shift"])
+@pytest.mark.parametrize("depth", [5, 16, 32, 64])
+@settings(max_examples=5)
 @given(data=st.data())
-def test_random_windows(device, dtype, data):
+def test_random_windows(device, dtype, border, depth, data):
     def pair(low, high):
         return data.draw(st.tuples(st.integers(low, high), st.integers(low, high)))
 
-    border = data.draw(st.sampled_from(["mask", "zero", "shift"]))
     size, keys = pair(2, 9), pair(4, 24)
     dilation, ratio = data.draw(st.permutations([(1, 1), (1, 1), pair(1, 3)]))[:2]
     if border == "shift":
@@ -65,7 +67,6 @@ def test_random_windows(device, dtype, data):
     causal = border != "shift" and data.draw(st.booleans())
     size = tuple(k | 1 for k in size) if causal else size
     bias = data.draw(st.sampled_from([None, tuple(2 * k - 1 for k in size) if border == "shift" else size]))
-    depth = data.draw(st.sampled_from([5, 16, 32, 64]))
     query = (1, keys[0] * ratio[0], keys[1] * ratio[1], 2, depth)
     case = fused(
         "random",

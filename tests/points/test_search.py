@@ -121,15 +121,17 @@ def test_cpu_and_cuda_give_the_same_indices():
 
 
 @pytest.mark.kernels
-def test_unchecked_nonsense_never_hangs(device):
-    xyz = torch.rand(9000, 3, device=device)
+@pytest.mark.parametrize("offset", [[4200, 4500], [4400, 20], [-5, 10**7]], ids=str)
+def test_unchecked_nonsense_never_hangs(device, offset):
+    xyz = torch.rand(4500, 3, device=device)
     xyz[::7], xyz[3::11, 0] = torch.nan, torch.inf
-    for offset in ([5000, 9000], [8000, 20], [-5, 10**7]):
-        offset, few = torch.tensor(offset, device=device), ends(40, 40, device=device)
+    offset, few = torch.tensor(offset, device=device), ends(40, 40, device=device)
+    with points.trace_kernels() as kernels:
         samples = points.farthest_point_sample(xyz, offset, few, num_samples=80, check=False)
         index = points.knn(xyz, xyz[:80], 5, offset, few, check=False)[0]
         own = points.knn(xyz, xyz, 5, offset, offset, check=False)[0]
-        assert all(((found >= -1) & (found < 9000)).all() for found in (samples, index, own))
+    assert device == "cpu" or {"rounds", "tree"} <= {name.partition("/")[2] for name in kernels}
+    assert all(((found >= -1) & (found < 4500)).all() for found in (samples, index, own))
 
 
 def test_padding_and_patches(device):
