@@ -4,6 +4,7 @@ import argparse
 import importlib
 import json
 import platform
+import re
 import sys
 from pathlib import Path
 
@@ -26,6 +27,11 @@ def all_rows(kind="ROWS"):
 
 def progress(text):
     print(f"  {text}", file=sys.stderr, flush=True)
+
+
+def processor():
+    named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return named[1] if named else platform.machine()
 
 
 def run_row(row, device, peer_names):
@@ -98,9 +104,7 @@ def main():
             parser.error(f"no row begins with {prefix}; there are {' '.join(row.name for row in rows)}")
 
     hardware = (
-        f"{platform.machine()}, {torch.get_num_threads()} threads"
-        if options.cpu
-        else torch.cuda.get_device_name()
+        f"{processor()}, {torch.get_num_threads()} threads" if options.cpu else torch.cuda.get_device_name()
     )
     report = {"hardware": hardware, "torch": torch.__version__, "rows": []}
     print(f"{hardware}, torch {torch.__version__}")

@@ -61,7 +61,11 @@ inline Tensor edge_dot_op(const Tensor& own_rows, const OptionalTensor& rows, co
   const Tensor out = own_rows.new_empty({in.graph.edges, in.graph.heads});
   const FarEnd far{in.other_rows(rows, other), in.table(table, table_rows)};
   const Trilinear p{in.graph, out.data(), in.own_rows(own_rows), far};
-  p.scalars&& p.graph.has_ends() ? on_device_of(out, [&](auto& device) { edge_dot(device, p); }) : out.zero();
+  if (p.scalars && p.graph.has_ends()) {
+    on_device_of(out, [&](auto& device) { edge_dot(device, p); });
+  } else {
+    out.zero();
+  }
   return out;
 }
 
@@ -88,8 +92,11 @@ inline Tensor table_sum_op(const Tensor& scalars, const Tensor& own_rows, const 
   in.use_tables(table_rows, length);
   const Tensor out = scalars.new_empty({3, length, in.graph.heads, in.graph.depth});
   const Trilinear p{in.graph, in.per_edge(scalars), in.own_rows(own_rows), {nullptr, out.data()}};
-  p.scalars&& p.far.table&& p.own_rows ? on_device_of(out, [&](auto& device) { table_sum(device, p); })
-                                       : out.zero();
+  if (p.scalars && p.far.table && p.own_rows) {
+    on_device_of(out, [&](auto& device) { table_sum(device, p); });
+  } else {
+    out.zero();
+  }
   return out;
 }
 

@@ -166,6 +166,7 @@ NEAROPS_D int pinned(int value) {
   return value;
 }
 
+// The same for an address in global memory.
 template <class T>
 NEAROPS_D T* pinned(T* global) {
   asm volatile("" : "+l"(global));

@@ -10,7 +10,7 @@ constexpr int registers(int depth, Owner owner) {
   return depth > 64 ? 255 : depth > 32 || owner == Owner::Key ? 128 : 96;
 }
 
-// A WindowAttention and its gradients, in the form that takes the kernels fewest instructions.
+// A WindowAttention, in the form that takes the kernels fewest instructions.
 struct Problem {
   Pixels query, key, value, out, lse;
   Bias bias;
