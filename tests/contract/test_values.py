@@ -15,6 +15,7 @@ from .layouts import channels_first, channels_last
 VECTORS = {
     family: dict(np.load(Path(__file__).parents[1] / "vectors" / f"{family}.npz")) for family in FAMILIES
 }
+CPU_PATHS = {"AVX2": {"avx2"}, "AVX512": {"avx2", "avx512"}}
 
 
 @pytest.mark.kernels
@@ -60,7 +61,7 @@ def test_against_reference(case, device, dtype, general):
     elif device == "cuda":
         assert ran and (ran - {"general"} or ran) == set(case.paths.get(dtype, "general").split()), kernels
     else:
-        assert ran == {"general" if torch.backends.cpu.get_cpu_capability()[:3] != "AVX" else "avx2"}, kernels
+        assert ran and ran <= CPU_PATHS.get(torch.backends.cpu.get_cpu_capability(), {"general"}), kernels
     for name, x in case.make(device, dtype).items():
         assert torch.equal(inputs[name], x), f"{name} was modified"
 

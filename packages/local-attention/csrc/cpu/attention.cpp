@@ -1,115 +1,187 @@
-// Fused attention on the CPU. The backward pass recomputes each query's weights and adds to its keys.
-#include "cpu/taps.h"
+// Fused attention on the CPU. The backward pass recomputes the weights, and adds to the keys' gradients.
+#include "cpu/column.h"
 #include "nearops/cpu/partial_sums.h"
+#include "nearops/cpu/softmax.h"
 #include "problems.h"
 
 namespace nearops::local_attention {
 namespace {
 
-template <class A>
-void compute_logits(const WindowAttention& p, const TapList& taps, const Tile& tile, const A* query, int head,
-                    A* logits) {
-  cpu::dot_rows(query, taps.rows<A>(0, tile.key_batch, tile.key_head), taps.inside, p.query.size[kChannel],
-                logits);
-  for (int i = 0; i < taps.inside; i += cpu::kLanes<A>)
-    cpu::store(logits + i, cpu::load(logits + i) * A(p.scale));
-  std::fill(logits + taps.inside, logits + taps.count, A(p.pad_logit));
-  if (!p.bias) return;
-  const A* bias = static_cast<const A*>(p.bias) + int64_t(head) * p.window.bias_size();
-  for (int i = 0; i < taps.count; ++i) logits[i] += bias[taps.bias[i]];
-}
+// What a thread needs in both passes.
+template <class A, int Bytes>
+struct Worker {
+  static constexpr int kLanes = cpu::kLanes<A, Bytes>;
 
-template <class A>
-void forward_tile(const WindowAttention& p, const Tile& tile) {
-  TapList taps(p.window, p.padded, p.key, p.value);
-  std::vector<A> weights = per_tap<A>(p.window);
-  tile.for_each_query(p.window, p.head_ratio.value, [&](int64_t batch, int y, int x, int head) {
-    taps.move_to(y, x);
-    compute_logits(p, taps, tile, p.query.at<A>(batch, y, x, head), head, weights.data());
-    const A top = cpu::largest(weights.data(), taps.count);
-    const A total = cpu::exponentiate(weights.data(), taps.count, top);
-    cpu::mix_rows(weights.data(), taps.rows<A>(1, tile.key_batch, tile.key_head), taps.inside,
-                  p.out.size[kChannel], softmax_scale(total), p.out.at<A>(batch, y, x, head));
-    static_cast<A*>(p.lse)[p.row(batch, y, x, head)] = top + std::log(total);
-  });
-}
+  const WindowAttention& p;
+  Column<A, Bytes> column{p.window};
+  Patch<A> query{p.query, kLanes}, key{p.key, kLanes}, value{p.value, kLanes};
 
-// `bias_sums` is the tile's own, with a table for each head that shares its keys.
-template <class A>
-void backward_tile(const WindowAttention& p, const WindowAttentionGrads& g, const Tile& tile, A* bias_sums) {
-  TapList taps(p.window, p.padded, p.key, p.value), targets(p.window, p.padded, g.key, g.value);
-  std::vector<A> weights = per_tap<A>(p.window), grads = per_tap<A>(p.window);
-  const int64_t depth = p.query.size[kChannel], value_depth = p.value.size[kChannel];
-  const auto rows = [&](const TapList& list, int map) {
-    return list.rows<A>(map, tile.key_batch, tile.key_head);
-  };
-  tile.for_each_query(p.window, p.head_ratio.value, [&](int64_t batch, int y, int x, int head) {
-    taps.move_to(y, x);
-    targets.move_to(y, x);
-    const int64_t row = p.row(batch, y, x, head);
-    const A *query = p.query.at<A>(batch, y, x, head), *grad_out = g.out.at<A>(batch, y, x, head);
-    compute_logits(p, taps, tile, query, head, weights.data());
-    cpu::exponentiate(weights.data(), taps.count, static_cast<const A*>(p.lse)[row]);
-    if (g.value) cpu::spread_rows(weights.data(), rows(targets, 1), taps.inside, value_depth, A(1), grad_out);
-    if (!g.query && !g.key && !g.bias) return;
+  // Rows of a number per tap, with room for a vector that begins at any of them.
+  Rows<A> per_tap(cpu::Buffer<A>& buffer) const {
+    const int64_t step = round_up(p.window.taps(), kLanes) + kLanes;
+    buffer.reserve(lesser(p.query.size[kY], kMostBlockRows) * step);
+    return {buffer.data(), step};
+  }
 
-    cpu::dot_rows(grad_out, rows(taps, 1), taps.inside, value_depth, grads.data());
-    std::fill(grads.begin() + taps.inside, grads.end(), A(0));
-    cpu::softmax_backward(weights.data(), grads.data(), taps.count,
-                          g.lse ? static_cast<const A*>(g.lse)[row] : 0);
-    if (g.query) {
-      cpu::mix_rows(grads.data(), rows(taps, 0), taps.inside, depth, A(p.scale),
-                    g.query.at<A>(batch, y, x, head));
+  // The taps that a query's softmax goes over.
+  Span taps_of(int i) const { return p.padded ? Span{0, p.window.taps()} : column.taps_inside_rows(i); }
+
+  // Calls f(tap, its index in the bias) on those of them that count.
+  template <class F>
+  void for_each_bias(int i, F f) const {
+    const Window& window = p.window;
+    const Span rows = p.padded ? Span{0, window.tap_rows()} : column.rows(i).inside;
+    const Span columns = p.padded ? Span{0, window.x.size} : column.columns().inside;
+    for (int row = rows.begin; row < rows.end; ++row) {
+      const int tap = row * window.x.size, end = lesser(columns.end, window.taps_in_row(row));
+      const int bias = (column.rows(i).bias + row) * window.x.bias_size() + column.columns().bias;
+      for (int j = columns.begin; j < end; ++j) f(tap + j, bias + j);
     }
-    if (g.key) cpu::spread_rows(grads.data(), rows(targets, 0), taps.inside, depth, A(p.scale), query);
-    if (g.bias) {
-      A* sums = bias_sums + int64_t(head % p.head_ratio) * p.window.bias_size();
-      for (int i = 0; i < taps.count; ++i) sums[taps.bias[i]] += grads[i];
-    }
-  });
-}
+  }
 
-WindowAttention pack_inputs(Cpu& device, WindowAttention p) {
-  for (Map* map : {&p.query, &p.key, &p.value}) *map = cpu::pack(device, *map);
-  return p;
-}
+  void compute_logits(int x, int head, Rows<A> logits) const {
+    column.dot(query.column(x), key, A(p.scale), logits);
+    for (int i = 0; i < column.height(); ++i) {
+      A* const mine = logits[i];
+      column.fill_outside(i, taps_of(i), p.padded ? A(p.pad_logit) : -infinity<A>(), mine);
+      if (!p.bias) continue;
+      const A* bias = static_cast<const A*>(p.bias) + int64_t(head) * p.window.bias_size();
+      for_each_bias(i, [&](int tap, int index) { mine[tap] += bias[index]; });
+    }
+  }
+
+  static void multiply(A* numbers, int64_t count, A factor) {
+    for (int64_t i = 0; i < count; i += kLanes)
+      cpu::store(numbers + i, cpu::load<Bytes>(numbers + i) * factor);
+  }
+};
+
+template <class A, int Bytes>
+class Forward : Worker<A, Bytes> {
+  using Base = Worker<A, Bytes>;
+  using Base::p, Base::column, Base::query, Base::key, Base::value;
+
+ public:
+  explicit Forward(const WindowAttention& problem) : Base{problem} {}
+
+  void run(const Tile& tile) {
+    key.read(tile.seen), value.read(tile.seen);
+    tile.for_each_block(p.window, p.head_ratio.value, [&](const Region& block) {
+      query.read(block), out_.clear(block);
+      column.walk(block, [&](int x) { attend(block, x); });
+      out_.write();
+    });
+  }
+
+ private:
+  // Each step goes over the whole column, so that the queries' latencies overlap.
+  void attend(const Region& block, int x) {
+    A tops[kMostBlockRows], totals[kMostBlockRows];
+    const int height = column.height();
+    this->compute_logits(x, block.head, weights_);
+    for (int i = 0; i < height; ++i) {
+      const Span taps = this->taps_of(i);
+      tops[i] = cpu::largest<Bytes>(weights_[i] + taps.begin, taps.size());
+    }
+    for (int i = 0; i < height; ++i) {
+      const Span taps = this->taps_of(i);
+      totals[i] = cpu::exponentiate<Bytes>(weights_[i] + taps.begin, taps.size(), tops[i]);
+    }
+    const Rows<A> out = out_.column(x);
+    column.mix(weights_, value, out);
+    for (int i = 0; i < height; ++i) Base::multiply(out[i], out_.depth(), softmax_scale(totals[i]));
+    for (int i = 0; i < height; ++i)
+      static_cast<A*>(p.lse)[p.row(block.batch, block.y.begin + i, x, block.head)] =
+          tops[i] + std::log(totals[i]);
+  }
+
+  Patch<A> out_{p.out, Base::kLanes};
+  cpu::Buffer<A> buffer_;
+  const Rows<A> weights_ = this->per_tap(buffer_);
+};
+
+template <class A, int Bytes>
+class Backward : Worker<A, Bytes> {
+  using Base = Worker<A, Bytes>;
+  using Base::p, Base::column, Base::query, Base::key, Base::value, Base::kLanes;
+
+ public:
+  Backward(const WindowAttention& problem, const WindowAttentionGrads& g) : Base{problem}, g_(g) {}
+
+  // `bias_sums` is the tile's own, with a table for each head that shares its keys.
+  void run(const Tile& tile, A* bias_sums) {
+    for (Patch<A>* patch : {&key, &value, &grad_key_, &grad_value_}) patch->read(tile.seen);
+    tile.for_each_block(p.window, p.head_ratio.value, [&](const Region& block) {
+      query.read(block), grad_out_.read(block), grad_query_.clear(block);
+      A* sums = g_.bias ? bias_sums + int64_t(block.head % p.head_ratio) * p.window.bias_size() : nullptr;
+      column.walk(block, [&](int x) { pull_back(block, x, sums); });
+      grad_query_.write();
+    });
+    grad_key_.write(), grad_value_.write();
+  }
+
+ private:
+  void pull_back(const Region& block, int x, A* bias_sums) {
+    const auto of_query = [&](const void* array, int i) {
+      return array ? static_cast<const A*>(array)[p.row(block.batch, block.y.begin + i, x, block.head)] : 0;
+    };
+    this->compute_logits(x, block.head, weights_);
+    for (int i = 0; i < column.height(); ++i) {
+      const Span taps = this->taps_of(i);
+      cpu::exponentiate<Bytes>(weights_[i] + taps.begin, taps.size(), of_query(p.lse, i));
+    }
+    if (g_.value) column.spread(weights_, grad_out_.column(x), grad_value_);
+    if (!g_.query && !g_.key && !g_.bias) return;
+
+    column.dot(grad_out_.column(x), value, 1, grads_);
+    for (int i = 0; i < column.height(); ++i) column.fill_outside(i, this->taps_of(i), 0, grads_[i]);
+    for (int i = 0; i < column.height(); ++i) {
+      const Span taps = this->taps_of(i);
+      A* const mine = grads_[i];
+      cpu::softmax_backward<Bytes>(weights_[i] + taps.begin, mine + taps.begin, taps.size(),
+                                   of_query(g_.lse, i));
+      if (bias_sums) this->for_each_bias(i, [&](int tap, int index) { bias_sums[index] += mine[tap]; });
+      Base::multiply(mine + taps.begin, taps.size(), A(p.scale));
+    }
+    if (g_.query) column.mix(grads_, key, grad_query_.column(x));
+    if (g_.key) column.spread(grads_, query.column(x), grad_key_);
+  }
+
+  const WindowAttentionGrads& g_;
+  Patch<A> grad_out_{g_.out, kLanes}, grad_query_{g_.query, kLanes}, grad_key_{g_.key, kLanes},
+      grad_value_{g_.value, kLanes};
+  cpu::Buffer<A> buffers_[2];
+  const Rows<A> weights_ = this->per_tap(buffers_[0]), grads_ = this->per_tap(buffers_[1]);
+};
+
+int64_t depth_of(const WindowAttention& p) { return greater(p.key.size[kChannel], p.value.size[kChannel]); }
 
 }  // namespace
 
-void attention(Cpu& device, const WindowAttention& problem) {
-  WindowAttention p = pack_inputs(device, problem);
-  p.out = cpu::staging(device, p.out);
-  with_accumulator(p.query.dtype, [&]<class A>() {
-    Tiling(p.window, p.key).run(device, "attention", false, [&](const Tile& tile) {
-      forward_tile<A>(p, tile);
-    });
+void attention(Cpu& device, const WindowAttention& p) {
+  with_vectors(p.query.dtype, depth_of(p), [&]<class A, int Bytes>() {
+    const auto visit = [](auto& worker, const Tile& tile) { worker.run(tile); };
+    Tiling(p.window, p.key).run<Bytes, Forward<A, Bytes>>(device, "attention", false, visit, p);
   });
-  cpu::unpack(device, p.out, problem.out);
 }
 
-void attention_backward(Cpu& device, const WindowAttention& problem, const WindowAttentionGrads& grads) {
-  const WindowAttention p = pack_inputs(device, problem);
-  const WindowAttentionGrads g{cpu::pack(device, grads.out),
-                               grads.lse,
-                               cpu::staging(device, grads.query),
-                               cpu::zeroed_staging(device, grads.key),
-                               cpu::zeroed_staging(device, grads.value),
-                               grads.bias};
-  with_accumulator(p.query.dtype, [&]<class A>() {
+void attention_backward(Cpu& device, const WindowAttention& p, const WindowAttentionGrads& grads) {
+  WindowAttentionGrads g = grads;
+  g.key = begin_sums(device, grads.key), g.value = begin_sums(device, grads.value);
+  with_vectors(p.query.dtype, depth_of(p), [&]<class A, int Bytes>() {
     const Tiling tiling(p.window, p.key);
     const int64_t per_tile = g.bias ? int64_t(p.head_ratio.value) * p.window.bias_size() : 0;
     A* sums = device.scratch<A>(tiling.count() * per_tile);
-    tiling.run(device, "attention_grads", true, [&](const Tile& tile) {
+    const auto visit = [&](auto& worker, const Tile& tile) {
       std::fill_n(sums + tile.number * per_tile, per_tile, A(0));
-      backward_tile<A>(p, g, tile, sums + tile.number * per_tile);
-    });
+      worker.run(tile, sums + tile.number * per_tile);
+    };
+    tiling.run<Bytes, Backward<A, Bytes>>(device, "attention_grads", true, visit, p, g);
     const int64_t key_heads = p.key.size[kHead];
     cpu::sum_partials(device, sums, tiling.count() / key_heads, key_heads * per_tile,
                       static_cast<A*>(g.bias));
   });
-  cpu::unpack(device, g.query, grads.query);
-  cpu::unpack(device, g.key, grads.key);
-  cpu::unpack(device, g.value, grads.value);
+  finish_sums(device, g.key, grads.key), finish_sums(device, g.value, grads.value);
 }
 
 }  // namespace nearops::local_attention

@@ -1,77 +1,82 @@
 // similar, weighting and spread on the CPU.
-#include "cpu/taps.h"
+#include "cpu/column.h"
 #include "problems.h"
 
 namespace nearops::local_attention {
 namespace {
 
-// Calls f(taps, a number per tap, the query's row of `fine`, its row of p.taps, the keys' rows).
-template <class T, class F>
-void for_each_query(Cpu& device, const char* name, const Bilinear& p, const Map& fine, const Map& coarse,
-                    bool adds_to_keys, F f) {
-  using A = Acc<T>;
-  Tiling(p.window, coarse).run(device, name, adds_to_keys, [&](const Tile& tile) {
-    TapList taps(p.window, false, coarse, coarse);
-    std::vector<A> numbers = per_tap<A>(p.window);
-    tile.for_each_query(p.window, 1, [&](int64_t batch, int y, int x, int) {
-      taps.move_to(y, x);
-      f(taps, numbers.data(), fine.at<A>(batch, y, x), p.taps.at<T>(batch, y, x),
-        taps.rows<A>(0, tile.key_batch, 0));
-    });
-  });
-}
+// One thread's kernels.
+template <class A, int Bytes>
+class Worker {
+ public:
+  explicit Worker(const Bilinear& p)
+      : p_(p),
+        column_(p.window),
+        fine_(p.fine, column_.kLanes),
+        coarse_(p.coarse, column_.kLanes),
+        taps_(p.taps, cpu::kLanes<A>, column_.kSpare) {}
 
-// The weights of the taps inside the image: `from` itself where that is just what it holds.
-template <class T>
-const Acc<T>* gather(const Bilinear& p, const TapList& taps, const T* from, Acc<T>* buffer) {
-  const int64_t step = p.taps.stride[kChannel];
-  if constexpr (std::is_same_v<T, Acc<T>>) {
-    if (step == 1 && taps.inside == p.window.taps()) return from;
+  void similar(const Tile& tile) {
+    coarse_.read(tile.seen);
+    tile.for_each_block(p_.window, 1, [&](const Region& block) {
+      fine_.read(block), taps_.cover(block);
+      column_.walk(block, [&](int x) {
+        const Rows<A> scores = taps_.column(x);
+        column_.dot(fine_.column(x), coarse_, 1, scores);
+        for (int i = 0; i < column_.height(); ++i)
+          column_.fill_outside(i, {0, p_.window.taps()}, A(p_.fill), scores[i]);
+      });
+      taps_.write();
+    });
   }
-  for (int i = 0; i < taps.inside; ++i) buffer[i] = from[taps.index[i] * step];
-  return buffer;
+
+  void weighting(const Tile& tile) {
+    coarse_.read(tile.seen);
+    tile.for_each_block(p_.window, 1, [&](const Region& block) {
+      taps_.read(block), fine_.clear(block);
+      column_.walk(block, [&](int x) { column_.mix(taps_.column(x), coarse_, fine_.column(x)); });
+      fine_.write();
+    });
+  }
+
+  void spread(const Tile& tile) {
+    coarse_.read(tile.seen);
+    tile.for_each_block(p_.window, 1, [&](const Region& block) {
+      taps_.read(block), fine_.read(block);
+      column_.walk(block, [&](int x) { column_.spread(taps_.column(x), fine_.column(x), coarse_); });
+    });
+    coarse_.write();
+  }
+
+ private:
+  const Bilinear& p_;
+  Column<A, Bytes> column_;
+  Patch<A> fine_, coarse_, taps_;
+};
+
+// Calls f(Worker, Tile) on each tile.
+template <class F>
+void run(Cpu& device, const char* name, const Bilinear& p, bool adds_to_keys, F f) {
+  with_vectors(p.fine.dtype, p.fine.size[kChannel], [&]<class A, int Bytes>() {
+    Tiling(p.window, p.coarse).run<Bytes, Worker<A, Bytes>>(device, name, adds_to_keys, f, p);
+  });
 }
 
 }  // namespace
 
 void similar(Cpu& device, const Bilinear& p) {
-  const Map fine = cpu::pack(device, p.fine), coarse = cpu::pack(device, p.coarse);
-  with_floating(p.fine.dtype, [&]<class T>() {
-    const auto visit = [&](const TapList& taps, Acc<T>* scores, const Acc<T>* own, T* out, auto keys) {
-      cpu::dot_rows(own, keys, taps.inside, fine.size[kChannel], scores);
-      if (taps.inside == p.window.taps()) {
-        for (int i = 0; i < taps.inside; ++i) out[i] = T(scores[i]);
-      } else {
-        std::fill_n(out, p.window.taps(), T(Acc<T>(p.fill)));
-        for (int i = 0; i < taps.inside; ++i) out[taps.index[i]] = T(scores[i]);
-      }
-    };
-    for_each_query<T>(device, "similar", p, fine, coarse, false, visit);
-  });
+  run(device, "similar", p, false, [](auto& worker, const Tile& tile) { worker.similar(tile); });
 }
 
 void weighting(Cpu& device, const Bilinear& p) {
-  const Map fine = cpu::staging(device, p.fine), coarse = cpu::pack(device, p.coarse);
-  with_floating(p.fine.dtype, [&]<class T>() {
-    const auto visit = [&](const TapList& taps, Acc<T>* buffer, Acc<T>* own, const T* weights, auto keys) {
-      cpu::mix_rows(gather(p, taps, weights, buffer), keys, taps.inside, fine.size[kChannel], Acc<T>(1), own);
-    };
-    for_each_query<T>(device, "weighting", p, fine, coarse, false, visit);
-  });
-  cpu::unpack(device, fine, p.fine);
+  run(device, "weighting", p, false, [](auto& worker, const Tile& tile) { worker.weighting(tile); });
 }
 
-void spread(Cpu& device, const Bilinear& p) {
-  const Map fine = cpu::pack(device, p.fine), coarse = cpu::zeroed_staging(device, p.coarse);
-  with_floating(p.fine.dtype, [&]<class T>() {
-    const auto visit = [&](const TapList& taps, Acc<T>* buffer, const Acc<T>* own, const T* weights,
-                           auto keys) {
-      cpu::spread_rows(gather(p, taps, weights, buffer), keys, taps.inside, fine.size[kChannel], Acc<T>(1),
-                       own);
-    };
-    for_each_query<T>(device, "spread", p, fine, coarse, true, visit);
-  });
-  cpu::unpack(device, coarse, p.coarse);
+void spread(Cpu& device, const Bilinear& problem) {
+  Bilinear p = problem;
+  p.coarse = begin_sums(device, problem.coarse);
+  run(device, "spread", p, true, [](auto& worker, const Tile& tile) { worker.spread(tile); });
+  finish_sums(device, p.coarse, problem.coarse);
 }
 
 }  // namespace nearops::local_attention

@@ -1,6 +1,6 @@
 // merge_attention on the CPU.
 #include "nearops/cpu/launch.h"
-#include "nearops/cpu/simd.h"
+#include "nearops/cpu/shuffles.h"
 #include "problems.h"
 
 namespace nearops::local_attention {

@@ -2,7 +2,7 @@
 #include "cpu/planes.h"
 #include "nearops/cpu/launch.h"
 #include "nearops/cpu/partial_sums.h"
-#include "nearops/cpu/rows.h"
+#include "nearops/cpu/shuffles.h"
 
 namespace nearops::local_relation {
 namespace {
@@ -110,8 +110,7 @@ struct Group {
   // Calls f(first channel, their number as a constant) on runs of value channels that fit in registers.
   template <class F>
   void for_each_run(F f) {
-    cpu::for_each_piece<A>(value_depth * kLanes,
-                           [&](int64_t first, auto count) { f(first / kLanes, count); });
+    cpu::for_each_run<8>(value_depth, f);
   }
 };
 

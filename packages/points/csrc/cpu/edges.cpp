@@ -5,7 +5,7 @@
 
 #include "nearops/cpu/launch.h"
 #include "nearops/cpu/partial_sums.h"
-#include "nearops/cpu/rows.h"
+#include "nearops/cpu/softmax.h"
 
 namespace nearops::points {
 namespace {

@@ -2,6 +2,7 @@
 // so a new sample visits only the nodes that it could bring nearer.
 #include "cpu/kd_tree.h"
 #include "nearops/cpu/launch.h"
+#include "nearops/cpu/shuffles.h"
 
 namespace nearops::points {
 namespace {

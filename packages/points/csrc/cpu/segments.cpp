@@ -3,7 +3,7 @@
 
 #include "edges.h"
 #include "nearops/cpu/launch.h"
-#include "nearops/cpu/rows.h"
+#include "nearops/cpu/softmax.h"
 
 namespace nearops::points {
 

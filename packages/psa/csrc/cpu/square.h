@@ -3,7 +3,7 @@
 #pragma once
 
 #include "nearops/cpu/launch.h"
-#include "nearops/cpu/simd.h"
+#include "nearops/cpu/shuffles.h"
 #include "problems.h"
 
 namespace nearops::psa {

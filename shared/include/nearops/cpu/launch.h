@@ -1,47 +1,103 @@
-// Runs a CPU kernel on torch's threads, compiled both for AVX2 with FMA and for the baseline.
+// Runs a CPU kernel on torch's threads. One with 32-byte vectors is compiled both for AVX2 with FMA and for
+// the baseline, and one with 64-byte vectors for AVX-512.
 #pragma once
+
+#include <cstdlib>
+#include <string_view>
 
 #include "nearops/core/device.h"
 
 namespace nearops::cpu {
 namespace detail {
 
-// `flatten` inlines the whole kernel, so that all of it takes on this function's instruction set and no
-// AVX2 copy of a shared function can reach an older processor.
+enum class Instructions { Baseline, Avx2, Avx512 };
+
+// The best that the processor has, and that torch's own limit allows.
+inline Instructions instructions() {
+  static const Instructions best = [] {
 #ifdef __x86_64__
+    const char* variable = std::getenv("ATEN_CPU_CAPABILITY");
+    const std::string_view limit = variable ? variable : "";
+    if (limit != "default" && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+      const bool wide = __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
+                        __builtin_cpu_supports("avx512bw");
+      return wide && limit != "avx2" ? Instructions::Avx512 : Instructions::Avx2;
+    }
+#endif
+    return Instructions::Baseline;
+  }();
+  return paths.general_only ? Instructions::Baseline : best;
+}
+
+#ifdef __x86_64__
+#define NEAROPS_TARGET(features) gnu::target(features)
+#else
+#define NEAROPS_TARGET(features)
+#endif
+
+// `flatten` inlines the whole kernel, so that all of it takes on this function's instruction set and no
+// such copy of a shared function can reach an older processor.
 template <class F>
-[[gnu::flatten, gnu::target("avx2,fma")]] void run_avx2(int64_t begin, int64_t end, void* kernel) {
+[[gnu::flatten, NEAROPS_TARGET("avx512vl,avx512dq,avx512bw,fma")]] void run_avx512(int64_t begin, int64_t end,
+                                                                                   void* kernel) {
   (*static_cast<F*>(kernel))(begin, end);
 }
-#endif
+
+template <class F>
+[[gnu::flatten, NEAROPS_TARGET("avx2,fma")]] void run_avx2(int64_t begin, int64_t end, void* kernel) {
+  (*static_cast<F*>(kernel))(begin, end);
+}
 
 template <class F>
 [[gnu::flatten]] void run_baseline(int64_t begin, int64_t end, void* kernel) {
   (*static_cast<F*>(kernel))(begin, end);
 }
 
+#undef NEAROPS_TARGET
+
+template <int Bytes, class F>
+std::pair<Cpu::Task, const char*> task_and_path() {
+  if constexpr (Bytes == 64) {
+    return {run_avx512<F>, "/avx512"};
+  } else {
+    if (instructions() != Instructions::Baseline) return {run_avx2<F>, "/avx2"};
+    return {run_baseline<F>, "/general"};
+  }
+}
+
 }  // namespace detail
 
+// Calls f.operator()<Bytes>() with the size of the vectors to use: 64 for floats, if the problem `suits` it
+// and the processor allows, or else 32.
+template <class A, class F>
+void with_vector_size([[maybe_unused]] bool suits, F f) {
+  if constexpr (std::is_same_v<A, float>) {
+    if (suits && detail::instructions() == detail::Instructions::Avx512) return f.template operator()<64>();
+  }
+  f.template operator()<32>();
+}
+
 // Calls kernel(begin, end) on parts of [0, count). `cost` is a rough count of the operations per item,
-// which keeps small jobs on one thread.
-template <class F>
+// which keeps small jobs on one thread. `Bytes` comes from with_vector_size().
+template <int Bytes = 32, class F>
 void launch(Cpu& device, const char* name, int64_t count, int64_t cost, F kernel) {
   if (count == 0) return;
-  const int64_t grain = ceil_div(32768, greater(cost, 1));
-#ifdef __x86_64__
-  if (!paths.general_only && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    paths.record(name, "/avx2");
-    return device.parallel(count, grain, detail::run_avx2<F>, &kernel);
-  }
-#endif
-  paths.record(name, "/general");
-  device.parallel(count, grain, detail::run_baseline<F>, &kernel);
+  const auto [task, path] = detail::task_and_path<Bytes, F>();
+  paths.record(name, path);
+  device.parallel(count, ceil_div(32768, greater(cost, 1)), task, &kernel);
+}
+
+// Calls f() on this thread, as a kernel with 32-byte vectors. Several kernels can then share one copy of it.
+template <class F>
+void run_here(F f) {
+  auto kernel = [&](int64_t, int64_t) { f(); };
+  detail::task_and_path<32, decltype(kernel)>().first(0, 0, &kernel);
 }
 
 // Calls kernel(item) on each item of [0, count).
-template <class F>
+template <int Bytes = 32, class F>
 void for_each(Cpu& device, const char* name, int64_t count, int64_t cost, F kernel) {
-  launch(device, name, count, cost, [&](int64_t begin, int64_t end) {
+  launch<Bytes>(device, name, count, cost, [&](int64_t begin, int64_t end) {
     for (int64_t item = begin; item < end; ++item) kernel(item);
   });
 }

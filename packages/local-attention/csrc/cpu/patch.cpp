@@ -1,0 +1,157 @@
+#include "cpu/patch.h"
+
+#include "nearops/cpu/launch.h"
+#include "nearops/cpu/shuffles.h"
+
+namespace nearops::local_attention {
+namespace {
+
+// Calls f(first) on runs of `length` that cover [0, count). The last one overlaps its neighbour rather than
+// be short.
+template <class F>
+void for_each_overlapping(int64_t count, int length, F f) {
+  for (int64_t i = 0; i < count; i += length) f(lesser(i, count - length));
+}
+
+// Copies a region between a map and a patch. Each access asks for its counterpart in a later row.
+template <class T, bool kRead>
+class Copy {
+  using A = Acc<T>;
+  static constexpr int kSide = cpu::kLanes<A>;
+
+ public:
+  Copy(const Map& map, const Region& region, const Patch<A>& patch)
+      : plain_(map.at<T>(region.batch, region.y.begin, region.x.begin, region.head)),
+        rows_(patch.column(region.x.begin)),
+        depth_(patch.depth()),
+        height_(region.y.size()),
+        width_(region.x.size()),
+        channels_(map.size[kChannel]),
+        y_step_(map.stride[kY]),
+        x_step_(map.stride[kX]),
+        channel_step_(map.stride[kChannel]) {}
+
+  void run() const {
+    for (int64_t c = channels_ / kSide * kSide; kRead && c < depth_; c += kSide)
+      for_each_pixel([&](T*, A* pixel) { cpu::store(pixel + c, cpu::Vec<A>{}); });
+    if (x_step_ == 1 && width_ >= kSide) {
+      int64_t c = 0;
+      for (; c + kSide <= channels_; c += kSide) move_planes(c, kSide);
+      if (c < channels_) move_planes(c, int(channels_ - c));
+    } else if (channel_step_ == 1 && channels_ >= kSide) {
+      for_each_pixel([&](T* plain, A* pixel) {
+        for_each_overlapping(channels_, kSide, [&](int64_t c) { move(plain + c, pixel + c, kSide, 1); });
+      });
+    } else {
+      for_each_pixel([&](T* plain, A* pixel) {
+        for (int64_t c = 0; c < channels_; c += kSide)
+          move(plain + c * channel_step_, pixel + c, channels_ - c, channel_step_);
+      });
+    }
+  }
+
+ private:
+  template <class F>
+  void for_each_pixel(F f) const {
+    for (int64_t y = 0; y < height_; ++y) {
+      for (int64_t x = 0; x < width_; ++x) f(plain_ + y * y_step_ + x * x_step_, rows_[y] + x * depth_);
+    }
+  }
+
+  void move(T* plain, A* vector, int64_t count, int64_t step) const {
+    __builtin_prefetch(plain + y_step_);
+    if constexpr (kRead) {
+      cpu::store(vector, cpu::load_some(plain, count, step));
+    } else {
+      cpu::store_some(plain, cpu::load(vector), count, step);
+    }
+  }
+
+  // `count` channels of a planar map, in squares.
+  void move_planes(int64_t c, int count) const {
+    for (int64_t y = 0; y < height_; ++y) {
+      for_each_overlapping(width_, kSide, [&](int64_t x) {
+        cpu::Vec<A> square[kSide];
+        A* pixel = rows_[y] + x * depth_ + c;
+        T* plane = plain_ + c * channel_step_ + y * y_step_ + x;
+        if constexpr (kRead) {
+          for (int i = 0; i < kSide; ++i, cpu::advance(plane, channel_step_)) {
+            square[i] = i < count ? cpu::load_some(plane, kSide) : cpu::Vec<A>{};
+            __builtin_prefetch(plane + 2 * y_step_);
+          }
+          cpu::transpose(square);
+          for (int i = 0; i < kSide; ++i, cpu::advance(pixel, depth_)) cpu::store(pixel, square[i]);
+        } else {
+          for (int i = 0; i < kSide; ++i, cpu::advance(pixel, depth_)) square[i] = cpu::load(pixel);
+          cpu::transpose(square);
+          NEAROPS_UNROLL
+          for (int i = 0; i < kSide; ++i, cpu::advance(plane, channel_step_)) {
+            if (i < count) cpu::store_some(plane, square[i], kSide);
+            __builtin_prefetch(plane + 2 * y_step_);
+          }
+        }
+      });
+    }
+  }
+
+  T* const plain_;
+  const Rows<A> rows_;
+  const int64_t depth_, height_, width_, channels_, y_step_, x_step_, channel_step_;
+};
+
+template <bool kRead, class A>
+void copy(const Map& map, const Region& region, const Patch<A>& patch) {
+  with_floating(map.dtype, [&]<class T>() {
+    if constexpr (std::is_same_v<Acc<T>, A>) cpu::run_here([&] { Copy<T, kRead>(map, region, patch).run(); });
+  });
+}
+
+}  // namespace
+
+template <class A>
+void Patch<A>::cover(const Region& region) {
+  if (!map_) return;
+  region_ = region;
+  pitch_ = (region.x.size() | 1) * depth_;  // which spreads a column over the cache's sets
+  buffer_.reserve(region.y.size() * pitch_);
+}
+
+template <class A>
+void Patch<A>::clear(const Region& region) {
+  cover(region);
+  if (map_) std::memset(buffer_.data(), 0, region.y.size() * pitch_ * sizeof(A));
+}
+
+template <class A>
+void Patch<A>::read(const Region& region) {
+  cover(region);
+  if (map_) copy<true>(map_, region_, *this);
+}
+
+template <class A>
+void Patch<A>::write() const {
+  if (map_) copy<false>(map_, region_, *this);
+}
+
+template class Patch<float>;
+template class Patch<double>;
+
+Map begin_sums(Cpu& device, const Map& map) {
+  if (!map) return map;
+  Map sums = map;
+  if (is_half(map.dtype)) sums.dtype = DType::Float32, sums.data = device.scratch<float>(map.numel());
+  cpu::launch(device, "zero", sums.numel() * bytes_of(sums.dtype), 1,
+              [&](int64_t begin, int64_t end) { std::memset(sums.at<char>() + begin, 0, end - begin); });
+  return sums;
+}
+
+void finish_sums(Cpu& device, const Map& sums, const Map& map) {
+  if (sums.data == map.data) return;
+  with_float_or_half(map.dtype, [&]<class T>() {
+    const float* from = sums.at<float>();
+    T* to = map.at<T>();
+    cpu::for_each(device, "round", map.numel(), 1, [=](int64_t i) { to[i] = T(from[i]); });
+  });
+}
+
+}  // namespace nearops::local_attention

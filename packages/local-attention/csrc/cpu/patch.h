@@ -1,0 +1,62 @@
+// A thread's copy of part of a map of any layout and dtype: channels last, in the accumulator's type, and
+// padded with zeros to whole vectors. The kernels work on these alone, so they have one form and stay in the
+// cache.
+#pragma once
+
+#include "nearops/core/device.h"
+#include "nearops/cpu/simd.h"
+
+namespace nearops::local_attention {
+
+// A rectangle of one batch and head.
+struct Region {
+  int64_t batch;
+  int head;
+  Span y, x;
+};
+
+// Evenly spaced rows of numbers.
+template <class A>
+struct Rows {
+  A* first;
+  int64_t step;
+
+  A* operator[](int64_t i) const { return first + i * step; }
+};
+
+template <class A>
+class Patch {
+ public:
+  // A pixel has room for `spare` more numbers than channels, and then for a multiple of `lanes`.
+  Patch(const Map& map, int lanes, int spare = 0)
+      : map_(map), depth_(round_up(map.size[kChannel] + spare, lanes)) {}
+
+  // Each of these moves the patch to a region, with unspecified numbers, zeros, or those of the map. They do
+  // nothing if the map is absent, and neither does write().
+  void cover(const Region& region);
+  void clear(const Region& region);
+  void read(const Region& region);
+  void write() const;
+
+  int64_t depth() const { return depth_; }
+  A* at(int y, int x) const {
+    return buffer_.data() + (y - region_.y.begin) * pitch_ + (x - region_.x.begin) * depth_;
+  }
+  Rows<A> column(int x) const { return {at(region_.y.begin, x), pitch_}; }
+
+ private:
+  const Map& map_;
+  const int64_t depth_;
+  Region region_{};
+  int64_t pitch_ = 0;
+  cpu::Buffer<A> buffer_;
+};
+
+extern template class Patch<float>;
+extern template class Patch<double>;
+
+// Zeros for patches to add to: `map` itself, or a map in the accumulator's type. `map` must have no gaps.
+Map begin_sums(Cpu& device, const Map& map);
+void finish_sums(Cpu& device, const Map& sums, const Map& map);
+
+}  // namespace nearops::local_attention

@@ -1,0 +1,46 @@
+// The softmax of one list of logits on the CPU. Arrays have room for a whole number of vectors.
+#pragma once
+
+#include "nearops/cpu/shuffles.h"
+
+namespace nearops::cpu {
+
+// The vector at numbers + first, with `rest` in the lanes past `count`.
+template <int Bytes, class A>
+inline Vec<A, Bytes> load_until(const A* numbers, int64_t first, int64_t count, A rest) {
+  return lane_numbers<A, Bytes>() < A(count - first) ? load<Bytes>(numbers + first) : splat<Bytes>(rest);
+}
+
+template <int Bytes = 32, class A>
+inline A largest(const A* logits, int64_t count) {
+  auto top = splat<Bytes>(-infinity<A>());
+  for (int64_t i = 0; i < count; i += kLanes<A, Bytes>)
+    top = max(top, load_until<Bytes>(logits, i, count, -infinity<A>()));
+  return max_of(top);
+}
+
+// Replaces each logit by exp(logit - softmax_shift(top)), and returns their sum.
+template <int Bytes = 32, class A>
+inline A exponentiate(A* logits, int64_t count, A top) {
+  Vec<A, Bytes> total = {};
+  for (int64_t i = 0; i < count; i += kLanes<A, Bytes>) {
+    const auto weights = exp(load_until<Bytes>(logits, i, count, -infinity<A>()) - softmax_shift(top));
+    store(logits + i, weights);
+    total += weights;
+  }
+  return sum_of(total);
+}
+
+// Turns the gradients of a softmax's weights into those of its logits. `weights` comes from
+// exponentiate() with the log-sum-exp, so it is 0 past `count`.
+template <int Bytes = 32, class A>
+inline void softmax_backward(const A* weights, A* grads, int64_t count, A grad_lse) {
+  Vec<A, Bytes> sum = {};
+  for (int64_t i = 0; i < count; i += kLanes<A, Bytes>)
+    sum += load<Bytes>(weights + i) * load_until<Bytes>(grads, i, count, A(0));
+  const A delta = sum_of(sum) - grad_lse;
+  for (int64_t i = 0; i < count; i += kLanes<A, Bytes>)
+    store(grads + i, load<Bytes>(weights + i) * (load_until<Bytes>(grads, i, count, A(0)) - delta));
+}
+
+}  // namespace nearops::cpu

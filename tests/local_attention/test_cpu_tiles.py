@@ -1,0 +1,44 @@
+"""Images that the CPU kernels cut into several tiles each way."""
+
+import pytest
+import torch
+
+from tests.contract.compare import assert_correct
+from tests.contract.families import for_dtypes
+from tests.contract.layouts import channels_first
+
+from .cases import bilinear, fused
+
+CASES = [
+    fused("plain", (1, 50, 197, 2, 12), (5, 3), bias=(5, 3)),
+    fused("even-zero", (1, 49, 130, 1, 5), (4, 2), border="zero", value_depth=17),
+    fused("shift", (1, 51, 195, 1, 9), (3, 4), dilation=(5, 2), border="shift", bias=(5, 7)),
+    fused("reach-past-a-tile", (1, 125, 250, 1, 2), 3, dilation=(20, 40)),
+    fused("tall-blocks", (1, 90, 6, 1, 10), (41, 2)),
+    fused("causal", (1, 34, 131, 1, 16), (5, 3), causal=True, bias=(5, 3)),
+    fused("coarse-shared", (2, 54, 200, 4, 3), 3, key=(1, 18, 100, 2, 3), bias=(3, 3)),
+    fused("very-coarse", (1, 120, 210, 1, 3), 3, key=(1, 3, 3, 1, 3)),
+    *bilinear("plain", (1, 11, 50, 197), 4, 3),
+    *bilinear("causal-coarse", (2, 3, 54, 200), 3, 5, causal=True, coarse=(1, 3, 18, 100)),
+    *bilinear("narrow-blocks", (1, 2, 33, 40), 11, 13),
+]
+
+
+@for_dtypes(torch.float32, torch.float64, torch.bfloat16)
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_tiles_join_up(case, dtype):
+    inputs = case.make("cpu", dtype)
+    assert_correct(case, inputs, case.run(inputs))
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_threads_and_layout_change_no_bit(case):
+    inputs, threads = case.make("cpu"), torch.get_num_threads()
+    expected = case.run(inputs)
+    torch.set_num_threads(5)
+    try:
+        actual = case.run({name: channels_first(x) for name, x in inputs.items()})
+    finally:
+        torch.set_num_threads(threads)
+    for name, result in actual.items():
+        assert torch.equal(result, expected[name]), name
