@@ -8,8 +8,10 @@ from torch.utils._pytree import tree_leaves
 
 from nearops import rnn
 from tests.contract.case import output_grad
-from tests.contract.compare import assert_all_close, assert_as_good, assert_close
+from tests.contract.compare import assert_all_close, assert_as_good, assert_close, assert_runs_correctly
 from tests.contract.families import for_dtypes
+
+from .cases import sequences
 
 every_kind = pytest.mark.parametrize("kind", ["LSTM", "GRU"])
 
@@ -246,3 +248,10 @@ def test_many_repeats_beside_other_work(kind, batch, units):
         with torch.cuda.stream(streams[1]), torch.no_grad():
             module(x)
         assert all(map(torch.equal, with_gradients(module, module(x)), first))
+
+
+@for_dtypes(torch.float32, torch.float64)
+@pytest.mark.parametrize("units", [8, 16, 24, 32, 64, 192, 264])
+def test_every_width_of_panel_on_the_cpu(units, dtype):
+    for case in sequences("panels", 4, 3, units):
+        assert_runs_correctly(case, "cpu", dtype)

@@ -1,8 +1,6 @@
 // The problems that this package's kernels solve. Every array is dense, and in the problem's dtype.
 #pragma once
 
-#include <numeric>
-
 #include "cells.h"
 #include "nearops/core/device.h"
 
@@ -69,9 +67,7 @@ struct ThinProduct {
   DType dtype;
   bool from_end;  // steps alternate, so that each begins with the weights that the last one left in the cache
 
-  static int panel_width(int64_t outputs, DType dtype) {
-    return int(std::gcd(outputs, 128 / bytes_of(dtype)));
-  }
+  static int panel_width(int64_t outputs, DType dtype);
   static bool suits(const Sizes& p) { return p.batch <= 8 && p.units % 8 == 0 && !is_half(p.dtype); }
 };
 
