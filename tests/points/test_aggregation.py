@@ -1,0 +1,15 @@
+import pytest
+import torch
+
+from tests.contract.compare import assert_runs_correctly
+from tests.contract.families import for_dtypes
+
+from .cases import over_neighbors
+
+
+@for_dtypes(torch.float32, torch.float64, torch.float16)
+@pytest.mark.parametrize("channels", [1, 7, 24, 43])
+@pytest.mark.parametrize("weight_channels", [1, 3, 4, 8, 12, 16, 50])
+def test_weights_repeat_across_the_cpus_vectors(channels, weight_channels, dtype):
+    *_, case = over_neighbors("periods", 9, 11, 3, channels, weight_channels)
+    assert_runs_correctly(case, "cpu", dtype)
