@@ -65,8 +65,8 @@ def cogview(block, shape):
     def make(device):
         inputs = randn(device, torch.float16, *[shape(60)] * 3, *[shape(20)] * 2, cpu_batch=2)
         inputs[0] /= 8
-        functions = (functools.partial(block, module) for module in (ours, reference))
-        return Workload(inputs, *functions, batched=range(5))
+        fast, plain = (functools.partial(block, module) for module in (ours, reference))
+        return Workload(inputs, fast, plain, {"compiled": compiled(plain)}, batched=range(5))
 
     return make
 
