@@ -1,4 +1,4 @@
-"""The CPU kernels that a processor without AVX-512, or without AVX2, would run."""
+"""The CPU kernels follow the processor's instruction set, and torch's limit on it."""
 
 import os
 import subprocess
@@ -7,6 +7,18 @@ from pathlib import Path
 
 import pytest
 import torch
+
+from nearops import local_attention, rnn
+
+
+def test_wide_rows_take_the_widest_vectors():
+    widest = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "general")
+    with local_attention.trace_kernels() as windows:
+        local_attention.local_attention(*torch.randn(3, 1, 4, 4, 1, 32), 3)
+    with rnn.trace_kernels() as steps:
+        rnn.LSTM(4, 64)(torch.randn(2, 2, 4))
+    assert f"attention/{widest}" in windows
+    assert {f"step/{widest}", f"thin_product/{widest}"} <= set(steps)
 
 
 @pytest.mark.parametrize(("limit", "tests"), [("avx2", "float32 and tuned"), ("default", "tiny and tuned")])
