@@ -26,7 +26,8 @@ struct Worker {
   // The taps that a query's softmax goes over.
   Span taps_of(int i) const { return p.padded ? Span{0, p.window.taps()} : column.taps_inside_rows(i); }
 
-  // Calls f(tap, its index in the bias) on those of them that count.
+  // Calls f(tap, its index in the bias) on those of them that count. Window::for_each_key() would work out
+  // the column's geometry again for each query, which slows small windows.
   template <class F>
   void for_each_bias(int i, F f) const {
     const Window& window = p.window;
