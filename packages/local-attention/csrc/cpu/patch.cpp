@@ -6,13 +6,6 @@
 namespace nearops::local_attention {
 namespace {
 
-// Calls f(first) on runs of `length` that cover [0, count). The last one overlaps its neighbour rather than
-// be short.
-template <class F>
-void for_each_overlapping(int64_t count, int length, F f) {
-  for (int64_t i = 0; i < count; i += length) f(lesser(i, count - length));
-}
-
 // Copies a region between a map and a patch. Each access asks for its counterpart in a later row.
 template <class T, bool kRead>
 class Copy {
@@ -40,7 +33,7 @@ class Copy {
       if (c < channels_) move_planes(c, int(channels_ - c));
     } else if (channel_step_ == 1 && channels_ >= kSide) {
       for_each_pixel([&](T* plain, A* pixel) {
-        for_each_overlapping(channels_, kSide, [&](int64_t c) { move(plain + c, pixel + c, kSide, 1); });
+        cpu::for_each_overlapping(channels_, kSide, [&](int64_t c) { move(plain + c, pixel + c, kSide, 1); });
       });
     } else {
       for_each_pixel([&](T* plain, A* pixel) {
@@ -70,7 +63,7 @@ class Copy {
   // `count` channels of a planar map, in squares.
   void move_planes(int64_t c, int count) const {
     for (int64_t y = 0; y < height_; ++y) {
-      for_each_overlapping(width_, kSide, [&](int64_t x) {
+      cpu::for_each_overlapping(width_, kSide, [&](int64_t x) {
         cpu::Vec<A> square[kSide];
         A* pixel = rows_[y] + x * depth_ + c;
         T* plane = plain_ + c * channel_step_ + y * y_step_ + x;

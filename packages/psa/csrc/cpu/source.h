@@ -2,8 +2,6 @@
 // continue each other in the masks. Each access also asks for its counterpart in the next square.
 #pragma once
 
-#include <utility>
-
 #include "cpu/square.h"
 
 namespace nearops::psa {
@@ -12,10 +10,8 @@ namespace nearops::psa {
 template <int Step = 1, class V, int Count>
 void shear(V (&v)[Count]) {
   constexpr int kLanes = (Count + 1) / 2;
-  [&]<int... K>(std::integer_sequence<int, K...>) {
-    for (int t = Count - 1; t >= 2 * Step - 1; --t)
-      v[t] = __builtin_shufflevector(v[t], v[t - Step], (K & Step ? K + kLanes : K)...);
-  }(std::make_integer_sequence<int, kLanes>{});
+  for (int t = Count - 1; t >= 2 * Step - 1; --t)
+    v[t] = cpu::shuffle(v[t], v[t - Step], [](int k) { return k & Step ? k + kLanes : k; });
   if constexpr (2 * Step < kLanes) shear<2 * Step>(v);
 }
 

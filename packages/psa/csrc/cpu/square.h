@@ -19,10 +19,10 @@ struct Square {
 
   int lanes() const { return kWide ? kLanes : p.width; }  // in use in a vector
 
-  // Calls f(x) on vectors that cover a row. The last one overlaps its neighbour rather than be short.
+  // Calls f(x) on vectors that cover a row.
   template <class F>
   void for_each_vector(F f) const {
-    for (int x = 0; x < p.width; x += kLanes) f(lesser(x, p.width - lanes()));
+    cpu::for_each_overlapping(p.width, lanes(), f);
   }
 };
 

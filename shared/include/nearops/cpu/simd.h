@@ -108,6 +108,13 @@ inline void for_each_run(int64_t count, F f, int64_t first = 0) {
   if constexpr (Longest > 1) for_each_run<Longest / 2>(count, f, first);
 }
 
+// Calls f(first) on runs of `length` that cover [0, count). The last one overlaps its neighbour rather than
+// be short.
+template <class Index, class F>
+inline void for_each_overlapping(Index count, int length, F f) {
+  for (Index i = 0; i < count; i += length) f(lesser(i, count - length));
+}
+
 // The next of several evenly spaced addresses. Left to itself, the compiler works them all out beforehand and
 // keeps them on the stack.
 template <class T>
