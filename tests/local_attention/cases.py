@@ -81,6 +81,7 @@ CASES = [
     fused("two-groups-of-patches", (1, 9, 40, 1, 24), (3, 27), value_depth=40),
     fused("deep", (1, 9, 11, 2, 128), (4, 6), border="zero", bias=(4, 6)),
     fused("too-deep", (1, 5, 6, 1, 136), 3, value_depth=150, paths=TILED),
+    fused("deeper-than-a-warp", (1, 4, 5, 1, 264), 3, value_depth=300, border="shift", bias=(5, 5), paths={}),
     fused("shift", (1, 23, 26, 2, 32), (7, 9), border="shift", paths=SHIFTED),
     fused(
         "shift-bias", (1, 21, 19, 3, 16), (5, 4), dilation=(2, 1), border="shift", bias=(9, 7), paths=SHIFTED
@@ -117,6 +118,8 @@ CASES = [
     *bilinear("aligned-rows-wide", (1, 19, 9, 40), 21, 21),
     *bilinear("deep", (1, 200, 7, 10), 3, 5),
     *bilinear("too-deep", (1, 260, 5, 6), 3, 3, paths=TILED),
+    *bilinear("deep-prime", (1, 131, 5, 6), 3, 3),
+    *bilinear("deep-shared", (4, 96, 6, 8), 3, 13, causal=True, coarse=(2, 96, 3, 4)),
     *bilinear("very-wide", (1, 2, 2, 50), 1, 99),
     merged("tiny", (2, 3, 2, 5), 2, thorough=True),
     merged("three", (2, 5, 7, 2, 72), 3),

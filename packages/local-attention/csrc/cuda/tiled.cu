@@ -1,5 +1,6 @@
 // similar, weighting and spread in float32, on the blocks of window_fma/tile.cuh.
 #include "cuda/paths.h"
+#include "nearops/cuda/partial_sums.cuh"
 #include "nearops/cuda/window_fma/dots.cuh"
 #include "nearops/cuda/window_fma/mix.cuh"
 
@@ -41,6 +42,7 @@ template <class Piece>
 __global__ void __launch_bounds__(kThreads, 2)
     similar_kernel(const __grid_constant__ Bilinear p, const __grid_constant__ Plan plan, float fill) {
   Tile<false> tile(plan);
+  if (tile.head > 0) fill = 0;  // the heads of split_channels() are added up
   tile.for_each_piece({}, [&](bool first, bool) {
     if (!first) __syncthreads();  // the scores lie where the next channels go
     Dots<Piece, kStages> dots;
@@ -126,23 +128,47 @@ bool with_piece(const Bilinear& p, F f) {
   return p.window.x.size > Square::kColumns ? f.template operator()<Wide>() : f.template operator()<Square>();
 }
 
+// A small image has too few tiles to fill the GPU. This shares its channels out among more blocks, as heads
+// that have the same taps.
+void split_channels(const Cuda& device, Bilinear& p, Plan& plan) {
+  constexpr int kLeast = 32;
+  const int64_t channels = p.fine.size[kChannel];
+  if (channels <= kMixChannels) return;
+  int64_t parts = clamp(2 * gpu(device).multiprocessors / plan.grid.blocks, 1, channels / kLeast);
+  while (channels % parts) --parts;
+  for (Map* map : {&p.fine, &p.coarse}) {
+    map->size[kHead] = parts, map->size[kChannel] = channels / parts;
+    map->stride[kHead] = map->size[kChannel] * map->stride[kChannel];
+  }
+  p.taps.stride[kHead] = 0;
+  plan.heads = parts, plan.grid.blocks *= parts;
+}
+
 template <bool kSpread>
-bool weighted_sum(Cuda& device, const char* name, const Bilinear& p) {
+bool weighted_sum(Cuda& device, const char* name, Bilinear p) {
   return with_piece(p, [&]<class Piece>() {
-    const Plan plan = make_plan<Piece>(device, p.window, kSpread ? p.coarse : p.fine, kSpread,
-                                       {kMixBytes<Piece>, kResultBytes});
+    Plan plan = make_plan<Piece>(device, p.window, kSpread ? p.coarse : p.fine, kSpread,
+                                 {kMixBytes<Piece>, kResultBytes});
+    if (!plan.grid.blocks) return false;
+    split_channels(device, p, plan);
     launch(device, name, weighted_sum_kernel<Piece, kSpread>, plan.grid, p, plan);
-    return plan.grid.blocks > 0;
+    return true;
   });
 }
 
 }  // namespace
 
-bool similar(Cuda& device, const Bilinear& p) {
-  return with_piece(p, [&]<class Piece>() {
-    const Plan plan = make_plan<Piece>(device, p.window, p.fine, false, {0, Dots<Piece, kStages>::kBytes});
+bool similar(Cuda& device, const Bilinear& problem) {
+  return with_piece(problem, [&]<class Piece>() {
+    Bilinear p = problem;
+    Plan plan = make_plan<Piece>(device, p.window, p.fine, false, {0, Dots<Piece, kStages>::kBytes});
+    if (!plan.grid.blocks) return false;
+    split_channels(device, p, plan);
+    const int64_t parts = plan.heads.value, scores = p.taps.numel();  // which are dense
+    if (parts > 1) p.taps.data = device.scratch<float>(parts * scores), p.taps.stride[kHead] = scores;
     launch(device, "similar/tiled", similar_kernel<Piece>, plan.grid, p, plan, float(p.fill));
-    return plan.grid.blocks > 0;
+    if (parts > 1) sum_partials(device, p.taps.at<float>(), parts, scores, problem.taps.at<float>());
+    return true;
   });
 }
 
