@@ -201,7 +201,9 @@ def test_tf32_product(device, sizes):
 @pytest.mark.cuda
 @pytest.mark.kernels
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-@pytest.mark.parametrize(("batch", "units"), [(3, 13), (5, 32), (11, 40), (75, 264), (37, 512)])
+@pytest.mark.parametrize(
+    ("batch", "units"), [(3, 13), (5, 32), (11, 40), (3, 64), (300, 40), (11, 72), (75, 264), (37, 512)]
+)
 @pytest.mark.parametrize("gates", [3, 4])
 def test_persistent_kernels_match_the_cpu(gates, batch, units, dtype):
     """The bare operators, so that a sanitizer meets no cuBLAS."""
@@ -234,7 +236,7 @@ def test_persistent_kernels_match_the_cpu(gates, batch, units, dtype):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(("batch", "units"), [(16, 32), (16, 256), (128, 256), (16, 1024)])
+@pytest.mark.parametrize(("batch", "units"), [(16, 32), (16, 64), (16, 256), (128, 256), (16, 1024)])
 @every_kind
 def test_many_repeats_beside_other_work(kind, batch, units):
     """A race would change a bit sooner or later, and a deadlock would never return."""

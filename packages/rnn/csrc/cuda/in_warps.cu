@@ -1,5 +1,5 @@
-// A whole sequence of up to 32 units. A warp has one row of the batch and all the weights, so no step waits
-// for another warp. The arithmetic is float32.
+// A whole sequence of up to 64 units. One warp, or four, have a row of the batch and all the weights, so no
+// step waits for another block. The arithmetic is float32.
 #include "cuda/in_warps.h"
 
 #include "cuda/seat.cuh"
@@ -13,29 +13,49 @@ namespace {
 // A step is over sooner than a load returns, so inputs are read this many steps ahead.
 constexpr int kAhead = 3;
 
-// A lane's weights: for each gate, one for every lane of the warp.
-template <class T, int Gates>
+// A thread's part of the recurrent product. `Parts` neighbouring lanes share a unit, and each has the weights
+// of 32 other units, for every gate. They all work out the unit's cell.
+template <class T, int Gates, int Parts>
 class Weights {
  public:
+  static constexpr int kThreads = 32 * Parts * Parts;
+
+  // A number for each unit, in shared memory. The gaps put the parts in different banks.
+  struct alignas(16) Numbers {
+    float of[Parts][32 + 4];
+
+    NEAROPS_D void set(const Seat<T, Gates>& seat, float number) {
+      if (part() == 0) of[seat.unit / 32][seat.unit % 32] = seat.real ? number : 0;
+    }
+  };
+
+  NEAROPS_D static int part() { return threadIdx.x % Parts; }
+  NEAROPS_D static Seat<T, Gates> seat(const Sequence& p) {
+    return {p, int(threadIdx.x / Parts), int(blockIdx.x), 0, 1};
+  }
+  NEAROPS_D static void sync() { Parts == 1 ? __syncwarp() : __syncthreads(); }
+
   NEAROPS_D Weights(const Seat<T, Gates>& seat, const T* weight, int gate_stride, int unit_stride) {
 #pragma unroll
     for (int i = 0; i < 32 * Gates; ++i) {
-      const int gate = i / 32, lane = i % 32, at = gate * gate_stride + seat.unit * unit_stride + lane;
-      weights_[gate][lane / 4][lane % 4] = lane < seat.p.units ? seat.read(weight, at) : T{};
+      const int gate = i / 32, other = 32 * part() + i % 32;
+      weights_[gate][i % 32] = other < seat.p.units
+                                   ? seat.read(weight, gate * gate_stride + seat.unit * unit_stride + other)
+                                   : T{};
     }
   }
 
-  // The sum over the lanes of a gate's weight times what the lane has put in `numbers`.
-  NEAROPS_D float times(int gate, const float* numbers) const {
+  // The thread's part of the sum over the units of a gate's weight times their number.
+  NEAROPS_D float times(int gate, const Numbers& numbers) const {
     float sums[2] = {};
 #pragma unroll
     for (int i = 0; i < 32; ++i)
-      sums[i % 2] += weights_[gate][i / 4][i % 4] * Packet<float, 4>::load(numbers, i / 4 * 4)[i % 4];
+      sums[i % 2] += weights_[gate][i] * Packet<float, 4>::load(numbers.of[part()], i / 4 * 4)[i % 4];
     return sums[0] + sums[1];
   }
 
  private:
-  Packet<float, 4> weights_[Gates][8];
+  float weights_[Gates][32];
 };
 
 // Calls f(time, what it is given) on every step: from the last to the first if there are gradients.
@@ -56,77 +76,86 @@ NEAROPS_D void for_each_step(const Seat<T, Gates>& seat, const SequenceGrads* g,
   }
 }
 
-template <class T, int Gates>
-__global__ void __launch_bounds__(32) forward_kernel(const __grid_constant__ Sequence p, const T* weight) {
-  __shared__ __align__(16) float h[32];
-  const Seat<T, Gates> seat(p, lane_id(), blockIdx.x, 0, 1);
-  const Weights<T, Gates> weights(seat, weight, int(p.units * p.units), int(p.units));
+template <class T, int Gates, int Parts>
+__global__ void __launch_bounds__(Weights<T, Gates, Parts>::kThreads)
+    forward_kernel(const __grid_constant__ Sequence p, const T* weight) {
+  using W = Weights<T, Gates, Parts>;
+  __shared__ typename W::Numbers h;
+  const Seat<T, Gates> seat = W::seat(p);
+  const W weights(seat, weight, int(p.units * p.units), int(p.units));
   CellOutput<float> state = seat.read_state(p.first_h, p.first_c);
   for_each_step(seat, nullptr, [&](int time, const auto& given) {
-    __syncwarp();
-    h[lane_id()] = seat.real ? state.h : 0;
-    __syncwarp();
+    W::sync(), h.set(seat, state.h), W::sync();
     float hidden[Gates];
 #pragma unroll
-    for (int k = 0; k < Gates; ++k) hidden[k] = weights.times(k, h);
+    for (int k = 0; k < Gates; ++k) hidden[k] = warp_sum<Parts>(weights.times(k, h));
     state = seat.forward(given, hidden, state);
+    if (W::part() != 0) return;
     seat.write(p.h, seat.in_state(time), state.h), seat.write(p.c, seat.in_state(time), state.c);
     seat.write_gates(p.hidden, time, hidden);
   });
 }
 
-template <class T, int Gates>
-__global__ void __launch_bounds__(32)
+template <class T, int Gates, int Parts>
+__global__ void __launch_bounds__(Weights<T, Gates, Parts>::kThreads)
     backward_kernel(const __grid_constant__ Sequence p, const __grid_constant__ SequenceGrads g,
                     const T* weight) {
-  __shared__ __align__(16) float grad_hidden[Gates][32];
-  const Seat<T, Gates> seat(p, lane_id(), blockIdx.x, 0, 1);
-  const Weights<T, Gates> weights(seat, weight, int(p.units), Gates * int(p.units));
+  using W = Weights<T, Gates, Parts>;
+  __shared__ typename W::Numbers grad_hidden[Gates];
+  const Seat<T, Gates> seat = W::seat(p);
+  const W weights(seat, weight, int(p.units), Gates * int(p.units));
   CellOutput<float> carry = seat.read_state(g.carried_h, g.carried_c);
   float recurrent = 0;
   for_each_step(seat, &g, [&](int time, const auto& given) {
     carry.h += recurrent;
     const CellInput<Gates, float> grads = seat.backward(given, carry);
-    __syncwarp();
+    W::sync();
 #pragma unroll
-    for (int k = 0; k < Gates; ++k) grad_hidden[k][lane_id()] = seat.real ? grads.hidden[k] : 0;
-    __syncwarp();
-    seat.write_gates(g.hidden, time, grads.hidden);
-    if (Gates == 3) seat.write_gates(g.input, time, grads.input);
+    for (int k = 0; k < Gates; ++k) grad_hidden[k].set(seat, grads.hidden[k]);
+    W::sync();
+    if (W::part() == 0) seat.write_gates(g.hidden, time, grads.hidden);
+    if (W::part() == 0 && Gates == 3) seat.write_gates(g.input, time, grads.input);
     float sum = 0;
 #pragma unroll
     for (int k = 0; k < Gates; ++k) sum += weights.times(k, grad_hidden[k]);
+    sum = warp_sum<Parts>(sum);
     recurrent = given.reset | given.idle ? 0 : sum;
   });
+  if (W::part() != 0) return;
   seat.write(g.carried_h, seat.in_state(0), carry.h), seat.write(g.carried_c, seat.in_state(0), carry.c);
 }
 
-// Calls f.operator()<T, Gates>().
+// Calls f.operator()<T, Gates, Parts>(grid).
 template <class F>
 void with_types(const Sequence& p, F f) {
   with_float_or_half(p.dtype, [&]<class T>() {
-    p.is_lstm() ? f.template operator()<T, 4>() : f.template operator()<T, 3>();
+    with_ceiling<1, 2>(ceil_div(p.units, 32), [&](auto parts) {
+      const Grid grid{p.batch, Weights<T, 4, parts>::kThreads};
+      p.is_lstm() ? f.template operator()<T, 4, parts>(grid) : f.template operator()<T, 3, parts>(grid);
+    });
   });
 }
 
 }  // namespace
 
 bool fits(Cuda& device, const Sequence& p) {
-  // Beyond a few waves of rows, a matrix product per step is quicker.
-  return may_run_tuned(device) && p.dtype != DType::Float64 && p.units <= 32 && p.steps >> 30 == 0 &&
-         p.batch <= 64 * gpu(device).multiprocessors;
+  // Beyond a few waves of rows, a matrix product per step is quicker. Beyond one wave of the larger blocks,
+  // the tensor cores are.
+  const int rows = p.units <= 32 ? 64 : is_half(p.dtype) || p.allow_tf32 ? 2 : 16;
+  return may_run_tuned(device) && p.dtype != DType::Float64 && p.units <= 64 && p.steps >> 30 == 0 &&
+         p.batch <= rows * gpu(device).multiprocessors;
 }
 
 void forward(Cuda& device, const Sequence& p, const void* weight) {
-  with_types(p, [&]<class T, int Gates>() {
-    launch(device, "sequence_in_warps/persistent", forward_kernel<T, Gates>, {p.batch, 32}, p,
+  with_types(p, [&]<class T, int Gates, int Parts>(const Grid& grid) {
+    launch(device, "sequence_in_warps/persistent", forward_kernel<T, Gates, Parts>, grid, p,
            static_cast<const T*>(weight));
   });
 }
 
 void backward(Cuda& device, const Sequence& p, const SequenceGrads& g, const void* weight) {
-  with_types(p, [&]<class T, int Gates>() {
-    launch(device, "sequence_grads_in_warps/persistent", backward_kernel<T, Gates>, {p.batch, 32}, p, g,
+  with_types(p, [&]<class T, int Gates, int Parts>(const Grid& grid) {
+    launch(device, "sequence_grads_in_warps/persistent", backward_kernel<T, Gates, Parts>, grid, p, g,
            static_cast<const T*>(weight));
   });
 }

@@ -1,4 +1,4 @@
-// The persistent kernels for up to 32 units, with the arguments of those in problems.h.
+// The persistent kernels for up to 64 units, with the arguments of those in problems.h.
 #pragma once
 
 #include "problems.h"
