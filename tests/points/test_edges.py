@@ -16,6 +16,22 @@ def test_one_query_with_100000_edges(device):
         assert_correct(case, inputs, case.run(inputs))
 
 
+@pytest.mark.cuda
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("queries", "count", "launches"), [(700, 9000, 1), (9000, 50, 1), (700, 150_000, 2), (100_000, 50, 2)]
+)
+def test_a_small_graph_takes_one_launch(queries, count, launches):
+    own, other = torch.randint(queries, (count,)), torch.randint(90, (count,))
+    own[: count // 3] = 5
+    inputs = torch.randn(queries, 2, 16), *torch.randn(2, 90, 2, 16)
+    edges = Edges(own, other, queries, 90)
+    with points.trace_kernels() as kernels:
+        actual = points.edge_attention(*(x.cuda() for x in inputs), edges.to("cuda"))
+    assert len(kernels) == launches, kernels
+    assert_close(actual.cpu(), reference.edge_attention(*(x.double() for x in inputs), edges).float())
+
+
 @pytest.mark.kernels
 def test_no_edges(device):
     for case in over_edges("none", 4, 3, 2, 8, torch.zeros(0, dtype=torch.int64)):

@@ -3,6 +3,8 @@
 // A team keeps a running result while the query stays the same. With unsorted edges it then adds the result
 // atomically. With sorted ones it stores it, unless the query's edges cross the end of the run: such parts
 // are set aside, and a second kernel joins them in order, which makes the result repeatable.
+#include <cooperative_groups.h>
+
 #include "cuda/schedule.h"
 #include "cuda/team.cuh"
 #include "nearops/cuda/softmax_deltas.cuh"
@@ -127,9 +129,7 @@ struct SetAside {
 };
 
 template <class Part, class Team, class Problem>
-__global__ void __launch_bounds__(kThreads)
-    reduce_kernel(const __grid_constant__ Problem p, const __grid_constant__ Teams teams,
-                  SetAside<Part> aside) {
+NEAROPS_D void reduce_runs(const Problem& p, const Teams& teams, SetAside<Part> aside) {
   const Team team(p.graph, teams);
   const int64_t first = team.first();
   const bool stores = team.has_channel() && team.real;
@@ -170,8 +170,7 @@ NEAROPS_D void clear_unseen(const Attention& p, void* rows, void* per_head = nul
 
 // For an attention, the grid also has a thread for each query.
 template <class Part, class Team, class Problem>
-__global__ void join_kernel(const __grid_constant__ Problem p, const __grid_constant__ Teams teams,
-                            SetAside<Part> aside) {
+NEAROPS_D void join_runs(const Problem& p, const Teams& teams, SetAside<Part> aside) {
   if constexpr (std::is_same_v<Problem, Attention>) clear_unseen<typename Team::Number>(p, p.out, p.lse);
   if constexpr (std::is_same_v<Problem, Backward>) clear_unseen<typename Team::Number>(p, p.grads.query);
   if (blockIdx.x >= teams.grid.blocks) return;
@@ -191,6 +190,18 @@ __global__ void join_kernel(const __grid_constant__ Problem p, const __grid_cons
   result.finish(p, team, own);
 }
 
+enum class Stage { Reduce, Join, Both };
+
+template <Stage kStage, class Part, class Team, class Problem>
+__global__ void __launch_bounds__(kThreads)
+    reduce_kernel(const __grid_constant__ Problem p, const __grid_constant__ Teams teams,
+                  SetAside<Part> aside) {
+  if (kStage == Stage::Reduce || (kStage == Stage::Both && blockIdx.x < teams.grid.blocks))
+    reduce_runs<Part, Team>(p, teams, aside);
+  if constexpr (kStage == Stage::Both) cooperative_groups::this_grid().sync();
+  if constexpr (kStage != Stage::Reduce) join_runs<Part, Team>(p, teams, aside);
+}
+
 template <class Part, class Team, class Problem>
 void reduce(Cuda& device, const char* name, const Problem& p, bool sorted) {
   const Teams teams = Team::plan(device, p.graph, count_tables(p), kLongestRun, true);
@@ -198,10 +209,19 @@ void reduce(Cuda& device, const char* name, const Problem& p, bool sorted) {
   if (sorted)
     aside.continued = device.scratch<Part>(2 * teams.threads()),
     aside.begun = aside.continued + teams.threads();
-  launch(device, name, reduce_kernel<Part, Team, Problem>, teams.grid, p, teams, aside);
   const int queries = std::is_base_of_v<Attention, Problem> ? p.graph.own_count : 0;
-  const int64_t blocks = greater(teams.grid.blocks, ceil_div(queries, kThreads));
-  if (sorted) launch(device, "join", join_kernel<Part, Team, Problem>, {blocks, kThreads}, p, teams, aside);
+  Grid all = teams.grid;
+  all.blocks = greater(all.blocks, ceil_div(queries, kThreads));
+  if constexpr (std::is_same_v<Problem, Attention>) {
+    // A graph this small is over sooner than the host can launch a second kernel.
+    all.cooperative = may_run_tuned(device) && all.blocks <= gpu(device).multiprocessors;
+    if (all.cooperative)
+      return launch(device, name, reduce_kernel<Stage::Both, Part, Team, Problem>, all, p, teams, aside);
+  }
+  launch(device, name, reduce_kernel<Stage::Reduce, Part, Team, Problem>, teams.grid, p, teams, aside);
+  if (sorted)
+    launch(device, "join", reduce_kernel<Stage::Join, Part, Team, Problem>, {all.blocks, kThreads}, p, teams,
+           aside);
 }
 
 }  // namespace
