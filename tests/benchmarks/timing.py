@@ -1,6 +1,7 @@
 """Times a function, and its backward pass."""
 
 import functools
+import gc
 import statistics
 import time
 
@@ -54,6 +55,7 @@ def graph_ms(step):
 
 def peak_megabytes(step):
     """What the tensors ask for. The allocator rounds that up, by an amount that depends on its history."""
+    gc.collect()  # or else what it frees during the step hides the peak
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     step()

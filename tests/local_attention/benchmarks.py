@@ -71,9 +71,22 @@ def cogview(block, shape):
     return make
 
 
+def block_mask(near, tokens, block):
+    """What create_block_mask() gives. That needs much memory, or else a long compilation."""
+    from torch.nn.attention.flex_attention import BlockMask
+
+    blocks = tokens.view(-1, block)
+    pairs = torch.stack([near(0, 0, queries[:, None, None], blocks).sum((0, 2)) for queries in blocks])
+    lists = []
+    for chosen in ((pairs > 0) & (pairs < block**2), pairs == block**2):
+        marks = chosen[None, None].int()
+        lists += [marks.sum(3).int(), marks.argsort(dim=3, descending=True, stable=True).int()]
+    return BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=block, mask_mod=near)
+
+
 def flex(inputs, size, block):
     """FlexAttention, with the tokens put in 8x8 tiles beforehand."""
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+    from torch.nn.attention.flex_attention import flex_attention
 
     _, height, width, _, _ = inputs[0].shape
 
@@ -84,12 +97,11 @@ def flex(inputs, size, block):
         (qy, qx), (ky, kx) = position(query), position(key)
         return ((qy - ky).abs() <= size // 2) & ((qx - kx).abs() <= size // 2)
 
-    mask = torch.compile(create_block_mask)(
-        near, None, None, height * width, height * width, BLOCK_SIZE=block
-    )
+    tokens = torch.arange(height * width, device="cuda")
+    mask = block_mask(near, tokens, block)
     tiles = dict.fromkeys(["BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"], 64)
     attend = functools.partial(flex_attention, block_mask=mask, kernel_options=tiles if block == 64 else None)
-    y, x = position(torch.arange(height * width, device="cuda"))
+    y, x = position(tokens)
     return compiled(attend)(), [tensor[:, y, x].transpose(1, 2).contiguous() for tensor in inputs]
 
 
