@@ -45,6 +45,8 @@ def pair(name: str, value: IntOrPair) -> tuple[int, int]:
 
 def number(name: str, value: Any) -> float:
     """Take a constant: a Python or numpy number, or a 0-d tensor that needs no gradient."""
+    if type(value) is float:
+        return value
     if isinstance(value, (float, int)):
         return float(value)
     if not hasattr(value, "__float__") or getattr(value, "ndim", 0) != 0:
@@ -97,6 +99,13 @@ def floating(
             raise TypeError(f"{name} must have {other_name}'s dtype, {other.dtype}, got {value.dtype}")
         same_device(name, value, other_name, other)
     return value
+
+
+def is_like(value: Tensor, dtype: torch.dtype, device: torch.device, sizes: Sequence[int]) -> bool:
+    """Tell quickly whether a tensor is just as expected, so that the checks that explain a fault can wait."""
+    return (
+        isinstance(value, Tensor) and value.dtype == dtype and value.shape == sizes and value.device == device
+    )
 
 
 def shape(name: str, value: Tensor, expected: Sequence[int], why: str) -> None:

@@ -6,6 +6,7 @@ gets an Autograd kernel of the kind that torch's own have: it handles one level 
 the dispatcher calls it once per level.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from .library import NAMESPACE
 
 _LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
 _below_autograd = torch._C._AutoDispatchBelowAutograd
+_is_compiling, _is_overridden = torch.compiler.is_compiling, torch._C._has_torch_function
 transforms_active = torch._C._are_functorch_transforms_active
 
 
@@ -71,7 +73,8 @@ class Operator:
     ) -> None:
         name = _LIBRARY.define(schema, tags=torch.Tag.pt2_compliant_tag)
         self.op = getattr(getattr(torch.ops, NAMESPACE), name).default
-        self._dispatch = self.op._op
+        # Enters the dispatcher without asking each argument for a `__torch_function__`.
+        self._dispatch = functools.partial(torch._C._dispatch_call_boxed, self.op._handle)
         self.composite = composite
         self._tensors = sum("Tensor" in str(argument.type) for argument in self.op._schema.arguments)
         self._linear = linear
@@ -86,19 +89,22 @@ class Operator:
 
     def __call__(self, *args: Any) -> Any:
         """Run the operator. Plain eager calls do the Autograd kernel's work here, to save host time."""
-        if torch.compiler.is_compiling():
+        if _is_compiling():
             return self.op(*args)
         if forward_ad._current_level >= 0:
             return (self.composite or self.op)(*args)
-        if transforms_active():
+        if transforms_active() or _is_overridden(args):
             return self.op(*args)
         if self._differentiable and torch.is_grad_enabled():
             tensors = args[: self._tensors]
             for tensor in tensors:
                 if tensor is not None and tensor.requires_grad:
                     return self._function.apply(*tensors, args[self._tensors :])
-        with _below_autograd():
+        guard = _below_autograd()  # acts for as long as it lives, which is quicker than a `with`
+        try:
             return self._dispatch(*args)
+        finally:
+            del guard
 
     def _autograd_kernel(self, *args: Any) -> Any:
         if forward_ad._current_level >= 0 and derivatives.any_tangent(args[: self._tensors]):

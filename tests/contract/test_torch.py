@@ -26,6 +26,25 @@ def test_opcheck(case, device):
         torch.library.opcheck(op, args, test_utils="test_autograd_registration")
 
 
+@thorough_cases
+@pytest.mark.parametrize("grad", [False, True])
+def test_torch_function_sees_the_operators(case, grad):
+    seen = []
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(getattr(function, "namespace", None))
+            return function(*args, **(kwargs or {}))
+
+    call, inputs = case.positional(case.make("cpu"))
+    inputs = [x.requires_grad_(grad) for x in inputs]
+    with Watch():
+        actual = call(*inputs)
+    assert f"nearops_{case.family}" in seen
+    assert_all_close(actual, call(*inputs))
+    assert [x.requires_grad for x in actual] == [x.requires_grad for x in call(*inputs)]
+
+
 def assert_compiles(case, device, backend):
     compiled = torch.compile(case.function, fullgraph=True, dynamic=True, backend=backend)
     inputs = case.make(device)
@@ -123,3 +142,12 @@ def test_second_gpu(case, dtype):
     inputs = case.make("cuda:1", dtype)
     assert_correct(case, inputs, case.run(inputs))
     assert torch.cuda.current_device() == 0
+
+
+def test_eager_calls_step_below_autograd_and_come_back(monkeypatch):
+    product, x = FAMILIES["rnn"].package._ops.tf32_product, torch.ones(2, 2)
+    monkeypatch.setattr(product, "_reverse_mode", lambda *_: pytest.fail("the Autograd kernel ran"))
+    assert torch.equal(product(x, x), 2 * x)
+    with pytest.raises(ValueError, match="shape") as kept_alive:
+        product(x, torch.ones(3, 2))
+    assert (x.requires_grad_() * 2).requires_grad, kept_alive

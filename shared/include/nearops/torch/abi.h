@@ -52,6 +52,8 @@ int32_t aoti_torch_dtype_bool();
 __attribute__((weak)) int32_t aoti_torch_create_cuda_guard(int32_t device_index, CUDAGuardOpaque**);
 __attribute__((weak)) int32_t aoti_torch_delete_cuda_guard(CUDAGuardOpaque*);
 __attribute__((weak)) int32_t aoti_torch_get_current_cuda_stream(int32_t device_index, void**);
+__attribute__((weak)) int32_t aoti_torch_cuda_caching_allocator_raw_alloc(uint64_t bytes, void**);
+__attribute__((weak)) int32_t aoti_torch_cuda_caching_allocator_raw_delete(void*);
 __attribute__((weak)) int32_t torch_get_current_cuda_blas_handle(void**);
 }
 

@@ -6,10 +6,18 @@
 
 namespace nearops::torch {
 
-template <class Base>
-class WithScratch : public Base {
+class TorchCpu final : public Cpu {
  public:
-  explicit WithScratch(const Tensor& anchor) : anchor_(anchor) {}
+  explicit TorchCpu(const Tensor& anchor) : anchor_(anchor) {}
+
+  void parallel(int64_t count, int64_t grain, Task task, void* context) override {
+    check(torch_parallel_for(0, count, grain, task, context), "a CPU kernel");
+  }
+  int threads() const override {
+    uint32_t count;
+    check(torch_get_num_threads(&count));
+    return int(count);
+  }
 
  private:
   void* allocate(int64_t bytes) override {
@@ -20,32 +28,30 @@ class WithScratch : public Base {
   std::vector<Tensor> buffers_;
 };
 
-class TorchCpu final : public WithScratch<Cpu> {
+class TorchCuda final : public Cuda {
  public:
-  using WithScratch::WithScratch;
-
-  void parallel(int64_t count, int64_t grain, Task task, void* context) override {
-    check(torch_parallel_for(0, count, grain, task, context), "a CPU kernel");
-  }
-  int threads() const override {
-    uint32_t count;
-    check(torch_get_num_threads(&count));
-    return int(count);
-  }
-};
-
-class TorchCuda final : public WithScratch<Cuda> {
- public:
-  explicit TorchCuda(const Tensor& anchor) : WithScratch(anchor) {
+  explicit TorchCuda(const Tensor& anchor) {
     index = anchor.device_index();
     check(aoti_torch_get_current_cuda_stream(index, &stream));
     check(aoti_torch_create_cuda_guard(index, &guard_));
   }
   TorchCuda(const TorchCuda&) = delete;
-  ~TorchCuda() { aoti_torch_delete_cuda_guard(guard_); }
+  ~TorchCuda() {
+    for (void* buffer : buffers_) aoti_torch_cuda_caching_allocator_raw_delete(buffer);
+    aoti_torch_delete_cuda_guard(guard_);
+  }
 
  private:
+  // Bare memory takes less of the host's time than a tensor.
+  void* allocate(int64_t bytes) override {
+    void* buffer;
+    if (aoti_torch_cuda_caching_allocator_raw_alloc(greater(bytes, 1), &buffer) != 0)
+      throw std::runtime_error("nearops: out of memory, allocating " + std::to_string(bytes) + " bytes");
+    return buffers_.emplace_back(buffer);
+  }
+
   CUDAGuardOpaque* guard_ = nullptr;
+  std::vector<void*> buffers_;
 };
 
 // Calls launch(device) with the Cpu or the Cuda that holds `anchor`.

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from ._ops import BORDERS
 from ._runtime import checks
 
@@ -24,6 +26,20 @@ def coarser(name: str, keys: Sequence[int], query_name: str, queries: Sequence[i
     for axis, key, query in zip(("batch", "height", "width"), keys, queries, strict=True):
         if key != query and (key == 0 or query % key != 0 or (query == 0 and axis != "batch")):
             raise ValueError(f"{name}'s {axis} must divide {query_name}'s, {query}, got {key}")
+
+
+def keys_and_values(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """Take the other two maps of fused attention."""
+    key = checks.floating("key", key, ("Bk", "Hk", "Wk", "kv_heads", "D"), ("query", query))
+    value = checks.floating("value", value, ("Bk", "Hk", "Wk", "kv_heads", "Dv"), ("query", query))
+    (*queries, heads, depth), (*keys, key_heads, key_depth) = query.shape, key.shape
+    coarser("key", keys, "query", queries)
+    if key_depth != depth or depth == 0:
+        raise ValueError(f"key and query must have the same positive D, got {key_depth} and {depth}")
+    if key_heads == 0 or heads % key_heads != 0:
+        raise ValueError(f"key's heads must divide query's, {heads}, got {key_heads}")
+    checks.shape("value", value, (*keys, key_heads, value.shape[4]), "key's, but for the last size")
+    return key, value
 
 
 def border(name: str) -> str:

@@ -110,23 +110,15 @@ def local_attention(
     if causal:
         _checks.window(kh, kw, causal, "causal")
     query = checks.floating("query", query, ("B", "H", "W", "heads", "D"))
-    key = checks.floating("key", key, ("Bk", "Hk", "Wk", "kv_heads", "D"), ("query", query))
-    value = checks.floating("value", value, ("Bk", "Hk", "Wk", "kv_heads", "Dv"), ("query", query))
-    (*queries, heads, depth), (*keys, key_heads, key_depth) = query.shape, key.shape
-    _checks.coarser("key", keys, "query", queries)
-    if key_depth != depth or depth == 0:
-        raise ValueError(f"key and query must have the same positive D, got {key_depth} and {depth}")
-    if key_heads == 0 or heads % key_heads != 0:
-        raise ValueError(f"key's heads must divide query's, {heads}, got {key_heads}")
-    *values, value_heads, value_depth = value.shape
-    if values != keys or value_heads != key_heads:
-        checks.shape("value", value, (*keys, key_heads, value_depth), "key's, but for the last size")
+    usual = _, _, (_, _, _, heads, depth) = query.dtype, query.device, query.shape
+    if not (checks.is_like(key, *usual) and checks.is_like(value, *usual) and heads > 0 and depth > 0):
+        key, value = _checks.keys_and_values(query, key, value)
 
     if _checks.border(border) == "shift" and causal:
         raise ValueError("border='shift' cannot be causal")
-    if border == "shift" and (kh * dh > keys[1] or kw * dw > keys[2]):
+    if border == "shift" and (kh * dh > key.shape[1] or kw * dw > key.shape[2]):
         raise ValueError(
-            f"border='shift' needs kernel_size * dilation within the key's {keys[1]}x{keys[2]},"
+            f"border='shift' needs kernel_size * dilation within the key's {key.shape[1]}x{key.shape[2]},"
             f" got {kh * dh}x{kw * dw}"
         )
     if bias is not None:

@@ -10,6 +10,8 @@ METHODS = {"none": -1, "dot": 0, "key": 1, "l1": 2, "relative_l1": 3, "relative_
 
 def method_number(name: str, method: checks.Int | str) -> int:
     """Take a similarity by its name or its number."""
+    if type(method) is int and -1 <= method <= 5:
+        return method
     number = METHODS.get(method) if isinstance(method, str) else checks.integer(name, method, least=-1)
     if number is None or number > 5:
         raise ValueError(f"{name} must be a name or a number from {METHODS}, got {method!r}")
@@ -34,6 +36,17 @@ def prior_table(pos_weight: Tensor, kernel_size: checks.IntOrPair, groups: int) 
             f"pos_weight must have shape {(groups, a, b)} (groups, kH, kW), got {tuple(pos_weight.shape)}"
         )
     return pos_weight.reshape(groups, a, b)
+
+
+def prior(pos_weight: Tensor, kernel_size: checks.IntOrPair, groups: int, query: Tensor) -> Tensor:
+    """Take `pos_weight`, and give its table in the dtype that the query's sums are kept in."""
+    dtype = checks.accumulator(query.dtype)
+    (a, b) = checks.pair("kernel_size", kernel_size)
+    if checks.is_like(pos_weight, dtype, query.device, (groups, a, b)):
+        return pos_weight
+    checks.floating("pos_weight", pos_weight, autocast=False)
+    checks.same_device("pos_weight", pos_weight, "query", query)
+    return checks.cast_to(prior_table(pos_weight, kernel_size, groups), dtype)
 
 
 def split_saliency(key: Tensor, channels: int, groups: int, method: int) -> tuple[Tensor, Tensor | None]:

@@ -44,20 +44,19 @@ def local_relation(
         The sums, `(B, Cv, H, W)`.
     """
     groups, method = checks.integer("groups", groups), _arguments.method_number("sim_method", sim_method)
-    if checks.integer("norm_method", norm_method, least=0) != 0:
+    if checks.integer("norm_method", norm_method, 0) != 0:
         raise ValueError(f"norm_method must be 0 (softmax), got {norm_method}")
     query = checks.floating("query", query, ("B", "Cq", "H", "W"))
     like = "query", query
     key = checks.floating("key", key, ("B", "Cq + S", "Hi", "Wi"), like)
     value = checks.floating("value", value, ("B", "Cv", "Hi", "Wi"), like)
-    pos_weight = checks.floating("pos_weight", pos_weight, autocast=False)
-    checks.same_device("pos_weight", pos_weight, "query", query)
     batch, channels, _, _ = query.shape
     key_batch, key_channels, height, width = key.shape
     value_shape = value.shape
     value_channels = value_shape[1]
-    _arguments.check_groups("query", channels, groups)
-    _arguments.check_groups("value", value_channels, groups)
+    if channels % groups or value_channels % groups or channels == 0 or value_channels == 0:
+        _arguments.check_groups("query", channels, groups)
+        _arguments.check_groups("value", value_channels, groups)
     if key_batch != batch or key_channels < channels:
         raise ValueError(
             f"key must have query's batch, {batch}, and {channels} or more channels, got {tuple(key.shape)}"
@@ -65,9 +64,7 @@ def local_relation(
     if value_shape != (expected := (batch, value_channels, height, width)):
         checks.shape("value", value, expected, "key's batch, height and width")
 
-    prior = checks.cast_to(
-        _arguments.prior_table(pos_weight, kernel_size, groups), checks.accumulator(query.dtype)
-    )
+    prior = _arguments.prior(pos_weight, kernel_size, groups, query)
     saliency = None
     if key_channels > channels:
         key, saliency = _arguments.split_saliency(key, channels, groups, method)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ._runtime import checks
 
 FEATURES = ("N", "heads", "d")
-_WIDE = torch.float32, torch.float64
+WIDE = torch.float32, torch.float64
 
 
 class Inspection:
@@ -138,7 +138,7 @@ def _sample(value: Tensor) -> str:
 
 def wide(x: Tensor) -> Tensor:
     """Give a tensor in the dtype that the kernels over edges take."""
-    return x if x.dtype in _WIDE else x.float()
+    return x if x.dtype in WIDE else x.float()
 
 
 def features(name: str, value: Tensor, like: tuple[str, Tensor], count: int | None = None) -> Tensor:

@@ -124,11 +124,15 @@ def edge_attention(
         `(num_queries, heads, d)`, with zeros for a query that has no edge.
     """
     query = checks.floating("query", query, FEATURES)
-    like, (_, heads, depth) = ("query", query), query.shape
-    _check_edges(edges, "query", query)
-    checks.shape("query", query, (edges.num_queries, heads, depth), "a row per query of edges")
-    key = _checks.features("key", key, like, edges.num_keys)
-    value = _checks.features("value", value, like, edges.num_keys)
+    like, dtype, device, (queries, heads, depth) = ("query", query), query.dtype, query.device, query.shape
+    if not (isinstance(edges, Edges) and edges.offsets.device == device and edges.num_queries == queries):
+        _check_edges(edges, "query", query)
+        checks.shape("query", query, (edges.num_queries, heads, depth), "a row per query of edges")
+    usual = dtype, device, (edges.num_keys, heads, depth)
+    if not (dtype in _checks.WIDE and checks.is_like(key, *usual) and checks.is_like(value, *usual)):
+        key = _checks.features("key", key, like, edges.num_keys)
+        value = _checks.features("value", value, like, edges.num_keys)
+        query = wide(query)
     own = edges.query_index
     if bias is not None:
         bias = _checks.per_edge("bias", bias, like, own.shape[0])
@@ -140,5 +144,5 @@ def edge_attention(
 
     scale = (operator.index(depth) or 1) ** -0.5 if scale is None else checks.number("scale", scale)
     indices = own, edges.key_index, table_index, edges.order, edges.offsets
-    out: Tensor = _edge_ops.attention(wide(query), key, value, bias, *tables, *indices, scale)[0]
-    return checks.cast_to(out, query.dtype)
+    out: Tensor = _edge_ops.attention(query, key, value, bias, *tables, *indices, scale)[0]
+    return out if dtype in _checks.WIDE else out.to(dtype)
