@@ -104,6 +104,35 @@ struct QueryEdges {
   }
 };
 
+// edge_dot without a table, for up to a vector's worth of edges. They share the sums across lanes, and their
+// cache misses overlap, so prefetching gains nothing.
+template <class A, bool kWhole>
+void dot_rows(const Reader<A, kWhole>& in, const Trilinear& p, int64_t first, int count) {
+  constexpr int kEdges = cpu::kLanes<A>;
+  const Graph& graph = p.graph;
+  const A *own[kEdges], *other[kEdges];
+  unsigned invalid = 0;
+  for (int i = 0; i < kEdges; ++i) {
+    const int64_t edge = first + lesser(i, count - 1);
+    const int a = graph.own.below(edge, graph.own_count), b = graph.other.below(edge, graph.other_count);
+    own[i] = static_cast<const A*>(p.own_rows) + greater(a, 0) * graph.width();
+    other[i] = static_cast<const A*>(p.far.rows) + greater(b, 0) * graph.width();
+    invalid |= ((a | b) < 0) << i;
+  }
+  A* const out = static_cast<A*>(p.scalars) + first * graph.heads;
+  for (int head = 0; head < graph.heads; ++head) {
+    cpu::Vec<A> sums[kEdges] = {};
+    in.for_each_piece(head, [&](auto piece) {
+      NEAROPS_UNROLL
+      for (int i = 0; i < kEdges; ++i) sums[i] += in.get(own[i], 0, piece) * in.get(other[i], 0, piece);
+    });
+    cpu::store_some(out + head, cpu::sums_of(sums), count, graph.heads);
+  }
+  for (int i = 0; invalid && i < count; ++i) {
+    if (invalid >> i & 1) std::fill_n(out + int64_t(i) * graph.heads, graph.heads, A(0));
+  }
+}
+
 // Calls kernel(reader, begin, end) on parts of [0, count).
 template <class F>
 void launch(Cpu& device, const char* name, const Graph& graph, int64_t count, F kernel) {
@@ -124,6 +153,11 @@ void edge_dot(Cpu& device, const Trilinear& problem) {
   launch(device, "edge_dot", problem.graph, problem.graph.edges,
          [&]<class A, bool kWhole>(const Reader<A, kWhole>& in, int64_t begin, int64_t end) {
            const Trilinear p = problem;  // a copy that no store can alias
+           if (p.far.rows && !p.graph.table_rows) {
+             for (int64_t i = begin; i < end; i += in.kLanes)
+               dot_rows(in, p, i, int(lesser(end - i, in.kLanes)));
+             return;
+           }
            for (int64_t i = begin; i < end; ++i) {
              in.prefetch(p.far.rows, p.graph.other, i);
              const Edge e = p.graph.edge(i);
