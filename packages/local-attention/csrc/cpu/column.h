@@ -7,6 +7,7 @@
 #include <climits>
 #include <vector>
 
+#include "cpu/small_window.h"
 #include "cpu/tiling.h"
 #include "nearops/cpu/shuffles.h"
 
@@ -16,10 +17,11 @@ namespace nearops::local_attention {
 template <class A, int Bytes>
 class Column {
   using V = cpu::Vec<A, Bytes>;
+  using Small = SmallWindow<A, Bytes>;
 
  public:
   static constexpr int kLanes = cpu::kLanes<A, Bytes>;
-  static constexpr int kSpare = cpu::kLanes<A>;  // the numbers that dot() may write past the last tap
+  static constexpr int kSpare = cpu::kLanes<A>;  // dot() may write this far past the last tap, rounded up
 
   explicit Column(const Window& window) : window_(window) {}
 
@@ -60,6 +62,11 @@ class Column {
 
   // numbers[query][tap] = scale * own[query] . key. The taps outside the image are left unspecified.
   void dot(Rows<A> own, const Patch<A>& keys, A scale, Rows<A> numbers) const {
+    if (Small::suits(window_, keys)) {
+      for (int i = 0; i < height(); ++i)
+        Small{window_, rows_[i], columns_, keys}.dot(own[i], scale, numbers[i]);
+      return;
+    }
     constexpr int kKeys = cpu::kLanes<A>, kQueries = kLanes / kKeys;  // whose sums make one vector
     const int64_t depth = keys.depth();
     for_each_key_row(
@@ -92,6 +99,10 @@ class Column {
 
   // own[query] += the sum of weights[query][tap] * key
   void mix(Rows<A> weights, const Patch<A>& keys, Rows<A> own) const {
+    if (Small::suits(window_, keys)) {
+      for (int i = 0; i < height(); ++i) Small{window_, rows_[i], columns_, keys}.mix(weights[i], own[i]);
+      return;
+    }
     for_each_slice(keys, [&](int64_t c, auto vectors) {
       for_each_key_row(
           keys, [&](Rows<A> row, int count, const Viewer* viewers, int viewer_count, int first_tap) {
