@@ -1,6 +1,7 @@
 """Checks and times the benchmark rows: python -m tests.benchmarks --help."""
 
 import argparse
+import functools
 import importlib
 import json
 import platform
@@ -13,7 +14,7 @@ import torch
 from .check import check
 from .host import host_times
 from .page import ratios, times
-from .timing import measure
+from .timing import best_of_rounds, measure
 
 
 def all_rows(kind="ROWS"):
@@ -48,7 +49,10 @@ def run_row(row, device, peer_names):
     if device == "cuda" and row.target:
         result |= {"target": row.target, "floor": row.floor, "recorded": row.recorded}
     torch.cuda.empty_cache()
-    result["ours"] = measure(workload.ours, workload.inputs, workload.parameters, device, backward)
+    timers = [
+        functools.partial(measure, workload.ours, workload.inputs, workload.parameters, device, backward)
+    ]
+    result["ours"] = timers[0]()
 
     peers = ({"plain": lambda: workload.plain} if workload.time_plain else {}) | workload.peers
     for name, make in peers.items():
@@ -60,9 +64,13 @@ def run_row(row, device, peer_names):
             function, inputs = made if isinstance(made, tuple) else (made, workload.inputs)
             parameters = getattr(function, "parameters", lambda: workload.parameters or [])()
             capture = getattr(function, "capturable", True)
-            result["peers"][name] = measure(function, inputs, list(parameters), device, backward, capture)
+            timer = functools.partial(measure, function, inputs, list(parameters), device, backward, capture)
+            result["peers"][name] = timer()
+            timers += [timer] * (device == "cpu")
         except (ImportError, RuntimeError) as error:
             progress(f"{row.name}: {name} left out: {str(error).splitlines()[0][:100]}")
+    if device == "cpu":
+        best_of_rounds(timers, [result["ours"], *result["peers"].values()])
     return result
 
 

@@ -88,3 +88,11 @@ def measure(function, inputs, parameters, device, backward, capture=True):
     # Beyond 20 ms a graph gains nothing, and would need the memory a second time.
     capture &= result["eager_ms"][0] < 20
     return {"ms": [graph_ms(step) for step in steps] if capture else result["eager_ms"], **result}
+
+
+def best_of_rounds(timers, results, rounds=5):
+    """Gives the contenders more turns and keeps the best, since a shared processor's speed drifts."""
+    for _ in range(rounds - 1):
+        for timer, result in zip(timers, results, strict=True):
+            if result["ms"][-1] < 1000:  # a longer call evens the drift out by itself
+                result["ms"] = list(map(min, result["ms"], timer()["ms"]))
