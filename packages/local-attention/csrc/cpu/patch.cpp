@@ -105,25 +105,31 @@ template <class A>
 void Patch<A>::cover(const Region& region) {
   if (!map_) return;
   region_ = region;
+  if (in_place_) {
+    pitch_ = map_.stride[kY], first_ = map_.at<A>(region.batch, region.y.begin, region.x.begin, region.head);
+    return;
+  }
   pitch_ = (region.x.size() | 1) * depth_;  // which spreads a column over the cache's sets
   buffer_.reserve(region.y.size() * pitch_);
+  first_ = buffer_.data();
 }
 
 template <class A>
 void Patch<A>::clear(const Region& region) {
   cover(region);
-  if (map_) std::memset(buffer_.data(), 0, region.y.size() * pitch_ * sizeof(A));
+  for (int y = region.y.begin; map_ && y < region.y.end; ++y)
+    std::memset(at(y, region.x.begin), 0, region.x.size() * depth_ * sizeof(A));
 }
 
 template <class A>
 void Patch<A>::read(const Region& region) {
   cover(region);
-  if (map_) copy<true>(map_, region_, *this);
+  if (map_ && !in_place_) copy<true>(map_, region_, *this);
 }
 
 template <class A>
 void Patch<A>::write() const {
-  if (map_) copy<false>(map_, region_, *this);
+  if (map_ && !in_place_) copy<false>(map_, region_, *this);
 }
 
 template class Patch<float>;

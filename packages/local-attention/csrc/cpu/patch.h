@@ -1,6 +1,6 @@
 // A thread's copy of part of a map of any layout and dtype: channels last, in the accumulator's type, and
 // padded with zeros to whole vectors. The kernels work on these alone, so they have one form and stay in the
-// cache.
+// cache. A map that has this form already is used in place.
 #pragma once
 
 #include "nearops/core/device.h"
@@ -29,7 +29,10 @@ class Patch {
  public:
   // A pixel has room for `spare` more numbers than channels, and then for a multiple of `lanes`.
   Patch(const Map& map, int lanes, int spare = 0)
-      : map_(map), depth_(round_up(map.size[kChannel] + spare, lanes)) {}
+      : map_(map),
+        depth_(round_up(map.size[kChannel] + spare, lanes)),
+        in_place_(bytes_of(map.dtype) == sizeof(A) && map.size[kChannel] == depth_ &&
+                  map.stride[kChannel] == 1 && map.stride[kX] == depth_) {}
 
   // Each of these moves the patch to a region, with unspecified numbers, zeros, or those of the map. They do
   // nothing if the map is absent, and neither does write().
@@ -40,15 +43,17 @@ class Patch {
 
   int64_t depth() const { return depth_; }
   A* at(int y, int x) const {
-    return buffer_.data() + (y - region_.y.begin) * pitch_ + (x - region_.x.begin) * depth_;
+    return first_ + (y - region_.y.begin) * pitch_ + (x - region_.x.begin) * depth_;
   }
   Rows<A> column(int x) const { return {at(region_.y.begin, x), pitch_}; }
 
  private:
   const Map& map_;
   const int64_t depth_;
+  const bool in_place_;
   Region region_{};
   int64_t pitch_ = 0;
+  A* first_ = nullptr;
   cpu::Buffer<A> buffer_;
 };
 
