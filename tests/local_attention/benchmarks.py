@@ -250,6 +250,8 @@ def swept(shape=(8, 57, 61, 4, 32), size=7, dtype=torch.bfloat16, planar=False, 
             if options
             else with_unfold(unfold_attention, size=size, scale=shape[4] ** -0.5)
         )
+        if inputs[0].numel() * size**2 >= 2**31:
+            del peers["compiled"]  # which faults
         return Workload(inputs, fast, plain, peers, batched=(0, 1, 2), time_plain=size < 20)
 
     return Row(
