@@ -257,3 +257,27 @@ def test_many_repeats_beside_other_work(kind, batch, units):
 def test_every_width_of_panel_on_the_cpu(units, dtype):
     for case in sequences("panels", 4, 3, units):
         assert_runs_correctly(case, "cpu", dtype)
+
+
+@pytest.mark.parametrize("options", [{}, {"bidirectional": True}], ids=str)
+def test_a_nan_in_a_first_step_spoils_one_column_of_the_projection(device, options):
+    module = rnn.LSTM(5, 6, proj_size=3, device=device, **options)
+    x, count = torch.randn(4, 2, 5, device=device), 1 + module.bidirectional
+    h, c = torch.randn(count, 2, 3, device=device), torch.randn(count, 2, 6, device=device)
+    c[:, 1, 4] = torch.nan
+    if module.bidirectional:
+        out = module(x, (h, c), lengths=[4, 1])[0]
+    else:
+        out = module(x, (h, c), reset=(torch.arange(4, device=device) == 1)[:, None].expand(4, 2))[0]
+    projections = [weight for name, weight in module.named_parameters() if "_hr" in name]
+    for grad in torch.autograd.grad(out, projections, torch.ones_like(out)):
+        assert grad.isnan().any(0).tolist() == [unit == 4 for unit in range(6)]
+
+
+def test_a_nan_does_not_reach_the_weights_through_idle_steps(device):
+    module, x = rnn.LSTM(5, 6, device=device), torch.randn(3, 2, 5, device=device)
+    h, c = torch.randn(2, 1, 2, 6, device=device)
+    c[0, 1, 4] = torch.nan
+    out = module(x, (h, c), lengths=[3, 1])[0]
+    (grad,) = torch.autograd.grad(out, module.weight_hh_l0, torch.ones_like(out))
+    assert grad.isnan().any(1).tolist() == [row % 6 == 4 for row in range(24)]

@@ -165,5 +165,6 @@ void nearops::torch::register_operators(Library& library) {
   library.add<rnn::cell_backward_op>("cell_backward");
   library.add<rnn::tf32_product_op>("tf32_product");
   library.add<rnn::sequence_op>("sequence");
+  library.add<rnn::sequence_op>("sequence_from_nothing");  // which differs in its derivative
   library.add<rnn::sequence_backward_op>("sequence_backward");
 }

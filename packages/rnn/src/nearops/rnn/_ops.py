@@ -1,5 +1,6 @@
 """The registered operators: schemas, fakes and derivatives. What a GRU lacks comes back empty."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -132,8 +133,19 @@ def _sequence_backward_composite(*args: Any) -> tuple[Tensor, ...]:
     return _or_empty(pull_back(run, (gates, torch.zeros_like(gates), first_h, first_c), needs, grads), gates)
 
 
+def first_steps(like: Tensor, idle: Tensor | None, reverse: bool) -> Tensor:
+    """Mark the step at which each row begins: (T, B), as the first two axes of `like`."""
+    live = like.new_ones(like.shape[:2], dtype=torch.bool) if idle is None else ~idle
+    return live & (live.cumsum(0) == (live.sum(0) if reverse else 1))
+
+
 def _sequence_backward(
-    saved: Saved, grad_h: Tensor | None, grad_last_h: Tensor | None, grad_last_c: Tensor | None, *_: Any
+    from_nothing: bool,
+    saved: Saved,
+    grad_h: Tensor | None,
+    grad_last_h: Tensor | None,
+    grad_last_c: Tensor | None,
+    *_: Any,
 ) -> Grads:
     weight, first_h, first_c, idle, reset = (saved.inputs[i] for i in (1, 3, 4, 5, 6))
     h, c, hidden = saved.outputs[0], *saved.outputs[3:]
@@ -149,7 +161,12 @@ def _sequence_backward(
     by_weight = None
     if needs[1]:
         entering = torch.cat([h[1:], first_h[None]] if reverse else [first_h[None], h[:-1]])
-        factors = [x if reset is None else torch.where(reset[..., None], 0, x) for x in (by_hidden, entering)]
+        # Steps that make no use of the weight are cut out, since 0 times a NaN is not 0.
+        cuts = [
+            x for x in (reset, idle, first_steps(h, idle, reverse) if from_nothing else None) if x is not None
+        ]
+        unused = functools.reduce(torch.logical_or, cuts)[..., None] if cuts else None
+        factors = [x if unused is None else torch.where(unused, 0, x) for x in (by_hidden, entering)]
         by_weight = product(factors[0].flatten(0, 1).T, factors[1].flatten(0, 1))
     if needs[3]:
         first = -1 if reverse else 0
@@ -160,13 +177,19 @@ def _sequence_backward(
     return by_hidden if lstm else by_gates, by_weight, by_hidden.sum((0, 1)) if needs[2] else None, by_h, by_c
 
 
-sequence = Operator(
-    f"sequence({_SEQUENCE}, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    fake=_sequence_fake,
-    backward=_sequence_backward,
-    composite=_sequence_composite,
-    saves_outputs=True,
-)
+def _sequence_operator(name: str, from_nothing: bool) -> Operator:
+    return Operator(
+        f"{name}({_SEQUENCE}, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+        fake=_sequence_fake,
+        backward=functools.partial(_sequence_backward, from_nothing),
+        composite=_sequence_composite,
+        saves_outputs=True,
+    )
+
+
+sequence = _sequence_operator("sequence", False)
+# Its first_h is zeros that stand for no state, so a NaN in a row's first step does not reach the weight.
+sequence_from_nothing = _sequence_operator("sequence_from_nothing", True)
 sequence_backward = Operator(
     f"sequence_backward({_SEQUENCE}, Tensor h, Tensor? c, Tensor hidden, Tensor? grad_h, Tensor? grad_last_h,"
     f" Tensor? grad_last_c, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor)",

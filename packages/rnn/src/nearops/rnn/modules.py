@@ -1,5 +1,6 @@
 """The sequence modules."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,21 +31,21 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _sequence(
-    gates: Tensor, weight: Tensor, bias: Any, h: Tensor, c: Any, *flags: Any
+    run: Callable[..., Any], gates: Tensor, weight: Tensor, bias: Any, h: Tensor, c: Any, *flags: Any
 ) -> tuple[Tensor, Tensor, Any]:
     """Run the operator, with units that stay zero added if that lets the persistent kernel take it."""
     units, tf32 = h.shape[1], _uses_tf32(gates)
     persistent = tf32 or (gates.is_cuda and gates.element_size() == 2)
     extra = -units % (16 // gates.element_size()) if persistent and 32 < units < 1024 else 0
     if not extra:
-        out, h, c = _ops.sequence(gates, weight, bias, h, c, *flags, tf32)[:3]
+        out, h, c = run(gates, weight, bias, h, c, *flags, tf32)[:3]
         return out, h, c
 
     def widen(x: Tensor | None) -> Any:
         return None if x is None else F.pad(x.unflatten(-1, (-1, units)), (0, extra)).flatten(-2)
 
     weight = widen(widen(weight).T).T
-    out, h, last_c = _ops.sequence(widen(gates), weight, widen(bias), widen(h), widen(c), *flags, tf32)[:3]
+    out, h, last_c = run(widen(gates), weight, widen(bias), widen(h), widen(c), *flags, tf32)[:3]
     return out[..., :units].contiguous(), h[:, :units], None if c is None else last_c[:, :units]
 
 
@@ -88,8 +89,7 @@ class _Recurrent(nn.RNNBase):
         h, c = states if len(states) == 2 else (states[0], None)
         if projection is not None:
             # The projection folds into the weights. The first h is not its product, so that enters the gates.
-            live = gates.new_ones(gates.shape[:2], dtype=torch.bool) if idle is None else ~idle
-            first = live & (live.cumsum(0) == (live.sum(0) if reverse else 1))
+            first = _ops.first_steps(gates, idle, reverse)
             folded = weight @ projection
             # A NaN in the projection must reach the later steps only.
             spoiled = (0 * folded.detach()).sum(1, dtype=folded.dtype)
@@ -97,11 +97,12 @@ class _Recurrent(nn.RNNBase):
             entering = torch.where(first[..., None], F.linear(h, weight), spoiled)
             gates = gates + (entering if reset is None else entering.masked_fill(reset[..., None], 0))
             weight, h = folded.nan_to_num(0, 0, 0), torch.zeros_like(states[1])
-        out, h, c = _sequence(gates, weight, bias, h, c, idle, reset, reverse)
+        run = _ops.sequence if projection is None else _ops.sequence_from_nothing
+        out, h, c = _sequence(run, gates, weight, bias, h, c, idle, reset, reverse)
         if projection is not None:
             out, h = (
                 F.linear(out, projection),
-                torch.where(live.any(0)[:, None], F.linear(h, projection), states[0]),
+                torch.where(first.any(0)[:, None], F.linear(h, projection), states[0]),
             )
         return out, [h, c][: len(states)]
 
