@@ -75,11 +75,13 @@ def sanitize(session: nox.Session, tool: str) -> None:
     """Run the kernels' tests under compute-sanitizer, which must see each tensor's own allocation."""
     install_project(session, *TEST_TOOLS)
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--launch-timeout", "300"]
-    # Its own count of the barriers in a block can be too low, and it then stops the kernel.
-    sanitizer += ["--num-cuda-barriers", "16"] if tool == "synccheck" else []
     sanitizer += [] if tool == "initcheck" else ["--kernel-name", "kns=nearops"]
     command = ["python", "-m", "pytest", "-q", "-m", "cuda and kernels", *session.posargs]
     env = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if tool in ("memcheck", "initcheck") else {}
+    if tool == "synccheck":
+        # It needs room for every barrier of the RNN's clusters so far, and so much is slow for the rest.
+        session.run(*sanitizer, "--num-cuda-barriers", "65536", *command, "tests/rnn", external=True)
+        command += ["--ignore", "tests/rnn"]
     session.run(*sanitizer, *command, env=env, external=True)
 
 
