@@ -17,10 +17,10 @@ struct SmallWindow {
   const Axis::Taps rows, columns;
   const Patch<A>& keys;
 
-  // Fewer than four vectors leave too few sums in flight.
+  // Fewer than four vectors leave too few sums in flight. With AVX-512's registers, column.h is as quick.
   static bool suits(const Window& window, const Patch<A>& keys) {
     const int64_t vectors = keys.depth() / kLanes;
-    return window.taps() <= kMostTaps && (vectors == 4 || vectors == 8);
+    return Bytes == 32 && window.taps() <= kMostTaps && (vectors == 4 || vectors == 8);
   }
 
   // It writes whole vectors.
