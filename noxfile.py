@@ -79,8 +79,9 @@ def sanitize(session: nox.Session, tool: str) -> None:
     command = ["python", "-m", "pytest", "-q", "-m", "cuda and kernels", *session.posargs]
     env = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if tool in ("memcheck", "initcheck") else {}
     if tool == "synccheck":
-        # It needs room for every barrier of the RNN's clusters so far, and so much is slow for the rest.
+        # The tool's own count of barriers is too low, and the RNN's clusters need so many that it crawls.
         session.run(*sanitizer, "--num-cuda-barriers", "65536", *command, "tests/rnn", external=True)
+        sanitizer += ["--num-cuda-barriers", "1024"]
         command += ["--ignore", "tests/rnn"]
     session.run(*sanitizer, *command, env=env, external=True)
 
