@@ -1,4 +1,4 @@
-// One step of a cell on the CPU, a vector of units at a time.
+// One step of a cell on the CPU, a vector or two of units at a time.
 #include <array>
 
 #include "nearops/cpu/launch.h"
@@ -9,35 +9,53 @@
 namespace nearops::rnn {
 namespace {
 
-template <class T, int Bytes>
+// `Count` vectors, which are all full unless there is only one.
+template <class T, int Bytes, int Count>
 struct Units {
   using Number = Acc<T>;
   using V = cpu::Vec<Number, Bytes>;
-  using Block = std::array<V, 1>;
-  static constexpr int kCount = 1;
-  int64_t count;
+  using Block = std::array<V, Count>;
+  static constexpr int kCount = Count, kLanes = cpu::kLanes<Number, Bytes>;
+  int64_t lanes = kLanes;
 
   static V exp(V x) { return cpu::exp(x); }
   static V reciprocal(V x) { return 1 / x; }
   Block load(const void* array, int64_t i) const {
-    return {array ? cpu::load_some<Bytes>(static_cast<const T*>(array) + i, count) : V{}};
+    Block block;
+    NEAROPS_UNROLL
+    for (int v = 0; v < Count; ++v)
+      block[v] = array ? cpu::load_some<Bytes>(static_cast<const T*>(array) + i + v * kLanes, lanes) : V{};
+    return block;
   }
   Block load_once(const void* array, int64_t i) const { return load(array, i); }
   void store(void* array, int64_t i, const Block& block) const {
-    if (array) cpu::store_some(static_cast<T*>(array) + i, block[0], count);
+    if (!array) return;
+    NEAROPS_UNROLL
+    for (int v = 0; v < Count; ++v) cpu::store_some(static_cast<T*>(array) + i + v * kLanes, block[v], lanes);
+  }
+
+  // Adds to sums in the accumulator's type, or starts them.
+  void add(Number* sums, bool first, const Block& block) const {
+    NEAROPS_UNROLL
+    for (int v = 0; v < Count; ++v, sums += kLanes)
+      cpu::store_some(sums, block[v] + (first ? V{} : cpu::load_some<Bytes>(sums, lanes)), lanes);
   }
 };
 
-// Calls f(the vector's Pointwise, its first unit, their number).
+// Calls f(Pointwise, its Units, its first unit) along a row. Floats go a cache line at a time: with a power
+// of two of units, all the gates compete for one set of the cache, and half a line left for later is lost.
 template <class T, int Gates, int Bytes, class F>
-void for_each_vector(const Step& problem, int64_t row, F f) {
+void for_each_block(const Step& problem, int64_t row, F f) {
   const Step p = problem;  // a copy that no store can alias
-  constexpr int kLanes = cpu::kLanes<Acc<T>, Bytes>;
+  using Whole = Units<T, Bytes, std::is_same_v<T, float> ? 64 / Bytes : 1>;
+  using Rest = Units<T, Bytes, 1>;
   int64_t unit = 0;
-  for (; unit + kLanes <= p.units; unit += kLanes)
-    f(Pointwise<Gates, Units<T, Bytes>>(p, {kLanes}, row, unit), unit, kLanes);
-  if (unit < p.units)
-    f(Pointwise<Gates, Units<T, Bytes>>(p, {p.units - unit}, row, unit), unit, p.units - unit);
+  const auto take = [&]<class U>(U units) {
+    f(Pointwise<Gates, U>(p, units, row, unit), units, unit);
+    unit += U::kCount * U::kLanes;
+  };
+  while (unit + Whole::kCount * Whole::kLanes <= p.units) take(Whole{});
+  while (unit < p.units) take(Rest{p.units - unit});
 }
 
 // Calls f.operator()<T, Gates, Bytes>(). A vector that is partly filled is slow.
@@ -54,7 +72,7 @@ void with_cell_and_vectors(const Step& p, F f) {
 void step(Cpu& device, const Step& p) {
   with_cell_and_vectors(p, [&]<class T, int Gates, int Bytes>() {
     cpu::for_each<Bytes>(device, "step", p.batch, 16 * p.units, [&](int64_t row) {
-      for_each_vector<T, Gates, Bytes>(p, row, [](const auto& units, int64_t, int64_t) { units.forward(); });
+      for_each_block<T, Gates, Bytes>(p, row, [](const auto& cells, auto, int64_t) { cells.forward(); });
     });
   });
 }
@@ -65,13 +83,10 @@ void step_backward(Cpu& device, const Step& p, const StepGrads& g) {
     Acc<T>* partials = g.sums ? device.scratch<Acc<T>>(parts * p.bias_sums()) : nullptr;
     cpu::for_each<Bytes>(device, "step_grads", parts, 16 * p.units * share, [&](int64_t part) {
       for (int64_t row = part * share; row < lesser(p.batch, (part + 1) * share); ++row) {
-        for_each_vector<T, Gates, Bytes>(p, row, [&](const auto& units, int64_t unit, int64_t count) {
-          units.backward(g, [&](int k, const auto& gradient) {
-            if (!partials) return;
-            const Units<Acc<T>, Bytes> sums{count};
-            const int64_t at = part * p.bias_sums() + k * p.units + unit;
-            sums.store(partials, at,
-                       {sums.load(row == part * share ? nullptr : partials, at)[0] + gradient[0]});
+        for_each_block<T, Gates, Bytes>(p, row, [&](const auto& cells, auto units, int64_t unit) {
+          cells.backward(g, [&](int k, const auto& gradient) {
+            if (partials)
+              units.add(partials + part * p.bias_sums() + k * p.units + unit, row == part * share, gradient);
           });
         });
       }
