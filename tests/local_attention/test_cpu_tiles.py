@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from nearops.local_attention import f_weighting, reference
 from tests.contract.compare import assert_correct
 from tests.contract.families import for_dtypes
 from tests.contract.layouts import channels_first
@@ -26,6 +27,12 @@ CASES = [
     *bilinear("plain", (1, 11, 50, 197), 4, 3),
     *bilinear("causal-coarse", (2, 3, 54, 200), 3, 5, causal=True, coarse=(1, 3, 18, 100)),
     *bilinear("narrow-blocks", (1, 2, 33, 40), 11, 13),
+    *bilinear("planar-one-cell", (1, 4, 2, 8), 3, 17),
+    *bilinear("planar-even-shared", (4, 7, 17, 129), 8, 16, coarse=(2, 7, 17, 129)),
+    *bilinear("planar-one-row", (1, 9, 3, 13), 1, 9),
+    *bilinear("planar-one-column", (1, 8, 35, 9), 8, 1),
+    *bilinear("mirrored", (2, 17, 35, 131), 3, 5),
+    *bilinear("mirrored-inside-a-window", (2, 35, 2, 3), 5, 7),
 ]
 
 
@@ -47,3 +54,19 @@ def test_threads_and_layout_change_no_bit(case):
         torch.set_num_threads(threads)
     for name, result in actual.items():
         assert torch.equal(result, expected[name]), name
+
+
+@pytest.mark.parametrize("channels", [2, 5, 35])
+def test_nan_spreads_no_further_than_its_window(channels):
+    torch.manual_seed(0)
+    value, grad = torch.randn(2, 1, channels, 19, 21)
+    value[0, :, 0, -1] = grad[0, :, 9, 0] = torch.nan
+    weight = torch.randn(1, 19, 21, 15)
+    ones = torch.ones(1, 1, 19, 21)
+    inside = reference.f_similar(ones, ones, 3, 5) == 1
+    actual = f_weighting(value.requires_grad_(), weight.where(inside, torch.nan), 3, 5)
+    expected = reference.f_weighting(value, weight, 3, 5)
+    torch.testing.assert_close(actual, expected, equal_nan=True)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x, value, grad) for x in (actual, expected)), equal_nan=True
+    )
