@@ -12,8 +12,9 @@ function(nearops_add_package family)
     CXX_STANDARD 20 CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON
     CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static)
   target_include_directories(native PRIVATE csrc "${NEAROPS_SHARED}/include")
-  target_compile_definitions(native PRIVATE
-    NEAROPS_FAMILY="${family}" NEAROPS_VERSION="${SKBUILD_PROJECT_VERSION_FULL}")
+  target_compile_definitions(native PRIVATE NEAROPS_FAMILY="${family}")
+  set_source_files_properties(csrc/ops.cpp PROPERTIES
+    COMPILE_DEFINITIONS NEAROPS_VERSION="${SKBUILD_PROJECT_VERSION_FULL}")
   target_compile_options(native PRIVATE
     "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi;-Wno-missing-field-initializers>"
     "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-fno-trapping-math;-ffp-contract=fast>"

@@ -18,12 +18,7 @@ struct Clouds {
   NEAROPS_HD Span span(int cloud) const { return {end(cloud - 1), end(cloud)}; }
 
   NEAROPS_HD int cloud_of(int point) const {
-    int low = 0, high = count - 1;
-    while (low < high) {
-      const int middle = (low + high) / 2;
-      end(middle) <= point ? low = middle + 1 : high = middle;
-    }
-    return low;
+    return partition_point(0, count - 1, [&](int cloud) { return end(cloud) <= point; });
   }
 };
 

@@ -189,6 +189,19 @@ inline Tensor softmax_op(const Tensor& scores, const Tensor& offsets, const Opti
   return softmax_backward_op(scores, {}, offsets, order);
 }
 
+inline std::array<Tensor, 2> sort_edges_op(const Tensor& own, int64_t queries) {
+  Arguments in(DType::Int32);
+  const Tensor order = own.new_empty({own.size(0)}, DType::Int64);
+  const Tensor offsets = own.new_empty({count_of(queries) + 1}, DType::Int64);
+  const EdgeSort p{.edges = own.size(0),
+                   .queries = int(queries),
+                   .own = in.indices("the query index", own, {-1}),
+                   .order = order.data<int64_t>(),
+                   .offsets = offsets.data<int64_t>()};
+  on_device_of(own, [&](auto& device) { sort_edges(device, p); });
+  return {order, offsets};
+}
+
 inline Tensor expand_op(const Tensor& offsets, int64_t edges) {
   Arguments in(DType::Int32);
   const Tensor out = offsets.new_empty({edges}, DType::Int32);

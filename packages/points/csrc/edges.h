@@ -124,12 +124,24 @@ struct Expansion {
   int* out;
 
   NEAROPS_HD int query_of(int64_t edge) const {
-    int64_t low = 0, high = queries + 1;  // finds the first offset past the edge
-    while (low < high) {
-      const int64_t middle = (low + high) / 2;
-      offsets[middle] <= edge ? low = middle + 1 : high = middle;
-    }
-    return low > queries ? -1 : int(low - 1);
+    const int64_t next =
+        partition_point(int64_t(0), queries + 1, [&](int64_t query) { return offsets[query] <= edge; });
+    return next > queries ? -1 : int(next - 1);
+  }
+};
+
+// Finds the stable order in which the edges' queries ascend, and where each query's edges begin in it. Edges
+// whose query is out of range come last.
+struct EdgeSort {
+  int64_t edges;
+  int queries;
+  Indices own;
+  int64_t* order;
+  int64_t* offsets;  // queries + 1
+
+  NEAROPS_HD int key(int64_t edge) const {
+    const int query = own.below(edge, queries);
+    return query < 0 ? queries : query;
   }
 };
 
@@ -141,6 +153,7 @@ struct Expansion {
   void attention(Device&, const Attention&);                                 \
   void attention_backward(Device&, const Attention&, const AttentionGrads&); \
   void softmax(Device&, const Softmax&);                                     \
+  void sort_edges(Device&, const EdgeSort&);                                 \
   void expand(Device&, const Expansion&);
 NEAROPS_LAUNCHERS(Cpu)
 NEAROPS_LAUNCHERS(Cuda)

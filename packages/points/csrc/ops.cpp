@@ -119,6 +119,7 @@ void nearops::torch::register_operators(Library& library) {
   library.add<attention_backward_op>("attention_backward");
   library.add<softmax_op>("softmax");
   library.add<softmax_backward_op>("softmax_backward");
+  library.add<sort_edges_op>("sort_edges");
   library.add<expand_op>("expand");
   library.add<sample_op>("sample");
   library.add<knn_op>("knn");

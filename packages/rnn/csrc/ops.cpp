@@ -75,6 +75,11 @@ Tensor aligned(const Tensor& tensor) {
   return copy;
 }
 
+// A float32 copy of a half-precision state, or else None.
+Tensor widened(const Tensor& state) {
+  return is_half(state.dtype()) ? state.contiguous(DType::Float32) : Tensor();
+}
+
 struct SequenceArguments : DenseArguments {
   const Tensor weight, first_h;
   Sequence p;
@@ -113,7 +118,8 @@ std::array<Tensor, 5> sequence_op(const Tensor& input, const Tensor& weight, con
     if constexpr (kIsCuda<Device>) {
       if (persistent::fits(device, p)) return persistent::forward(device, p, in.weight.data());
     }
-    TimeLoop(p).forward(device, in.weight, in.first_h, hidden, h);
+    const Tensor wide = widened(p.is_lstm() ? first_c : first_h);
+    TimeLoop(p).forward(device, in.weight, in.first_h, hidden, h, wide.data<float>());
   });
   const auto last = [&](const Tensor& all) {
     return all.strided({p.batch, p.units}, {p.units, 1}, p.time(p.steps - 1) * p.batch * p.units);
@@ -152,7 +158,8 @@ std::array<Tensor, 4> sequence_backward_op(const Tensor& input, const Tensor& we
         return persistent::backward(device, p, g, transposed(in.weight).contiguous().data());
       }
     }
-    TimeLoop(p).backward(device, g, in.weight, grads[1]);
+    const Tensor wide = widened(grads[p.is_lstm() ? 3 : 2]);
+    TimeLoop(p).backward(device, g, in.weight, grads[1], wide.data<float>());
   });
   return grads;
 }

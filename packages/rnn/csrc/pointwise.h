@@ -2,7 +2,8 @@
 //
 // `Units` moves them between memory and a Block, which holds kCount values of the cell's V: load(array,
 // index) gives zeros for a null array, and store(array, index, block) passes over one. It also is the cell's
-// Math. load_once() is for what no kernel reads again soon.
+// Math. load_once() is for what no kernel reads again soon. With kHasWide, load_wide() and store_wide() take
+// an array of float32.
 #pragma once
 
 #include "problems.h"
@@ -26,15 +27,17 @@ class Pointwise {
       input_bias_[k] = units.load(p.input_bias, unit + k * p.units);
       hidden_bias_[k] = units.load(p.hidden_bias, unit + k * p.units);
     }
-    in_.state = units.load(p.state, in_state_);
+    in_.state = load_carried(p.state, p.wide_state);
   }
 
   NEAROPS_HD void forward() const {
     Block h = units_.load(transition_.idle ? p_.old_h : nullptr, in_state_), c;
     for_each_value([&](int i, const auto& in, const auto& bias) {
       const CellOutput<V> out = transition_.forward(in, bias, h[i]);
-      h[i] = out.h, c[i] = out.c;
+      h[i] = Gates == 3 && transition_.idle ? in.state : out.h;
+      c[i] = out.c;
     });
+    store_wide(p_.wide_state, Gates == 4 ? c : h);
     units_.store(p_.h, in_state_, h);
     units_.store(p_.c, in_state_, c);
   }
@@ -43,9 +46,11 @@ class Pointwise {
   template <class Add>
   NEAROPS_HD void backward(const StepGrads& g, Add add) const {
     const bool cut = (g.next_reset && g.next_reset[row_]) || (g.next_idle && g.next_idle[row_]);
-    const Block carried = units_.load(g.carried_h, in_state_),
-                recurrent = units_.load(cut ? nullptr : g.recurrent_h, in_state_);
-    Block h = units_.load(g.h, in_state_), c = units_.load(g.c, in_state_), input[Gates], hidden[Gates];
+    const Block carried = load_carried(g.carried_h, Gates == 3 ? g.wide_carry : nullptr);
+    const Block recurrent = units_.load(cut ? nullptr : g.recurrent_h, in_state_);
+    Block h = units_.load(g.h, in_state_);
+    Block c = load_carried(g.c, Gates == 4 ? g.wide_carry : nullptr);
+    Block input[Gates], hidden[Gates];
     for_each_value([&](int i, const auto& in, const auto& bias) {
       CellOutput<V> carry{h[i] + carried[i] + recurrent[i], c[i]};
       const CellInput<Gates, V> grads = transition_.backward(in, bias, carry);
@@ -62,11 +67,25 @@ class Pointwise {
     }
     units_.store(g.old_h, in_state_, h);
     units_.store(g.old_c, in_state_, c);
+    store_wide(g.wide_carry, Gates == 4 ? c : h);
   }
 
  private:
   using V = typename Units::V;
   using Block = typename Units::Block;
+
+  NEAROPS_HD Block load_carried(const void* array, const float* wide) const {
+    if constexpr (Units::kHasWide) {
+      if (wide) return units_.load_wide(wide, in_state_);
+    }
+    return units_.load(array, in_state_);
+  }
+
+  NEAROPS_HD void store_wide([[maybe_unused]] float* wide, [[maybe_unused]] const Block& block) const {
+    if constexpr (Units::kHasWide) {
+      if (wide) units_.store_wide(wide, in_state_, block);
+    }
+  }
 
   // Calls f(i, what enters the cell, the hidden bias).
   template <class F>

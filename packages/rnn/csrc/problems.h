@@ -26,6 +26,9 @@ struct Step : Sizes {
   const void* old_h;                     // ? only idle rows need it
   const bool *idle, *reset;              // ? per row
   void *h, *c;
+  // ? In a half-precision sequence, `state` in float32, which the step replaces. Rounding it at every step
+  // would lose each change that is small beside it.
+  float* wide_state;
 };
 
 struct StepGrads {
@@ -36,7 +39,8 @@ struct StepGrads {
   const void* c;         // ?
   void *input, *hidden;  // ? the LSTM's are equal
   void *old_h, *old_c;   // ? they may be carried_h and c
-  void* sums;            // ? of `input` and then, for the GRU, of `hidden`, over the batch
+  float* wide_carry;  // ? likewise, the state's gradient: `c` and old_c, or for the GRU carried_h and old_h
+  void* sums;         // ? of `input` and then, for the GRU, of `hidden`, over the batch
 };
 
 // All the steps of one layer and direction. Arrays have time as their first axis.

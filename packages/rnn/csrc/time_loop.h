@@ -12,17 +12,19 @@ class TimeLoop {
 
   template <class Device>
   void forward(Device& device, const torch::Tensor& weight, const torch::Tensor& first_h,
-               const torch::Tensor& hidden, const torch::Tensor& h) const {
+               const torch::Tensor& hidden, const torch::Tensor& h, float* wide_state) const {
     auto multiply = multiplier(device, transposed(weight));
     for (int64_t i = 0; i < p_.steps; ++i) {
       multiply(i == 0 ? first_h : matrix(h, state_, p_.time(i - 1)), matrix(hidden, gates_, p_.time(i)));
-      step(device, step_at(i));
+      Step current = step_at(i);
+      current.wide_state = wide_state;
+      step(device, current);
     }
   }
 
   template <class Device>
   void backward(Device& device, const SequenceGrads& g, const torch::Tensor& weight,
-                const torch::Tensor& grad_hidden) const {
+                const torch::Tensor& grad_hidden, float* wide_carry) const {
     auto multiply = multiplier(device, weight);
     const torch::Tensor recurrent = weight.new_empty({p_.batch, p_.units});
     for (int64_t i = p_.steps - 1; i >= 0; --i) {
@@ -36,7 +38,8 @@ class TimeLoop {
                       p_.is_lstm() ? nullptr : at(g.input, gates_, time),
                       at(g.hidden, gates_, time),
                       g.carried_h,
-                      g.carried_c};
+                      g.carried_c,
+                      wide_carry};
       if (i + 1 < p_.steps) {
         multiply(matrix(grad_hidden, gates_, p_.time(i + 1)), recurrent);
         grads.recurrent_h = recurrent.data();

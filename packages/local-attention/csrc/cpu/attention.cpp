@@ -50,11 +50,6 @@ struct Worker {
       for_each_bias(i, [&](int tap, int index) { mine[tap] += bias[index]; });
     }
   }
-
-  static void multiply(A* numbers, int64_t count, A factor) {
-    for (int64_t i = 0; i < count; i += kLanes)
-      cpu::store(numbers + i, cpu::load<Bytes>(numbers + i) * factor);
-  }
 };
 
 template <class A, int Bytes>
@@ -90,7 +85,7 @@ class Forward : Worker<A, Bytes> {
     }
     const Rows<A> out = out_.column(x);
     column.mix(weights_, value, out);
-    for (int i = 0; i < height; ++i) Base::multiply(out[i], out_.depth(), softmax_scale(totals[i]));
+    for (int i = 0; i < height; ++i) cpu::multiply<Bytes>(out[i], out_.depth(), softmax_scale(totals[i]));
     for (int i = 0; i < height; ++i)
       static_cast<A*>(p.lse)[p.row(block.batch, block.y.begin + i, x, block.head)] =
           tops[i] + std::log(totals[i]);
@@ -129,7 +124,7 @@ class Backward : Worker<A, Bytes> {
     this->compute_logits(x, block.head, weights_);
     for (int i = 0; i < column.height(); ++i) {
       const Span taps = this->taps_of(i);
-      cpu::exponentiate<Bytes>(weights_[i] + taps.begin, taps.size(), of_query(p.lse, i));
+      cpu::recompute_weights<Bytes>(weights_[i] + taps.begin, taps.size(), of_query(p.lse, i));
     }
     if (g_.value) column.spread(weights_, grad_out_.column(x), grad_value_);
     if (!g_.query && !g_.key && !g_.bias) return;
@@ -142,7 +137,7 @@ class Backward : Worker<A, Bytes> {
       cpu::softmax_backward<Bytes>(weights_[i] + taps.begin, mine + taps.begin, taps.size(),
                                    of_query(g_.lse, i));
       if (bias_sums) this->for_each_bias(i, [&](int tap, int index) { bias_sums[index] += mine[tap]; });
-      Base::multiply(mine + taps.begin, taps.size(), A(p.scale));
+      cpu::multiply<Bytes>(mine + taps.begin, taps.size(), A(p.scale));
     }
     if (g_.query) column.mix(grads_, key, grad_query_.column(x));
     if (g_.key) column.spread(grads_, query.column(x), grad_key_);

@@ -57,8 +57,9 @@ struct SmallWindow {
   void in_registers(const A* channels, F f) const {
     with_ceiling<4, 8>(keys.depth() / kLanes, [&](auto count) {
       V vectors[count];
+      constexpr int kCount = count;
       NEAROPS_UNROLL
-      for (int v = 0; v < count; ++v) vectors[v] = cpu::load<Bytes>(channels + v * kLanes);
+      for (int v = 0; v < kCount; ++v) vectors[v] = cpu::load<Bytes>(channels + v * kLanes);
       f(vectors);
     });
   }

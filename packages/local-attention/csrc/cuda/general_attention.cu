@@ -2,6 +2,7 @@
 #include "cuda/paths.h"
 #include "cuda/team.cuh"
 #include "nearops/cuda/partial_sums.cuh"
+#include "nearops/cuda/softmax.cuh"
 #include "nearops/cuda/softmax_deltas.cuh"
 
 namespace nearops::local_attention::general {
@@ -19,14 +20,21 @@ struct Logits {
         pad(A(p.pad_logit)) {}
 
   NEAROPS_D A of(const Tap& tap, A dot) const {
-    return (bias ? bias[tap.bias] : 0) + (tap.inside ? scale * dot : pad);
+    const A added = bias ? bias[tap.bias] : 0;
+    return tap.inside ? fma(scale, dot, added) : pad + added;
   }
 };
 
+// What the backward kernels know of each query's softmax, laid out like the log-sum-exp.
 template <class A>
-NEAROPS_D A lse_of(const WindowAttention& p, int64_t row) {
-  return softmax_shift(static_cast<const A*>(p.lse)[row]);
-}
+struct RowTerms {
+  const A* deltas;
+  RowNorm<A>* norms;  // of the coarse rows
+
+  NEAROPS_D RowNorm<A> norm(const WindowAttention& p, int64_t row) const {
+    return RowNorm<A>::from_lse(static_cast<const A*>(p.lse)[row], norms + row);
+  }
+};
 
 // The corner of the image of keys that a query sees.
 NEAROPS_D Pixel corner_for(const WindowAttention& p, const Pixel& query) {
@@ -45,27 +53,40 @@ __global__ void __launch_bounds__(256, 2)
   for (int64_t first = 0; first < p.out.size[kChannel]; first += team.channels()) {
     const auto values = team.row(p.value, corner_for(p, pixel), first);
     Slab<T, N> out;
-    A top = -infinity<A>(), total = 0;
+    OnlineSoftmax<A> softmax;
     p.window.for_each_key(pixel.y, pixel.x, p.padded, [&](const Tap& tap) {
-      Slab<T, N> value;
-      A dot = 0;
-      if (tap.inside) value = values[tap], dot = query.dot(keys[tap]);
-      const A logit = logits.of(tap, dot), shift = softmax_shift(fmax(top, logit)),
-              fade = fast_exp(top - shift), weight = fast_exp(logit - shift);
-      out.scale(fade), out.add(weight, value);
-      total = total * fade + weight, top = fmax(top, logit);
+      const Slab<T, N> value = tap.inside ? values[tap] : Slab<T, N>();
+      const A logit = logits.of(tap, tap.inside ? query.dot(keys[tap]) : 0);
+      out.scale(softmax.raise_max(logit));
+      out.add(softmax.add(logit), value);
     });
-    out.store(softmax_scale(total), team.row(p.out, pixel, first));
-    if (team.lane() == 0) static_cast<A*>(p.lse)[team.item()] = top + log(total);
+    out.store(softmax.normaliser(), team.row(p.out, pixel, first));
+    if (team.lane() == 0) static_cast<A*>(p.lse)[team.item()] = softmax.lse();
   }
+}
+
+template <class T, int N>
+__global__ void norms_kernel(const __grid_constant__ WindowAttention p, Team<T, N> team,
+                             RowNorm<Acc<T>>* norms) {
+  using A = Acc<T>;
+  if (team.item() >= p.rows() || !is_coarse(static_cast<const A*>(p.lse)[team.item()])) return;
+  const Pixel pixel = pixel_of(p.query, team.item());
+  const Logits<A> logits(p, pixel.head);
+  const Factor query(team, p.query, pixel);
+  const auto keys = team.row(p.key, corner_for(p, pixel));
+  OnlineSoftmax<A> softmax;
+  p.window.for_each_key(pixel.y, pixel.x, p.padded, [&](const Tap& tap) {
+    softmax.merge({logits.of(tap, tap.inside ? query.dot(keys[tap]) : 0), 1});
+  });
+  if (team.lane() == 0) norms[team.item()] = softmax.norm();
 }
 
 // A team takes every `shares`-th pixel of one head, and has a table of bias gradients to itself.
 template <class T, int N>
 __global__ void __launch_bounds__(256, 2)
     query_grads_kernel(const __grid_constant__ WindowAttention p,
-                       const __grid_constant__ WindowAttentionGrads g, Team<T, N> team, const Acc<T>* deltas,
-                       int64_t shares, Acc<T>* bias_partials) {
+                       const __grid_constant__ WindowAttentionGrads g, Team<T, N> team,
+                       RowTerms<Acc<T>> terms, int64_t shares, Acc<T>* bias_partials) {
   using A = Acc<T>;
   const int64_t teams = shares * p.query.size[kHead];
   for (int64_t row = team.item(); team.item() < teams && row < p.rows(); row += teams) {
@@ -73,13 +94,14 @@ __global__ void __launch_bounds__(256, 2)
     const Logits<A> logits(p, pixel.head);
     const Factor query(team, p.query, pixel), grad_out(team, g.out, pixel);
     const auto keys = team.row(p.key, corner), values = team.row(p.value, corner);
-    const A lse = lse_of<A>(p, row), delta = deltas[row];
+    const RowNorm<A> norm = terms.norm(p, row);
+    const A delta = terms.deltas[row];
     for (int64_t first = 0; first < (g.query ? p.query.size[kChannel] : 1); first += team.channels()) {
       Slab<T, N> grad_query;
       p.window.for_each_key(pixel.y, pixel.x, p.padded, [&](const Tap& tap) {
-        A dot = 0, grad_weight = 0;
-        if (tap.inside) dot = query.dot(keys[tap]), grad_weight = grad_out.dot(values[tap]);
-        const A grad = fast_exp(logits.of(tap, dot) - lse) * (grad_weight - delta);
+        const A dot = tap.inside ? query.dot(keys[tap]) : 0;
+        const A grad_weight = tap.inside ? grad_out.dot(values[tap]) : 0;
+        const A grad = norm.weight(logits.of(tap, dot)) * (grad_weight - delta);
         if (tap.inside) grad_query.add(grad, keys[tap].from(first));
         if (g.bias && first == 0 && team.lane() == 0)
           bias_partials[team.item() * p.window.bias_size() + tap.bias] += grad;
@@ -90,9 +112,9 @@ __global__ void __launch_bounds__(256, 2)
 }
 
 template <class T, int N>
-__global__ void __launch_bounds__(256, 2)
-    key_grads_kernel(const __grid_constant__ WindowAttention p,
-                     const __grid_constant__ WindowAttentionGrads g, Team<T, N> team, const Acc<T>* deltas) {
+__global__ void __launch_bounds__(256, 2) key_grads_kernel(const __grid_constant__ WindowAttention p,
+                                                           const __grid_constant__ WindowAttentionGrads g,
+                                                           Team<T, N> team, RowTerms<Acc<T>> terms) {
   using A = Acc<T>;
   const Pixel pixel = pixel_of(p.key, team.item());
   if (pixel.batch >= p.key.size[kBatch]) return;
@@ -107,9 +129,10 @@ __global__ void __launch_bounds__(256, 2)
       const auto queries = team.row(p.query, corner), grad_out = team.row(g.out, corner);
       p.window.for_each_query(pixel.y, pixel.x, [&](const Tap& tap) {
         const int64_t row = p.row(corner.batch, tap.y, tap.x, corner.head);
-        const A weight = fast_exp(logits.of(tap, key.dot(queries[tap])) - lse_of<A>(p, row));
+        const A weight = terms.norm(p, row).weight(logits.of(tap, key.dot(queries[tap])));
         if (g.value) grad_value.add(weight, grad_out[tap].from(first));
-        if (g.key) grad_key.add(weight * (value.dot(grad_out[tap]) - deltas[row]), queries[tap].from(first));
+        if (g.key)
+          grad_key.add(weight * (value.dot(grad_out[tap]) - terms.deltas[row]), queries[tap].from(first));
       });
     }
     grad_key.store(A(p.scale), team.row(g.key, pixel, first));
@@ -139,7 +162,9 @@ void attention_backward(Cuda& device, const WindowAttention& p, const WindowAtte
   with_team(p, {p.query, p.key, p.value, g.out, g.query, g.key, g.value},
             [&]<class T, int N>(Team<T, N> team) {
               using A = Acc<T>;
-              const A* delta = softmax_deltas<T>(device, p.out, g.out, g.lse);
+              const RowTerms<A> terms{.deltas = softmax_deltas<T>(device, p.out, g.out, g.lse),
+                                      .norms = device.scratch<RowNorm<A>>(p.rows())};
+              launch(device, "norms", norms_kernel<T, N>, team.per_item(p.rows()), p, team, terms.norms);
               if (g.query || g.bias) {
                 const int64_t heads = p.query.size[kHead],
                               shares = lesser(p.rows() / heads, ceil_div(32768, heads));
@@ -147,12 +172,12 @@ void attention_backward(Cuda& device, const WindowAttention& p, const WindowAtte
                 A* partials = device.scratch<A>(shares * columns);
                 fill_bytes(device, partials, 0, shares * columns * sizeof(A));
                 launch(device, "attention_query_grads/general", query_grads_kernel<T, N>,
-                       team.per_item(shares * heads), p, g, team, delta, shares, partials);
+                       team.per_item(shares * heads), p, g, team, terms, shares, partials);
                 sum_partials(device, partials, shares, columns, static_cast<A*>(g.bias));
               }
               if (g.key || g.value) {
                 launch(device, "attention_key_grads/general", key_grads_kernel<T, N>,
-                       team.per_item(pixels(p.key)), p, g, team, delta);
+                       team.per_item(pixels(p.key)), p, g, team, terms);
               }
             });
 }

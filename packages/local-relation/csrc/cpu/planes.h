@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "halo.h"
+#include "cpu/key_layout.h"
 #include "nearops/cpu/simd.h"
 
 namespace nearops::local_relation {
@@ -11,19 +11,13 @@ namespace nearops::local_relation {
 template <class A>
 class Planes {
  public:
-  // Planes of keys have the layout of a halo over the whole image. Without one they hold queries, in rows
-  // of whole vectors.
-  Planes(const Relation& p, const Map& map, const Halo* halo)
-      : p_(p),
-        map_(map),
-        halo_(halo),
-        pitch_(halo ? halo->pitch : round_up(p.x.queries, cpu::kLanes<A>)),
-        size_(round_up(halo ? halo->slots() : pitch_ * p.y.queries, 32) +
-              16),  // staggered over the cache's sets
+  Planes(const Map& map, const Layout& layout)
+      : map_(map),
+        layout_(layout),
+        size_(round_up(layout.slots(), 2 * kStagger) + kStagger),
         data_(size_ * map.size[kChannel]) {}
 
   A* operator[](int64_t channel) { return data_.data() + channel * size_; }
-  int64_t pitch() const { return pitch_; }
   void clear() { std::fill(data_.begin(), data_.end(), A(0)); }
 
   // Neither is inlined: one copy serves every kernel.
@@ -32,45 +26,37 @@ class Planes {
   }
 
   [[gnu::noinline]] void write(int64_t batch, int group) {
-    // Keys that no window reaches are not in the halo, and their gradient is 0.
-    const bool all =
-        !halo_ || (halo_->rows + p_.y.key(0, 0) >= p_.y.keys && halo_->columns + p_.x.key(0, 0) >= p_.x.keys);
-    if (map_ && !all) {
+    // Keys that no window reaches have no slot, and their gradient is 0.
+    if (map_ && (layout_.y.keys_held() < map_.size[kY] || layout_.x.keys_held() < map_.size[kX])) {
       const int64_t bytes = map_.stride[kHead] * bytes_of(map_.dtype);  // gradients are dense
-      std::memset(map_.at<char>() + (batch * p_.groups() + group) * bytes, 0, bytes);
+      std::memset(map_.at<char>() + (batch * map_.size[kHead] + group) * bytes, 0, bytes);
     }
     for_each_element(batch, group, []<class T>(A& slot, T& element) { element = T(slot); });
   }
 
  private:
+  static constexpr int kStagger = 16;  // spreads the planes over the cache's sets
+
   template <class F>
   void for_each_element(int64_t batch, int group, F f) {
     if (!map_) return;
-    const int top = halo_ ? -p_.y.key(0, 0) : 0, left = halo_ ? -p_.x.key(0, 0) : 0;
-    const int stride = halo_ ? p_.x.stride.value : 1;
-    const int64_t height = halo_ ? lesser(map_.size[kY], halo_->rows - top) : map_.size[kY];
-    const int64_t width = halo_ ? lesser(map_.size[kX], halo_->columns - left) : map_.size[kX];
+    const int64_t step = layout_.stride_x * map_.stride[kX];
     with_floating(map_.dtype, [&]<class T>() {
       if constexpr (std::is_same_v<Acc<T>, A>) {
-        for (int phase = 0; phase < lesser(width, stride); ++phase) {
-          const int64_t count = ceil_div(width - phase, stride), step = stride * map_.stride[kX];
-          const int64_t first = halo_ ? halo_->slot(p_, top, left + phase) : 0;
-          for (int64_t c = 0; c < map_.size[kChannel]; ++c) {
-            for (int y = 0; y < height; ++y) {
-              T* __restrict elements = map_.at<T>(batch, y, phase, group, c);
-              A* __restrict slots = (*this)[c] + first + y * pitch_;
-              for (int64_t i = 0; i < count; ++i) f(slots[i], elements[i * step]);
-            }
-          }
+        for (int64_t c = 0; c < map_.size[kChannel]; ++c) {
+          layout_.for_each_run([&](int64_t slot, int y, int x, int64_t count) {
+            T* __restrict elements = map_.at<T>(batch, y, x, group, c);
+            A* __restrict slots = (*this)[c] + slot;
+            for (int64_t i = 0; i < count; ++i) f(slots[i], elements[i * step]);
+          });
         }
       }
     });
   }
 
-  const Relation& p_;
   const Map& map_;
-  const Halo* halo_;
-  const int64_t pitch_, size_;
+  const Layout& layout_;
+  const int64_t size_;
   std::vector<A> data_;
 };
 

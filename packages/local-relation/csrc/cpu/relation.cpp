@@ -10,6 +10,13 @@ namespace {
 using cpu::load;
 using cpu::store;
 
+struct Layouts {
+  Layout queries, keys;
+
+  Layouts(const Relation& p, int lanes)
+      : queries(Layout::of_queries(p, lanes)), keys(Layout::of_keys(p, lanes)) {}
+};
+
 // What both passes need of one group.
 template <class A>
 struct Group {
@@ -17,33 +24,30 @@ struct Group {
   static constexpr int kLanes = cpu::kLanes<A>;
 
   const Relation& p;
-  const Halo halo;
+  const Layouts& layouts;
   const int64_t depth, value_depth;
   Planes<A> query, key, value, saliency;
-  std::vector<A> inside;  // per slot of the halo, 1 or 0
+  std::vector<A> inside;  // per slot of the keys, 1 or 0
   // Taps go column by column: adding to overlapping vectors in quick succession would stall the loads.
   std::vector<int64_t> offsets;
   std::vector<A> prior, weights;
 
-  explicit Group(const Relation& p)
+  // Not inlined: one copy serves every kernel.
+  [[gnu::noinline]] Group(const Relation& p, const Layouts& layouts)
       : p(p),
-        halo(p, p.y.queries, round_up(p.x.queries, kLanes)),
+        layouts(layouts),
         depth(p.query.size[kChannel]),
         value_depth(p.value.size[kChannel]),
-        query(p, p.query, nullptr),
-        key(p, p.key, &halo),
-        value(p, p.value, &halo),
-        saliency(p, p.saliency, &halo),
-        inside(halo.slots()),
+        query(p.query, layouts.queries),
+        key(p.key, layouts.keys),
+        value(p.value, layouts.keys),
+        saliency(p.saliency, layouts.keys),
+        inside(layouts.keys.slots()),
         prior(p.taps()),
-        weights(p.taps() * kLanes) {
-    for (int t = 0; t < p.taps(); ++t) offsets.push_back(halo.of_tap(p, t % p.y.size, t / p.y.size));
-    for (int row = 0; row < halo.rows; ++row) {
-      for (int column = 0; column < halo.columns; ++column) {
-        inside[halo.slot(p, row, column)] =
-            p.y.inside(row + p.y.key(0, 0)) && p.x.inside(column + p.x.key(0, 0));
-      }
-    }
+        weights(int64_t(p.taps()) * kLanes) {
+    for (int t = 0; t < p.taps(); ++t) offsets.push_back(layouts.keys.first_slot(t % p.y.size, t / p.y.size));
+    layouts.keys.for_each_run(
+        [&](int64_t slot, int, int, int count) { std::fill_n(&inside[slot], count, A(1)); });
   }
 
   int prior_index(int tap) const { return tap % p.y.size * p.x.size + tap / p.y.size; }
@@ -55,12 +59,12 @@ struct Group {
       prior[t] = static_cast<const A*>(p.prior)[int64_t(group) * p.taps() + prior_index(t)];
   }
 
-  // Calls f(slot among the queries, slot in the halo, lanes inside the image) on each vector of queries.
+  // Calls f(slot among the queries, slot among the keys, lanes inside the image) on each vector of queries.
   template <class F>
   void for_each_vector(F f) {
     for (int y = 0; y < p.y.queries; ++y) {
       for (int x = 0; x < p.x.queries; x += kLanes)
-        f(y * query.pitch() + x, halo.of_query(p, y, x), p.x.queries - x);
+        f(y * layouts.queries.pitch() + x, y * layouts.keys.pitch() + x, p.x.queries - x);
     }
   }
 
@@ -115,10 +119,11 @@ struct Group {
 };
 
 template <class A, Method kMethod>
-void forward(const Relation& p, int64_t begin, int64_t end) {
+void forward(const Relation& p, const Layouts& layouts, int64_t begin, int64_t end) {
   using V = cpu::Vec<A>;
-  Group<A> group(p);
-  Planes<A> out(p, p.out, nullptr), lse(p, p.lse, nullptr);
+  Group<A> group(p, layouts);
+  Planes<A> out(p.out, layouts.queries);
+  Planes<A> lse(p.lse, layouts.queries);
   for (int64_t plane = begin; plane < end; ++plane) {
     const int64_t batch = plane / p.groups(), head = plane % p.groups();
     group.read(batch, head);
@@ -142,26 +147,30 @@ void forward(const Relation& p, int64_t begin, int64_t end) {
 }
 
 template <class A, Method kMethod>
-void backward(const Relation& p, const RelationGrads& g, A* prior_partials, int64_t begin, int64_t end) {
+void backward(const Relation& p, const Layouts& layouts, const RelationGrads& g, A* prior_partials,
+              int64_t begin, int64_t end) {
   using V = cpu::Vec<A>;
   constexpr int kLanes = cpu::kLanes<A>;
   const auto add = [](A* to, V amount) { store(to, load(to) + amount); };
   const int taps = p.taps();
-  Group<A> group(p);
-  Planes<A> grad_out(p, g.out, nullptr), lse(p, p.lse, nullptr), grad_query(p, g.query, nullptr);
-  Planes<A> grad_key(p, g.key, &group.halo), grad_value(p, g.value, &group.halo);
-  Planes<A> grad_saliency(p, g.saliency, &group.halo);
+  Group<A> group(p, layouts);
+  Planes<A> grad_out(g.out, layouts.queries);
+  Planes<A> grad_query(g.query, layouts.queries);
+  Planes<A> grad_key(g.key, layouts.keys);
+  Planes<A> grad_value(g.value, layouts.keys);
+  Planes<A> grad_saliency(g.saliency, layouts.keys);
   std::vector<A> grads(taps * kLanes), prior_sums(taps * kLanes);
   const int64_t* offsets = group.offsets.data();
 
   const auto visit = [&](int64_t own, int64_t corner, int count) {
     const auto real = cpu::lane_numbers<A>() < A(count);
-    group.template logits<kMethod>(own, corner);
-    group.exponentiate(load(lse[0] + own));
+    // The weights are normalised afresh, through the incoming gradient, so the log-sum-exp may be coarse.
+    const V row_sum = group.exponentiate(group.template logits<kMethod>(own, corner));
+    const V normaliser = real ? cpu::softmax_scales(row_sum) : V{};
     std::fill(grads.begin(), grads.end(), A(0));
     group.for_each_run([&]<int N>(int64_t first, std::integral_constant<int, N>) {
       V incoming[N];
-      for (int c = 0; c < N; ++c) incoming[c] = load(grad_out[first + c] + own);
+      for (int c = 0; c < N; ++c) incoming[c] = load(grad_out[first + c] + own) * normaliser;
       const A* values = group.value[first] + corner;
       A* targets = g.value ? grad_value[first] + corner : nullptr;
       const int64_t step = group.value[1] - group.value[0];
@@ -178,6 +187,7 @@ void backward(const Relation& p, const RelationGrads& g, A* prior_partials, int6
 
     V delta = {};
     for (int t = 0; t < taps; ++t) delta += load(group.weight(t)) * load(&grads[t * kLanes]);
+    delta *= normaliser;
     for (int t = 0; t < taps; ++t) {
       const V grad = real ? load(group.weight(t)) * (load(&grads[t * kLanes]) - delta) : V{};
       add(&prior_sums[t * kLanes], grad);
@@ -202,7 +212,7 @@ void backward(const Relation& p, const RelationGrads& g, A* prior_partials, int6
   for (int64_t plane = begin; plane < end; ++plane) {
     const int64_t batch = plane / p.groups(), head = plane % p.groups();
     group.read(batch, head);
-    for (Planes<A>* planes : {&grad_out, &lse}) planes->read(batch, head);
+    grad_out.read(batch, head);
     for (Planes<A>* planes : {&grad_key, &grad_value, &grad_saliency}) planes->clear();
     std::fill(prior_sums.begin(), prior_sums.end(), A(0));
     group.for_each_vector(visit);
@@ -220,9 +230,10 @@ int64_t cost_of(const Relation& p) { return p.out.numel() / p.planes() * p.taps(
 
 void relation(Cpu& device, const Relation& p) {
   with_accumulator(p.query.dtype, [&]<class A>() {
+    const Layouts layouts(p, cpu::kLanes<A>);
     with_method(p.method, [&]<Method kMethod>() {
       cpu::launch(device, "relation", p.planes(), cost_of(p),
-                  [&](int64_t begin, int64_t end) { forward<A, kMethod>(p, begin, end); });
+                  [&](int64_t begin, int64_t end) { forward<A, kMethod>(p, layouts, begin, end); });
     });
   });
 }
@@ -230,9 +241,11 @@ void relation(Cpu& device, const Relation& p) {
 void relation_backward(Cpu& device, const Relation& p, const RelationGrads& g) {
   with_accumulator(p.query.dtype, [&]<class A>() {
     A* partials = device.scratch<A>(p.planes() * p.taps());
+    const Layouts layouts(p, cpu::kLanes<A>);
     with_method(p.method, [&]<Method kMethod>() {
-      cpu::launch(device, "relation_grads", p.planes(), cost_of(p),
-                  [&](int64_t begin, int64_t end) { backward<A, kMethod>(p, g, partials, begin, end); });
+      cpu::launch(device, "relation_grads", p.planes(), cost_of(p), [&](int64_t begin, int64_t end) {
+        backward<A, kMethod>(p, layouts, g, partials, begin, end);
+      });
     });
     if (g.prior)
       cpu::sum_partials(device, partials, p.out.size[kBatch], p.groups() * p.taps(),

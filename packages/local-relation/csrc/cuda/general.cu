@@ -3,6 +3,7 @@
 #include "cuda/paths.h"
 #include "nearops/cuda/packet.cuh"
 #include "nearops/cuda/partial_sums.cuh"
+#include "nearops/cuda/softmax.cuh"
 
 namespace nearops::local_relation::general {
 namespace {
@@ -103,9 +104,10 @@ struct Pair {
 #pragma unroll 1
     for (int64_t c = 0; c < p.depth(); c += kPiece)
       compare(c, [&](int, const Similarity<A>& s) { sum += s.value; });
-    return A(p.scale) * sum + (p.saliency ? A(p.depth()) * A(key.in<T>(p.saliency)) : 0) + prior;
+    const A saliency = p.saliency ? A(key.in<T>(p.saliency)) : 0;
+    return fma(A(p.scale), sum, fma(A(p.depth()), saliency, prior));
   }
-  NEAROPS_D A weight() const { return fast_exp(logit() - softmax_shift(query.in<A>(p.lse))); }
+
   NEAROPS_D A grad_logit(A weight, const Map& grad_out, A delta) const {
     return weight * ((inside() ? dot<T>(grad_out, query, p.value, key) : 0) - delta);
   }
@@ -124,25 +126,44 @@ __global__ void forward_kernel(const __grid_constant__ Relation p) {
   if (query.batch >= p.query.size[kBatch]) return;
   for (int64_t first = 0; first < p.value.size[kChannel]; first += kSlab) {
     Packet<T, kSlab> sums = {};
-    A top = -infinity<A>(), total = 0;
+    OnlineSoftmax<A> softmax;
     Pair<T>::for_each(p, query, [&](const Pair<T>& pair) {
       const auto value =
           pair.inside() ? pair.key.template read<T, kSlab>(p.value, first) : Packet<T, kSlab>{};
-      const A logit = pair.logit(), shift = softmax_shift(fmax(top, logit));
-      const A fade = fast_exp(top - shift), weight = fast_exp(logit - shift);
-      top = fmax(top, logit);
-      total = total * fade + weight;
-      sums.scale(fade), sums.add(weight, value);
+      const A logit = pair.logit();
+      sums.scale(softmax.raise_max(logit));
+      sums.add(softmax.add(logit), value);
     });
-    query.write(p.out, first, sums, softmax_scale(total));
-    query.in<A>(p.lse) = top + log(total);
+    query.write(p.out, first, sums, softmax.normaliser());
+    query.in<A>(p.lse) = softmax.lse();
   }
+}
+
+// What the queries' kernel leaves for the keys' kernel, for each query.
+template <class A>
+struct QueryTerms {
+  RowNorm<A> norm;
+  A delta;
+};
+
+NEAROPS_D int64_t number_of(const Relation& p, const Pixel& query) {
+  return ((query.batch * p.groups() + query.group) * p.y.queries + query.y) * p.x.queries + query.x;
+}
+
+template <class T>
+NEAROPS_D RowNorm<Acc<T>> norm_of(const Relation& p, const Pixel& query) {
+  using A = Acc<T>;
+  const A lse = query.in<A>(p.lse);
+  if (!is_coarse(lse)) return RowNorm<A>::from_lse(lse);
+  OnlineSoftmax<A> softmax;
+  Pair<T>::for_each(p, query, [&](const Pair<T>& pair) { softmax.merge({pair.logit(), 1}); });
+  return softmax.norm();
 }
 
 // A warp stays within one group's image, so that it can sum the prior's gradient over its lanes.
 template <class T>
 __global__ void query_grads_kernel(const __grid_constant__ Relation p,
-                                   const __grid_constant__ RelationGrads g, Map deltas,
+                                   const __grid_constant__ RelationGrads g, QueryTerms<Acc<T>>* terms,
                                    int64_t warps_per_image, Acc<T>* prior_partials) {
   using A = Acc<T>;
   int64_t batch = warp_item();
@@ -152,11 +173,12 @@ __global__ void query_grads_kernel(const __grid_constant__ Relation p,
   const bool real = place / p.x.queries < p.y.queries;
   const Pixel query{batch, group, real ? int(place / p.x.queries) : 0, int(place % p.x.queries)};
   const A delta = dot<T>(g.out, query, p.out, query);
-  if (real) query.in<A>(deltas) = delta;
+  const RowNorm<A> norm = norm_of<T>(p, query);
+  if (real) terms[number_of(p, query)] = {.norm = norm, .delta = delta};
   for (int64_t first = 0; first < (g.query ? p.query.size[kChannel] : g.prior ? 1 : 0); first += kSlab) {
     Packet<T, kSlab> sums = {};
     Pair<T>::for_each(p, query, [&](const Pair<T>& pair) {
-      const A grad = real ? pair.grad_logit(pair.weight(), g.out, delta) : 0;
+      const A grad = real ? pair.grad_logit(norm.weight(pair.logit()), g.out, delta) : 0;
       if (g.query && pair.inside()) pair.template add_slopes<false>(sums, first, grad);
       if (!g.prior || first > 0) return;
       const A total = warp_sum(grad);
@@ -168,7 +190,7 @@ __global__ void query_grads_kernel(const __grid_constant__ Relation p,
 
 template <class T>
 __global__ void key_grads_kernel(const __grid_constant__ Relation p, const __grid_constant__ RelationGrads g,
-                                 Map deltas) {
+                                 const QueryTerms<Acc<T>>* terms) {
   using A = Acc<T>;
   const Pixel key = pixel_of(p.key, thread_item());
   if (key.batch >= p.key.size[kBatch]) return;
@@ -182,7 +204,9 @@ __global__ void key_grads_kernel(const __grid_constant__ Relation p, const __gri
                         columns.query - j * p.x.query_step};
       const Pair<T> pair{p, query, key,
                          (rows.tap + i * p.y.tap_step) * p.x.size + columns.tap + j * p.x.tap_step};
-      const A weight = pair.weight(), grad = pair.grad_logit(weight, g.out, query.in<A>(deltas));
+      const auto [norm, delta] = terms[number_of(p, query)];
+      const A weight = norm.weight(pair.logit());
+      const A grad = pair.grad_logit(weight, g.out, delta);
       if (g.value) value_sums.add(weight, query.read<T, kSlab>(g.out, first));
       if (g.key) pair.template add_slopes<true>(key_sums, first, grad);
       saliency_sum += grad;
@@ -204,17 +228,17 @@ void forward(Cuda& device, const Relation& p) {
 void backward(Cuda& device, const Relation& p, const RelationGrads& g) {
   with_floating(p.query.dtype, [&]<class T>() {
     using A = Acc<T>;
-    const Map deltas = device.scratch_like(p.lse, p.lse.dtype);
+    auto* terms = device.scratch<QueryTerms<A>>(p.lse.numel());
     const int64_t warps_per_image = ceil_div(int64_t(p.y.queries) * p.x.queries, 32);
     const int64_t rows = p.query.size[kBatch] * warps_per_image,
                   columns = g.prior ? p.groups() * p.taps() : 0;
     A* partials = device.scratch<A>(rows * columns);
     launch(device, "relation_query_grads/general", query_grads_kernel<T>, warp_per_item(rows * p.groups()), p,
-           g, deltas, warps_per_image, partials);
+           g, terms, warps_per_image, partials);
     sum_partials(device, partials, rows, columns, static_cast<A*>(g.prior));
     if (!g.key && !g.value && !g.saliency) return;
     launch(device, "relation_key_grads/general", key_grads_kernel<T>,
-           thread_per_item(p.planes() * p.y.keys * p.x.keys), p, g, deltas);
+           thread_per_item(p.planes() * p.y.keys * p.x.keys), p, g, terms);
   });
 }
 

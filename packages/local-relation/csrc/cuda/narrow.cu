@@ -4,12 +4,16 @@
 #include "cuda/narrow_tile.cuh"
 #include "cuda/paths.h"
 #include "nearops/cuda/partial_sums.cuh"
+#include "nearops/cuda/softmax.cuh"
 
 namespace nearops::local_relation::narrow {
 namespace {
 
 constexpr int kRun = 7;                    // taps in flight at a time
 constexpr unsigned kOutside = 0xffffffff;  // in place of a key; a NaN that arithmetic never gives
+
+using Softmax = OnlineSoftmax<float, Base2>;
+using Norm = RowNorm<float, Base2>;
 
 // The keys and values that a tile of queries sees, and its table of taps.
 template <class T, int Channels>
@@ -42,7 +46,7 @@ struct Keys {
         value_bytes(pinned(16 * corner)),
         query(tile.read(p.query, tile.top + tile.y, tile.left + tile.x)),
         scale(float(p.scale) * kLog2E),
-        pad_logit(float(p.pad_logit) * kLog2E) {
+        pad_logit(Base2::from_natural(float(p.pad_logit))) {
     struct Loaded {
       Pending<T, Channels> value;
       Pending<T, 1> key, saliency;
@@ -60,14 +64,15 @@ struct Keys {
         },
         [&](int row, int column, const Loaded& loaded) {
           const int slot = int(halo.slot(p, row, column));
-          if (p.saliency) saliency[slot] = loaded.saliency[0] * kLog2E;
+          if (p.saliency) saliency[slot] = Base2::from_natural(loaded.saliency[0]);
           keys[slot] = loaded.inside ? loaded.key[0] + 0.0f : __uint_as_float(kOutside);
           values.put(slot, loaded.value);
         });
     const float* prior = static_cast<const float*>(p.prior) + int64_t(tile.group) * p.taps();
     for (int t = threadIdx.x; t < round_up(p.taps(), kRun); t += blockDim.x) {
-      taps[t] = t < p.taps() ? Tap{int(halo.of_tap(p, t / p.x.size, t % p.x.size)), prior[t] * kLog2E}
-                             : Tap{0, -infinity<float>()};
+      taps[t] = t < p.taps()
+                    ? Tap{int(halo.of_tap(p, t / p.x.size, t % p.x.size)), Base2::from_natural(prior[t])}
+                    : Tap{0, -infinity<float>()};
     }
     __syncthreads();
   }
@@ -83,8 +88,20 @@ struct Keys {
   NEAROPS_D void for_each_run(F f) const {
     with_method(p.method, [&]<Method kMethod>() {
 #pragma unroll 1
-      for (int first = 0; first < p.taps(); first += kRun) f(run<kMethod>(first), first);
+      for (int first = 0; first < p.taps(); first += kRun) f(run(kMethod, first), first);
     });
+  }
+
+  // For a coarse row. Those are rare, so one loop serves every method.
+  NEAROPS_D Norm recompute_norm() const {
+    Softmax softmax;
+#pragma unroll 1
+    for (int first = 0; first < p.taps(); first += kRun) {
+      const Run r = run(p.method, first);
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) softmax.merge({r.logit[i], 1});
+    }
+    return softmax.norm();
   }
 
   NEAROPS_D void get_value(int offset, float (&value)[Channels]) const {
@@ -92,8 +109,7 @@ struct Keys {
   }
 
  private:
-  template <Method kMethod>
-  NEAROPS_D Run run(int first) const {
+  NEAROPS_D Run run(Method method, int first) const {
     Run r;
     float key[kRun];
 #pragma unroll
@@ -110,7 +126,7 @@ struct Keys {
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       const bool outside = __float_as_uint(key[i]) == kOutside;
-      const Similarity<float> s = similarity(kMethod, query, key[i]);
+      const Similarity<float> s = similarity(method, query, key[i]);
       r.logit[i] = outside ? r.logit[i] + pad_logit : fmaf(s.value, scale, r.logit[i]);
       r.slope[i] = outside ? 0 : s.by_query;
     }
@@ -123,28 +139,38 @@ __global__ void __launch_bounds__(kMostThreads, Channels == 8 ? 4 : 2)
     forward_kernel(const __grid_constant__ Relation p, const __grid_constant__ Tiling tiling, Halo halo) {
   const Tile<T> tile(tiling, p.y.queries, p.x.queries);
   const Keys<T, Channels> keys(p, tiling, halo, tile);
-  float sums[Channels] = {}, top = -infinity<float>(), total = 0;
+  float sums[Channels] = {};
+  Softmax softmax;
   keys.for_each_run([&](const auto& run, int) {
-    const float old_top = top;
+    float run_max = run.logit[0];
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) top = fmaxf(top, run.logit[i]);
-    const float shift = softmax_shift(top), fade = fast_exp2(old_top - shift);
-    total *= fade;
+    for (int i = 1; i < kRun; ++i) run_max = fmaxf(run_max, run.logit[i]);
+    const float rescale = softmax.raise_max(run_max);
 #pragma unroll
-    for (int c = 0; c < Channels; ++c) sums[c] *= fade;
+    for (int c = 0; c < Channels; ++c) sums[c] *= rescale;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      const float weight = fast_exp2(run.logit[i] - shift);
+      const float weight = softmax.add(run.logit[i]);
       float value[Channels];
       keys.get_value(run.offset[i], value);
-      total += weight;
 #pragma unroll
       for (int c = 0; c < Channels; ++c) sums[c] += weight * value[c];
     }
   });
-  tile.write(p.out, sums, fast_softmax_scale(total));
-  tile.template write<float>(p.lse, (top + fast_log2(total)) * kLn2);
+  tile.write(p.out, sums, softmax.normaliser());
+  tile.template write<float>(p.lse, softmax.lse());
 }
+
+// What the queries' kernel leaves for the keys' kernel.
+struct QueryTerms {
+  Map deltas;
+  Norm* norms;  // of the coarse rows, laid out like `deltas`
+
+  template <class T>
+  NEAROPS_D Norm* norm_at(const Tile<T>& tile, int y, int x) const {
+    return norms + (tile.template at<float>(deltas, y, x) - deltas.at<float>());
+  }
+};
 
 // Lanes 4i to 4i + 3 get the sum over the warp of values[i].
 NEAROPS_D float sum_each(float (&values)[8]) {
@@ -163,19 +189,30 @@ NEAROPS_D float sum_each(float (&values)[8]) {
 template <class T, int Channels>
 __global__ void __launch_bounds__(kMostThreads, Channels == 8 ? 4 : 2)
     query_grads_kernel(const __grid_constant__ Relation p, const __grid_constant__ RelationGrads g,
-                       const __grid_constant__ Tiling tiling, Halo halo, const __grid_constant__ Map deltas,
-                       float* prior_partials) {
+                       const __grid_constant__ Tiling tiling, Halo halo,
+                       const __grid_constant__ QueryTerms terms, float* prior_partials) {
   const Tile<T> tile(tiling, p.y.queries, p.x.queries);
   const int y = tile.top + tile.y, x = tile.left + tile.x;
   float grad_out[Channels], out[Channels];
   tile.read(grad_out, g.out, y, x);
   tile.read(out, p.out, y, x);
-  const float shift = softmax_shift(tile.template read<float>(p.lse, y, x)) * kLog2E,
-              delta = dot(grad_out, out);
-  tile.template write<float>(deltas, delta);
-  if (!g.query && !g.prior) return;
+  const float lse = tile.template read<float>(p.lse, y, x);
+  float delta = dot(grad_out, out);
+  tile.template write<float>(terms.deltas, delta);
 
   const Keys<T, Channels> keys(p, tiling, halo, tile);
+  float shift = Norm::from_lse(lse).shift;
+  if (is_coarse(lse)) {
+    const Norm norm = keys.recompute_norm();
+    if (tile.real) *terms.norm_at(tile, y, x) = norm;
+    // The logits' gradients are linear in these two, which so take the normaliser for all the taps.
+    shift = norm.shift;
+    delta *= norm.normaliser;
+#pragma unroll
+    for (int c = 0; c < Channels; ++c) grad_out[c] *= norm.normaliser;
+  }
+  if (!g.query && !g.prior) return;
+
   float* const warp_sums = keys.rest;
   float grad_query = 0;
   keys.for_each_run([&](const auto& run, int first) {
@@ -205,19 +242,20 @@ __global__ void __launch_bounds__(kMostThreads, Channels == 8 ? 4 : 2)
 }
 
 struct alignas(16) Query {
-  float value, shift, delta;
+  Norm norm;
+  float value, delta;
 };
 
 template <class T, int Channels>
 __global__ void __launch_bounds__(kMostThreads, Channels == 8 ? 4 : 2)
     key_grads_kernel(const __grid_constant__ Relation p, const __grid_constant__ RelationGrads g,
-                     const __grid_constant__ Tiling tiling, const __grid_constant__ Map deltas) {
+                     const __grid_constant__ Tiling tiling, const __grid_constant__ QueryTerms terms) {
   const Tile<T> tile(tiling, p.y.keys, p.x.keys);
   const int y = tile.top + tile.y, x = tile.left + tile.x, pitch = tiling.halo_width.value;
   const int top = p.y.first_query(tile.top), left = p.x.first_query(tile.left);
   float value[Channels];
   tile.read(value, p.value, y, x);
-  const float key = tile.read(p.key, y, x), saliency = tile.read(p.saliency, y, x) * kLog2E;
+  const float key = tile.read(p.key, y, x), saliency = Base2::from_natural(tile.read(p.saliency, y, x));
 
   const Rows<T, Channels> grad_outs{tiling.slots};
   Query* const queries = shared_memory<Query>(grad_outs.bytes());
@@ -235,15 +273,16 @@ __global__ void __launch_bounds__(kMostThreads, Channels == 8 ? 4 : 2)
         return Loaded{tile.template request<Channels>(g.out, qy, qx, inside),
                       tile.template request<1>(p.query, qy, qx, inside),
                       tile.template request<1, float>(p.lse, qy, qx, inside),
-                      tile.template request<1, float>(deltas, qy, qx, inside)};
+                      tile.template request<1, float>(terms.deltas, qy, qx, inside)};
       },
       [&](int row, int column, const Loaded& loaded) {
-        queries[row * pitch + column] = {loaded.query[0], softmax_shift(loaded.lse[0]) * kLog2E,
-                                         loaded.delta[0]};
+        Norm norm = Norm::from_lse(loaded.lse[0]);
+        if (is_coarse(loaded.lse[0])) norm = *terms.norm_at(tile, top + row, left + column);
+        queries[row * pitch + column] = {.norm = norm, .value = loaded.query[0], .delta = loaded.delta[0]};
         grad_outs.put(row * pitch + column, loaded.grad_out);
       });
   for (int t = threadIdx.x; t < p.taps(); t += blockDim.x) {
-    priors[t] = static_cast<const float*>(p.prior)[int64_t(tile.group) * p.taps() + t] * kLog2E;
+    priors[t] = Base2::from_natural(static_cast<const float*>(p.prior)[int64_t(tile.group) * p.taps() + t]);
   }
   const auto rows = p.y.seers(y), columns = p.x.seers(x);
   __syncthreads();
@@ -260,7 +299,7 @@ __global__ void __launch_bounds__(kMostThreads, Channels == 8 ? 4 : 2)
         float grad_out[Channels];
         grad_outs.get(slot, grad_out);
         const Similarity<float> s = similarity(kMethod, query.value, key);
-        const float weight = fast_exp2(fmaf(s.value, scale, *prior + saliency) - query.shift);
+        const float weight = query.norm.weight(fmaf(s.value, scale, *prior + saliency));
         const float grad = weight * dot(grad_out, value, -query.delta);
         grad_key += grad * s.by_key;
         grad_saliency += grad;
@@ -333,17 +372,18 @@ bool backward(Cuda& device, const Relation& p, const RelationGrads& g) {
     }
     const View<4> planar{
         nullptr, DType::Float32, {p.query.size[kBatch], p.groups(), p.y.queries, p.x.queries}};
-    const Map deltas = as_map(device.scratch_like(planar, DType::Float32), p.groups());
+    const QueryTerms terms{.deltas = as_map(device.scratch_like(planar, DType::Float32), p.groups()),
+                           .norms = device.scratch<Norm>(planar.numel())};
     float* partials = g.prior ? device.scratch<float>(by_query.grid.blocks * taps) : nullptr;
     launch(device, "relation_query_grads/narrow", query_grads_kernel<T, Channels>, by_query.grid, p, g,
-           by_query, halo, deltas, partials);
+           by_query, halo, terms, partials);
     if (g.prior) {
       sum_partials(device, partials, by_query.grid.blocks / p.groups(), p.groups() * taps,
                    static_cast<float*>(g.prior));
     }
     if (g.key || g.value || g.saliency) {
       launch(device, "relation_key_grads/narrow", key_grads_kernel<T, Channels>, by_key.grid, p, g, by_key,
-             deltas);
+             terms);
     }
     return true;
   });

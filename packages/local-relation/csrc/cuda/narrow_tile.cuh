@@ -1,7 +1,7 @@
 // The blocks of the kernels for narrow groups: a rectangle of one group's pixels, a thread to each.
 #pragma once
 
-#include "halo.h"
+#include "cuda/halo.cuh"
 #include "nearops/cuda/launch.cuh"
 #include "nearops/cuda/packet.cuh"
 #include "nearops/cuda/ptx.cuh"

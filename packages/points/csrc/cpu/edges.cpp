@@ -281,7 +281,7 @@ void attention_backward(Cpu& device, const Attention& problem, const AttentionGr
              for (int head = 0; head < heads; ++head) {
                const int64_t row = query * heads + head;
                A* weights = mine.logits(head);
-               cpu::exponentiate(weights, edges.size(), static_cast<const A*>(p.lse)[row]);
+               cpu::recompute_weights(weights, edges.size(), static_cast<const A*>(p.lse)[row]);
                const A delta = in.dot(g.grad_out, {p.out}, {0, int(query), int(query)}, head) -
                                (g.grad_lse ? static_cast<const A*>(g.grad_lse)[row] : 0);
                for (size_t i = 0; i < edges.size(); ++i) {

@@ -7,16 +7,74 @@
 namespace nearops::points {
 namespace {
 
-// Keeps `best` sorted, nearest first.
+// The k nearest of the points that it is offered. A short list is kept in order. For a long one that would
+// cost k for each point, so it gathers up to 2k, and then selects the nearest k.
 template <class A>
-void search(const KdTree<A>& tree, const Point<A>& query, std::vector<Ranked<A>>& best) {
+class Nearest {
+ public:
+  explicit Nearest(int k) : k_(k) { points_.reserve(is_short() ? k : 2 * size_t(k)); }
+
+  void clear() {
+    points_.clear();
+    worst_ = {infinity<A>(), kNoIndex};
+  }
+
+  // Only what is nearer can be among the k.
+  const Ranked<A>& worst() const { return worst_; }
+
+  void offer(const Ranked<A>& point) {
+    if (!point.nearer(worst_)) return;
+    if (!is_short()) {
+      points_.push_back(point);
+      if (points_.size() == 2 * k_) keep_nearest();
+      return;
+    }
+    if (points_.size() < k_) points_.emplace_back();
+    size_t place = points_.size() - 1;
+    for (; place > 0 && point.nearer(points_[place - 1]); --place) points_[place] = points_[place - 1];
+    points_[place] = point;
+    if (points_.size() == k_) worst_ = points_.back();
+  }
+
+  // Writes the list, nearest first, padded with -1 and inf.
+  void write(int* index, A* distance) {
+    if (!is_short()) sort();
+    for (size_t i = 0; i < k_; ++i) {
+      index[i] = i < points_.size() ? points_[i].index : -1;
+      distance[i] = i < points_.size() ? points_[i].distance : infinity<A>();
+    }
+  }
+
+ private:
+  static constexpr size_t kLongestInOrder = 128;
+  static constexpr auto kNearer = [](const Ranked<A>& a, const Ranked<A>& b) { return a.nearer(b); };
+
+  bool is_short() const { return k_ <= kLongestInOrder; }
+
+  [[gnu::noinline]] void keep_nearest() {
+    std::nth_element(points_.begin(), points_.begin() + (k_ - 1), points_.end(), kNearer);
+    points_.resize(k_);
+    worst_ = points_.back();
+  }
+
+  [[gnu::noinline]] void sort() {
+    if (points_.size() > k_) keep_nearest();
+    std::sort(points_.begin(), points_.end(), kNearer);
+  }
+
+  const size_t k_;
+  std::vector<Ranked<A>> points_;
+  Ranked<A> worst_;
+};
+
+template <class A>
+void search(const KdTree<A>& tree, const Point<A>& query, Nearest<A>& nearest) {
   struct Pending {
     int node;
     Ranked<A> bound;
   } stack[32];
-  std::fill(best.begin(), best.end(), Ranked<A>{infinity<A>(), kNoIndex});
-  Ranked<A>& worst = best.back();
-  int pending = 0, filled = 0;
+  const Ranked<A>& worst = nearest.worst();
+  int pending = 0;
   for (stack[pending++] = {1, {0, 0}}; pending > 0;) {
     Pending next = stack[--pending];
     while (next.bound.nearer(worst) && next.node < tree.first_leaf()) {
@@ -32,16 +90,13 @@ void search(const KdTree<A>& tree, const Point<A>& query, std::vector<Ranked<A>>
     A distances[KdTree<A>::kLeafSize];
     for (int i = 0; i < KdTree<A>::kLeafSize; i += cpu::kLanes<A>)
       cpu::store(distances + i, leaf.distances(i, query));
-    int hopeful[KdTree<A>::kLeafSize], count = 0;
-    for (int i = 0; i < leaf.count; ++i) hopeful[count] = i, count += distances[i] <= worst.distance;
-    for (int i = 0; i < count; ++i) {
-      const Ranked<A> found{distances[hopeful[i]], leaf.index[hopeful[i]]};
-      if (!found.nearer(worst)) continue;
-      filled = lesser(filled + 1, int(best.size()));
-      int place = filled - 1;
-      for (; place > 0 && found.nearer(best[place - 1]); --place) best[place] = best[place - 1];
-      best[place] = found;
+    int candidates[KdTree<A>::kLeafSize];
+    int count = 0;
+    for (int i = 0; i < leaf.count; ++i) {
+      candidates[count] = i;
+      count += distances[i] <= worst.distance;
     }
+    for (int i = 0; i < count; ++i) nearest.offer({distances[candidates[i]], leaf.index[candidates[i]]});
   }
 }
 
@@ -59,13 +114,11 @@ void search_clouds(Cpu& device, const Search& p) {
                 [&](int64_t i) { trees[i / split]->build_subtree(split + int(i % split)); });
 
   cpu::launch(device, "knn", p.queries.points, 64 * int64_t(p.k), [&](int64_t begin, int64_t end) {
-    std::vector<Ranked<A>> best(p.k);
+    Nearest<A> nearest(p.k);
     for (int query = int(begin); query < end; ++query) {
-      search(*trees[p.queries.cloud_of(query)], Point<A>::of(p.queries, query), best);
-      for (int i = 0; i < p.k; ++i) {
-        p.index[int64_t(query) * p.k + i] = best[i].index == kNoIndex ? -1 : best[i].index;
-        static_cast<A*>(p.distance)[int64_t(query) * p.k + i] = best[i].distance;
-      }
+      nearest.clear();
+      search(*trees[p.queries.cloud_of(query)], Point<A>::of(p.queries, query), nearest);
+      nearest.write(p.index + int64_t(query) * p.k, static_cast<A*>(p.distance) + int64_t(query) * p.k);
     }
   });
 }

@@ -1,4 +1,5 @@
 // The operators on each query's run of edges, on the CPU.
+#include <numeric>
 #include <vector>
 
 #include "edges.h"
@@ -41,6 +42,14 @@ void softmax(Cpu& device, const Softmax& p) {
     cpu::launch(device, p.weights ? "softmax_grads" : "softmax", p.queries,
                 8 * p.edges * p.heads / greater(p.queries, 1), kernel);
   });
+}
+
+// A counting sort. Filling each query's places from the end leaves the offsets at their beginnings.
+void sort_edges(Cpu&, const EdgeSort& p) {
+  std::fill_n(p.offsets, p.queries + 1, 0);
+  for (int64_t edge = 0; edge < p.edges; ++edge) ++p.offsets[p.key(edge)];
+  std::partial_sum(p.offsets, p.offsets + p.queries + 1, p.offsets);
+  for (int64_t edge = p.edges - 1; edge >= 0; --edge) p.order[--p.offsets[p.key(edge)]] = edge;
 }
 
 void expand(Cpu& device, const Expansion& p) {

@@ -114,14 +114,10 @@ BoxTree<A> build_box_tree(Cuda& device, const Clouds& clouds) {
   using namespace cuda;
   BoxTree<A> tree{device.scratch<Entry<A>>(clouds.points)};
   launch(device, "knn_entries", entries_kernel<A>, thread_per_item(clouds.points), clouds, tree.entries);
-  size_t bytes = 0;
-  const auto sort = [&](void* scratch) {
-    check(cub::DeviceMergeSort::StableSortKeys(scratch, bytes, tree.entries, clouds.points, ZOrder<A>{},
-                                               cudaStream_t(device.stream)),
-          "sorting the points");
-  };
-  sort(nullptr);
-  sort(device.scratch<char>(bytes));
+  run_cub(device, "sorting the points", [&](void* scratch, size_t& bytes, cudaStream_t stream) {
+    return cub::DeviceMergeSort::StableSortKeys(scratch, bytes, tree.entries, clouds.points, ZOrder<A>{},
+                                                stream);
+  });
   for (int count = clouds.points; tree.levels < (clouds.points <= 1 << 20 ? kFewLevels : kMostLevels);
        count = ceil_div(count, 32), ++tree.levels) {
     tree.boxes[tree.levels] = device.scratch<Box<A>>(ceil_div(count, 32));

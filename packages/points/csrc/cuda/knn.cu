@@ -1,5 +1,6 @@
 // Exact nearest neighbours on CUDA. A warp has one query: its lanes test 32 boxes or 32 points at a time, and
 // keep the sorted list of the best together.
+#include "cuda/long_lists.cuh"
 #include "cuda/own_neighbors.cuh"
 
 namespace nearops::points {
@@ -29,64 +30,97 @@ NEAROPS_D Ranked<A> sorted(Ranked<A> mine) {
   return mine;
 }
 
-// Up to 32 neighbours, one to a lane; or, if kLong, any number, in the output itself.
-template <class A, bool kLong>
-struct Nearest {
-  int k, filled = 0;
+// Inserts into `list` those of the lanes' points that are nearer than its worst.
+template <class A, class List>
+NEAROPS_D void insert_nearer(List& list, const Ranked<A>& point) {
+  for (unsigned candidates = __ballot_sync(kAllLanes, point.nearer(list.worst)); candidates;) {
+    list.insert(from_lane(point, __ffs(candidates) - 1));
+    candidates &= (candidates - 1) & __ballot_sync(kAllLanes, point.nearer(list.worst));
+  }
+}
+
+// Up to 32 neighbours, in order, one to a lane. Every list has a `worst`, takes an offer() of a point from
+// each lane, and can finish().
+template <class A>
+struct LaneList {
+  const Search& p;
+  const int64_t first;  // in the results
   bool empty = true;
-  int* index;
-  A* distance;
-  Ranked<A> mine = nothing_near<A>(), worst = nothing_near<A>();
+  Ranked<A> mine = nothing_near<A>();
+  Ranked<A> worst = nothing_near<A>();
 
-  NEAROPS_D Nearest(const Search& p, int64_t query)
-      : k(p.k), index(p.index + query * k), distance(static_cast<A*>(p.distance) + query * k) {}
+  NEAROPS_D LaneList(const Search& p, int query) : p(p), first(int64_t(query) * p.k) {}
 
-  // Each lane offers a point.
-  NEAROPS_D void offer(const Ranked<A>& found) {
-    if (!kLong && empty) {
-      mine = sorted(found), worst = from_lane(mine, k - 1), empty = false;
-      return;
-    }
-    for (unsigned hopeful = __ballot_sync(kAllLanes, found.nearer(worst)); hopeful;) {
-      insert(from_lane(found, __ffs(hopeful) - 1));
-      hopeful &= (hopeful - 1) & __ballot_sync(kAllLanes, found.nearer(worst));
-    }
+  NEAROPS_D void offer(const Ranked<A>& point) {
+    if (!empty) return insert_nearer(*this, point);
+    mine = sorted(point);
+    worst = from_lane(mine, p.k - 1);
+    empty = false;
   }
 
-  NEAROPS_D void insert(const Ranked<A>& r) {
-    if constexpr (!kLong) {
-      const Ranked<A> before = from_lane(mine, lane_id() - 1);
-      if (r.nearer(mine)) mine = lane_id() > 0 && r.nearer(before) ? before : r;
-      worst = from_lane(mine, k - 1);
-    } else {
-      filled = lesser(filled + 1, k);
-      int place = filled - 1;
-      for (int moved = 32; moved == 32; place -= moved) {  // makes room, from the end
-        const int from = place - 1 - lane_id();
-        const Ranked<A> other = from < 0 ? no_point<A>() : Ranked<A>{distance[from], index[from]};
-        moved = __popc(__ballot_sync(kAllLanes, r.nearer(other)));
-        __syncwarp();
-        if (lane_id() < moved) distance[from + 1] = other.distance, index[from + 1] = other.index;
-      }
-      if (lane_id() == 0) distance[place] = r.distance, index[place] = r.index;
-      __syncwarp();
-      if (filled == k) worst = {distance[k - 1], index[k - 1]};
-    }
+  NEAROPS_D void insert(const Ranked<A>& point) {
+    const Ranked<A> before = from_lane(mine, lane_id() - 1);
+    if (point.nearer(mine)) mine = lane_id() > 0 && point.nearer(before) ? before : point;
+    worst = from_lane(mine, p.k - 1);
   }
 
   NEAROPS_D void finish() const {
-    for (int i = filled + lane_id(); i < k; i += 32)
-      distance[i] = mine.distance, index[i] = mine.index == kNoIndex ? -1 : mine.index;
+    if (lane_id() >= p.k) return;
+    static_cast<A*>(p.distance)[first + lane_id()] = mine.distance;
+    p.index[first + lane_id()] = mine.index == kNoIndex ? -1 : mine.index;
+  }
+};
+
+// More neighbours, in order, in the results themselves.
+template <class A>
+struct OutputList {
+  static constexpr int kLongest = 256;  // beyond that, a LongList is quicker
+
+  const int k;
+  int* const index;
+  A* const distance;
+  int size = 0;
+  Ranked<A> worst = nothing_near<A>();
+
+  NEAROPS_D OutputList(const Search& p, int query)
+      : k(p.k),
+        index(p.index + int64_t(query) * k),
+        distance(static_cast<A*>(p.distance) + int64_t(query) * k) {}
+
+  NEAROPS_D void offer(const Ranked<A>& point) { insert_nearer(*this, point); }
+
+  NEAROPS_D void insert(const Ranked<A>& point) {
+    size = lesser(size + 1, k);
+    int place = size - 1;
+    for (int moved = 32; moved == 32; place -= moved) {  // makes room, from the end
+      const int from = place - 1 - lane_id();
+      const Ranked<A> other = from < 0 ? no_point<A>() : Ranked<A>{distance[from], index[from]};
+      moved = __popc(__ballot_sync(kAllLanes, point.nearer(other)));
+      __syncwarp();
+      if (lane_id() < moved) set(from + 1, other);
+    }
+    if (lane_id() == 0) set(place, point);
+    __syncwarp();
+    if (size == k) worst = {distance[k - 1], index[k - 1]};
+  }
+
+  NEAROPS_D void finish() const {
+    for (int i = size + lane_id(); i < k; i += 32) set(i, {infinity<A>(), -1});
+  }
+
+  NEAROPS_D void set(int place, const Ranked<A>& point) const {
+    distance[place] = point.distance;
+    index[place] = point.index;
   }
 };
 
 // For walk().
-template <class A, bool kLong>
+template <class A, class List>
 struct Lookup {
   const BoxTree<A>& tree;
   const Span points;
   const Entry<A> query;
-  Nearest<A, kLong>& nearest;
+  List& nearest;
 
   NEAROPS_D Ranked<A> rank(const Box<A>& box) const { return box.bound(query.at); }
   NEAROPS_D bool may_need(const Ranked<A>& rank) const { return rank.nearer(nearest.worst); }
@@ -106,15 +140,16 @@ struct Lookup {
 };
 
 // With no tree, it looks at every point of the cloud.
-template <class A, bool kLong>
+template <class A, class List, class... ListArguments>
 __global__ void __launch_bounds__(256, sizeof(A) == 4 ? 5 : 2)
-    knn_kernel(const __grid_constant__ Search p, const __grid_constant__ BoxTree<A> tree) {
+    knn_kernel(const __grid_constant__ Search p, const __grid_constant__ BoxTree<A> tree,
+               ListArguments... list_arguments) {
   if (warp_item() >= p.queries.points) return;
   const int number = int(warp_item());
   const Point<A> query = Point<A>::of(p.queries, number);
   const int cloud = p.queries.cloud_of(number);
   const Span points = p.clouds.span(cloud);
-  Nearest<A, kLong> nearest(p, number);
+  List nearest(p, number, list_arguments...);
   if (tree.levels == 0 || points.size() <= 0) {
     for (int first = points.begin; first < points.end; first += 32) {
       const int i = first + lane_id();
@@ -122,7 +157,7 @@ __global__ void __launch_bounds__(256, sizeof(A) == 4 ? 5 : 2)
                                    : nothing_near<A>());
     }
   } else {
-    Lookup<A, kLong> lookup{tree, points, {query, 0, cloud}, nearest};
+    Lookup<A, List> lookup{tree, points, {query, 0, cloud}, nearest};
     walk(tree, points, lookup);
   }
   nearest.finish();
@@ -141,9 +176,14 @@ void knn(Cuda& device, const Search& p) {
       if (indexed && p.queries.xyz == p.clouds.xyz && p.queries.points == p.clouds.points && p.k <= 32)
         return find_own_neighbors(device, p, tree);
     }
-    launch(device, indexed ? "knn/tree" : "knn/general",
-           p.k > 32 ? knn_kernel<A, true> : knn_kernel<A, false>,
-           {ceil_div(p.queries.points, kWarps), 32 * kWarps}, p, tree);
+    const char* name = indexed ? "knn/tree" : "knn/general";
+    const Grid grid{.blocks = ceil_div(p.queries.points, kWarps), .threads = 32 * kWarps};
+    if (p.k <= 32) return launch(device, name, knn_kernel<A, LaneList<A>>, grid, p, tree);
+    if (p.k <= OutputList<A>::kLongest)
+      return launch(device, name, knn_kernel<A, OutputList<A>>, grid, p, tree);
+    const auto lists = LongLists<A>::allocate(device, p);
+    launch(device, name, knn_kernel<A, LongList<A>, LongLists<A>>, grid, p, tree, lists);
+    sort_and_write(device, p, lists);
   });
 }
 

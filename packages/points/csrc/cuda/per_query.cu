@@ -7,6 +7,8 @@
 
 #include "cuda/schedule.h"
 #include "cuda/team.cuh"
+#include "nearops/cuda/coarse_rows.cuh"
+#include "nearops/cuda/softmax.cuh"
 #include "nearops/cuda/softmax_deltas.cuh"
 
 namespace nearops::points {
@@ -39,26 +41,32 @@ struct alignas(sizeof(A) * N) Sum {
   }
 };
 
+// With `norms`, the forward kernels serve the backward pass instead: if `any_coarse` is set, they write each
+// row's norm, and nothing else.
+struct Forward : Attention {
+  void* norms;
+  const int* any_coarse;
+};
+
 template <class A, int N>
-struct alignas(sizeof(A) * 2) WeightedMean {
+struct WeightedMean {
   Packet<A, N> row = {};
-  A top = -infinity<A>(), total = 0;
+  OnlineSoftmax<A> softmax;
 
   NEAROPS_D void join(const WeightedMean& other) {
-    const A shift = softmax_shift(fmax(top, other.top)), fade = fast_exp(top - shift),
-            weight = fast_exp(other.top - shift);
-    row.scale(fade);
-    row.add(weight, other.row);
-    total = total * fade + other.total * weight;
-    top = fmax(top, other.top);
+    row.scale(softmax.raise_max(other.softmax.row_max));
+    row.add(softmax.add(other.softmax.row_max, other.softmax.row_sum), other.row);
   }
 
   template <class Team>
-  NEAROPS_D void finish(const Attention& p, const Team& team, int own) {
-    row.scale(fast_softmax_scale(total));
+  NEAROPS_D void finish(const Forward& p, const Team& team, int own) {
+    if (p.norms) {
+      if (team.channel == 0) static_cast<RowNorm<A>*>(p.norms)[team.in_scalars(own)] = softmax.norm();
+      return;
+    }
+    row.scale(softmax.normaliser());
     row.store(p.out, team.in_rows(own, team.channel));
-    if (team.channel == 0)
-      static_cast<A*>(p.lse)[team.in_scalars(own)] = softmax_shift(top + fast_log(total));
+    if (team.channel == 0) static_cast<A*>(p.lse)[team.in_scalars(own)] = softmax_shift(softmax.lse());
   }
 
   template <class Team>
@@ -71,13 +79,14 @@ struct alignas(sizeof(A) * 2) WeightedMean {
     team.logits(logits, links, place, p, unused);
     team.add_table(values, p.value.table, links, team.safe_channel());
 #pragma unroll
-    for (int i = 0; i < Team::kBatch; ++i) parts[i] = {values[i], logits[i], 1};
+    for (int i = 0; i < Team::kBatch; ++i) parts[i] = {.row = values[i], .softmax = {logits[i], 1}};
   }
 };
 
 struct Backward : Attention {
   AttentionGrads grads;
   const void* delta;
+  const void* norms;  // of the coarse rows
 };
 
 // The gradient of the query. On the way, each edge gives its part to every other gradient.
@@ -101,7 +110,10 @@ struct QueryGrad : Sum<A, N> {
     team.logits(weights, links, place, p, factors);
 #pragma unroll
     for (int i = 0; i < Team::kBatch; ++i) {
-      weights[i] = links[i].valid() ? fast_exp(weights[i] - lse[i]) : 0;
+      const auto* recomputed = static_cast<const RowNorm<A>*>(p.norms) + team.in_scalars(links[i].own);
+      const A logit = weights[i];
+      weights[i] = links[i].valid() ? fast_exp(logit - lse[i]) : 0;
+      if (is_coarse(lse[i]) && links[i].valid()) weights[i] = recomputed->weight(logit);
       grads[i] = links[i].valid() ? weights[i] * (grads[i] - delta[i]) : 0;
       (parts[i].row = factors.by_query[i]).scale(grads[i]);
     }
@@ -171,7 +183,9 @@ NEAROPS_D void clear_unseen(const Attention& p, void* rows, void* per_head = nul
 // For an attention, the grid also has a thread for each query.
 template <class Part, class Team, class Problem>
 NEAROPS_D void join_runs(const Problem& p, const Teams& teams, SetAside<Part> aside) {
-  if constexpr (std::is_same_v<Problem, Attention>) clear_unseen<typename Team::Number>(p, p.out, p.lse);
+  if constexpr (std::is_same_v<Problem, Forward>) {
+    if (!p.norms) clear_unseen<typename Team::Number>(p, p.out, p.lse);
+  }
   if constexpr (std::is_same_v<Problem, Backward>) clear_unseen<typename Team::Number>(p, p.grads.query);
   if (blockIdx.x >= teams.grid.blocks) return;
   const Team team(p.graph, teams);
@@ -196,6 +210,9 @@ template <Stage kStage, class Part, class Team, class Problem>
 __global__ void __launch_bounds__(kThreads)
     reduce_kernel(const __grid_constant__ Problem p, const __grid_constant__ Teams teams,
                   SetAside<Part> aside) {
+  if constexpr (std::is_same_v<Problem, Forward>) {
+    if (p.norms && !*p.any_coarse) return;
+  }
   if (kStage == Stage::Reduce || (kStage == Stage::Both && blockIdx.x < teams.grid.blocks))
     reduce_runs<Part, Team>(p, teams, aside);
   if constexpr (kStage == Stage::Both) cooperative_groups::this_grid().sync();
@@ -212,7 +229,7 @@ void reduce(Cuda& device, const char* name, const Problem& p, bool sorted) {
   const int queries = std::is_base_of_v<Attention, Problem> ? p.graph.own_count : 0;
   Grid all = teams.grid;
   all.blocks = greater(all.blocks, ceil_div(queries, kThreads));
-  if constexpr (std::is_same_v<Problem, Attention>) {
+  if constexpr (std::is_same_v<Problem, Forward>) {
     // A graph this small is over sooner than the host can launch a second kernel.
     all.cooperative = may_run_tuned(device) && all.blocks <= gpu(device).multiprocessors;
     if (all.cooperative)
@@ -224,6 +241,24 @@ void reduce(Cuda& device, const char* name, const Problem& p, bool sorted) {
            aside);
 }
 
+void run_forward(Cuda& device, const Forward& p) {
+  with_team<true>(device, p.graph,
+                  {p.query, p.key.rows, p.key.table, p.key_table, p.value.rows, p.value.table},
+                  "attention/packed", "attention/general", [&]<class Team>(const char* name) {
+                    reduce<WeightedMean<typename Team::Number, Team::kPacket>, Team>(
+                        device, p.norms ? "norms" : name, p, true);
+                  });
+}
+
+// An array that holds the norm of each coarse row.
+template <class A>
+const void* recompute_norms(Cuda& device, const Attention& p) {
+  const int64_t rows = int64_t(p.graph.own_count) * p.graph.heads;
+  auto* norms = device.scratch<RowNorm<A>>(rows);
+  run_forward(device, {p, norms, find_coarse_rows<A>(device, p.lse, rows)});
+  return norms;
+}
+
 }  // namespace
 
 void edge_sum(Cuda& device, const Trilinear& p) {
@@ -233,13 +268,7 @@ void edge_sum(Cuda& device, const Trilinear& p) {
                    });
 }
 
-void attention(Cuda& device, const Attention& p) {
-  with_team<true>(device, p.graph,
-                  {p.query, p.key.rows, p.key.table, p.key_table, p.value.rows, p.value.table},
-                  "attention/packed", "attention/general", [&]<class Team>(const char* name) {
-                    reduce<WeightedMean<typename Team::Number, Team::kPacket>, Team>(device, name, p, true);
-                  });
-}
+void attention(Cuda& device, const Attention& p) { run_forward(device, {p}); }
 
 void attention_backward(Cuda& device, const Attention& problem, const AttentionGrads& g) {
   const Attention p = g.key || g.value ? schedule_by_keys(device, problem) : problem;
@@ -256,7 +285,8 @@ void attention_backward(Cuda& device, const Attention& problem, const AttentionG
       device, graph, {p.query, p.key.rows, p.key.table, p.key_table, p.value.rows, p.value.table, g.grad_out},
       "attention_grads/packed", "attention_grads/general", [&]<class Team>(const char* name) {
         using A = typename Team::Number;
-        const Backward backward{p, g, softmax_deltas<A>(device, rows(p.out), rows(g.grad_out), g.grad_lse)};
+        const Backward backward{p, g, softmax_deltas<A>(device, rows(p.out), rows(g.grad_out), g.grad_lse),
+                                recompute_norms<A>(device, problem)};
         reduce<QueryGrad<A, Team::kPacket>, Team>(device, name, backward, true);
       });
 }

@@ -1,7 +1,7 @@
 // How a thread finds, in the masks, the numbers of one column of the matrix.
 #pragma once
 
-#include "nearops/cuda/ptx.cuh"
+#include "nearops/cuda/softmax.cuh"
 #include "problems.h"
 
 namespace nearops::psa {
@@ -37,18 +37,6 @@ struct Column {
     const Span covered = p.distribute ? Span{j - p.mask_width + 1, j + 1} : Span{-j, p.mask_width - j};
     return {masks + p.in_masks(0, i, j, p.distribute ? row_y * p.width : y * p.width + x),
             p.distribute ? 1 - p.pixels() : p.pixels(), real && p.covers(i, 0) ? covered : Span{0, 0}};
-  }
-};
-
-// A softmax that sees its logits one after another.
-template <class A>
-struct alignas(2 * sizeof(A)) RunningSoftmax {
-  A top = -infinity<A>(), total = 0;
-
-  NEAROPS_D void join(const RunningSoftmax& other) {
-    const A shift = softmax_shift(fmax(top, other.top));
-    total = total * cuda::fast_exp(top - shift) + other.total * cuda::fast_exp(other.top - shift);
-    top = fmax(top, other.top);
   }
 };
 

@@ -20,12 +20,11 @@ __global__ void to_matrix_kernel(const __grid_constant__ Psa p) {
       for (int x = 0; x < p.width; ++x) f(y * p.width + x, line[x]);
     }
   };
-  RunningSoftmax<A> softmax;
-  if constexpr (kSoftmax) for_each_row([&](int, A logit) { softmax.join({logit, 1}); });
-  const A shift = softmax_shift(softmax.top), share = softmax_scale(softmax.total);
+  cuda::OnlineSoftmax<A> softmax;
+  if constexpr (kSoftmax) for_each_row([&](int, A logit) { softmax.merge({logit, 1}); });
+  const auto norm = softmax.norm();
   for_each_row([&](int row, T number) {
-    static_cast<T*>(p.matrix)[p.in_matrix(n, row, index)] =
-        kSoftmax ? T(cuda::fast_exp(A(number) - shift) * share) : number;
+    static_cast<T*>(p.matrix)[p.in_matrix(n, row, index)] = kSoftmax ? T(norm.weight(number)) : number;
   });
 }
 

@@ -61,7 +61,7 @@ void to_matrix(Cuda& device, const Psa& p, bool softmax) {
               .carveout_percent = carveout_for<T>(device, p, 22)},
              p, wide);
     } else {
-      constexpr int kPart = 32 * sizeof(RunningSoftmax<Acc<T>>);
+      constexpr int kPart = 32 * sizeof(OnlineSoftmax<Acc<T>>);
       const int per_warp = sheared::strip_bytes<T>(p) + kPart,
                 most = lesser((gpu(device).shared_bytes - kPart) / per_warp, 16);
       const int blocks = gpu(device).architecture >= 90 ? lesser(ceil_div(p.height, 6), 8) : 1;

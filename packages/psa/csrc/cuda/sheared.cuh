@@ -89,7 +89,7 @@ template <class Part>
 NEAROPS_D Part join_over_cluster(const Part& mine, Part* parts, int blocks) {
   const auto join = [&](int count, auto part) {
     Part whole;
-    for (int i = 0; i < count; ++i) whole.join(Part(*part(i)));
+    for (int i = 0; i < count; ++i) whole.merge(Part(*part(i)));
     return whole;
   };
   parts[threadIdx.x] = mine;
@@ -136,29 +136,28 @@ __global__ void softmax_kernel(const __grid_constant__ Psa p, Strips<T> strips, 
   const int index = strips.peel_first(n) + lane_id();
   const Column<T> column(p, n, index);
   T* strip = strip_of<T>(p, threadIdx.x);
-  auto* parts = shared_memory<RunningSoftmax<A>>(own_warps * strip_bytes<T>(p));
+  auto* parts = shared_memory<OnlineSoftmax<A>>(own_warps * strip_bytes<T>(p));
 
-  RunningSoftmax<A> softmax;
+  OnlineSoftmax<A> softmax;
   const int first_y = blockIdx.x % blocks * own_warps + warp_id();
   int row_y = first_y;
   for (; row_y < p.height; row_y += warps) {
     read_line(column, row_y, strip);
-    A top = -infinity<A>(), total = 0;
+    A line_max = -infinity<A>();
 #pragma unroll 4
-    for (int x = 0; x < p.width; ++x) top = fmax(top, A(strip[32 * x]));
+    for (int x = 0; x < p.width; ++x) line_max = fmax(line_max, A(strip[32 * x]));
+    softmax.raise_max(line_max);
 #pragma unroll 4
-    for (int x = 0; x < p.width; ++x) total += fast_exp(A(strip[32 * x]) - softmax_shift(top));
-    softmax.join({top, total});
+    for (int x = 0; x < p.width; ++x) softmax.add(strip[32 * x]);
   }
   softmax = join_over_cluster(softmax, parts, blocks);
   if (!column.real || first_y >= p.height) return;
 
-  const A shift = softmax_shift(softmax.top), share = softmax_scale(softmax.total);
+  const RowNorm<A> norm = softmax.norm();
   for (row_y -= warps;;) {
     T* to = static_cast<T*>(p.matrix) + p.in_matrix(n, row_y * p.width, index);
 #pragma unroll 4
-    for (int x = 0; x < p.width; ++x, to += p.pixels())
-      strips.store(to, T(fast_exp(A(strip[32 * x]) - shift) * share));
+    for (int x = 0; x < p.width; ++x, to += p.pixels()) strips.store(to, T(norm.weight(strip[32 * x])));
     if ((row_y -= warps) < 0) break;
     read_line(column, row_y, strip);
   }

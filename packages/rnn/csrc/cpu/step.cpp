@@ -16,6 +16,7 @@ struct Units {
   using V = cpu::Vec<Number, Bytes>;
   using Block = std::array<V, Count>;
   static constexpr int kCount = Count, kLanes = cpu::kLanes<Number, Bytes>;
+  static constexpr bool kHasWide = sizeof(T) == 2;
   int64_t lanes = kLanes;
 
   static V exp(V x) { return cpu::exp(x); }
@@ -32,6 +33,13 @@ struct Units {
     if (!array) return;
     NEAROPS_UNROLL
     for (int v = 0; v < Count; ++v) cpu::store_some(static_cast<T*>(array) + i + v * kLanes, block[v], lanes);
+  }
+
+  Block load_wide(const float* array, int64_t i) const {
+    return Units<float, Bytes, Count>{lanes}.load(array, i);
+  }
+  void store_wide(float* array, int64_t i, const Block& block) const {
+    Units<float, Bytes, Count>{lanes}.store(array, i, block);
   }
 
   // Adds to sums in the accumulator's type, or starts them.

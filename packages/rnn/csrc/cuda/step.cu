@@ -10,11 +10,12 @@ namespace {
 
 using namespace cuda;
 
-template <class T, int N>
+template <class T, int N, bool kWide>
 struct Units : GpuMath<Acc<T>> {
   using V = Acc<T>;
   using Block = Packet<T, N>;
   static constexpr int kCount = N;
+  static constexpr bool kHasWide = kWide;  // a variant, since the choice would cost a lone cell 10%
 
   NEAROPS_D Block load(const void* array, int64_t i) const { return array ? Block::load(array, i) : Block{}; }
   NEAROPS_D Block load_once(const void* array, int64_t i) const {
@@ -23,13 +24,19 @@ struct Units : GpuMath<Acc<T>> {
   NEAROPS_D void store(void* array, int64_t i, const Block& block) const {
     if (array) block.store(array, i);
   }
+  NEAROPS_D Block load_wide(const float* array, int64_t i) const {
+    return std::bit_cast<Block>(Packet<float, N>::load(array, i));
+  }
+  NEAROPS_D void store_wide(float* array, int64_t i, const Block& block) const {
+    std::bit_cast<Packet<float, N>>(block).store(array, i);
+  }
 };
 
-template <class T, int N, int Gates>
+template <class T, int N, int Gates, bool kWide>
 __global__ void __launch_bounds__(256, 3) step_kernel(const __grid_constant__ Step p) {
   int64_t row = thread_item();
   const int unit = peel(row, p.units / N) * N;
-  if (row < p.batch) Pointwise<Gates, Units<T, N>>(p, {}, row, unit).forward();
+  if (row < p.batch) Pointwise<Gates, Units<T, N, kWide>>(p, {}, row, unit).forward();
 }
 
 // Few warps of the backward kernel fit beside their many registers, so each asks for its next row ahead.
@@ -46,7 +53,7 @@ NEAROPS_D void prefetch(const Step& p, const StepGrads& g, int64_t row, int64_t 
 }
 
 // With `partials`, each of the batch's `parts` leaves its sums there.
-template <class T, int N, int Gates>
+template <class T, int N, int Gates, bool kWide>
 __global__ void __launch_bounds__(256, 2)
     grads_kernel(const __grid_constant__ Step p, const __grid_constant__ StepGrads g, int64_t parts,
                  Acc<T>* partials) {
@@ -58,7 +65,7 @@ __global__ void __launch_bounds__(256, 2)
 #pragma unroll 1
   for (int64_t row = part; row < p.batch; row += parts) {
     prefetch<T, Gates>(p, g, row + parts, unit);
-    Pointwise<Gates, Units<T, N>>(p, {}, row, unit).backward(g, [&](int k, const auto& gradient) {
+    Pointwise<Gates, Units<T, N, kWide>>(p, {}, row, unit).backward(g, [&](int k, const auto& gradient) {
       sums[k].add(1, gradient);
     });
   }
@@ -74,7 +81,11 @@ void with_units(const Step& p, const StepGrads& g, F f) {
   with_packets<8>(p.dtype, p.units,
                   {p.input, p.hidden, p.input_bias, p.hidden_bias, p.state, p.old_h, g.h, g.c},
                   [&]<class T, int N>() {
-                    with_ceiling<3, 4>(p.gates, [&](auto gates) { f.template operator()<T, N, gates>(); });
+                    with_ceiling<3, 4>(p.gates, [&](auto gates) {
+                      if (p.wide_state || g.wide_carry)
+                        return f.template operator()<T, N, gates, sizeof(T) == 2>();
+                      f.template operator()<T, N, gates, false>();
+                    });
                   });
 }
 
@@ -89,14 +100,15 @@ int64_t one_wave(Cuda& device, Kernel kernel, const Step& p, int packet) {
 
 void step(Cuda& device, const Step& p) {
   if (p.batch * p.units == 0) return;
-  with_units(p, {}, [&]<class T, int N, int Gates>() {
-    launch(device, "step/general", step_kernel<T, N, Gates>, thread_per_item(p.batch * (p.units / N)), p);
+  with_units(p, {}, [&]<class T, int N, int Gates, bool kWide>() {
+    launch(device, "step/general", step_kernel<T, N, Gates, kWide>, thread_per_item(p.batch * (p.units / N)),
+           p);
   });
 }
 
 void step_backward(Cuda& device, const Step& p, const StepGrads& g) {
-  with_units(p, g, [&]<class T, int N, int Gates>() {
-    const auto kernel = grads_kernel<T, N, Gates>;
+  with_units(p, g, [&]<class T, int N, int Gates, bool kWide>() {
+    const auto kernel = grads_kernel<T, N, Gates, kWide>;
     const int64_t parts = g.sums ? one_wave(device, kernel, p, N) : p.batch;
     Acc<T>* partials = g.sums ? device.scratch<Acc<T>>(parts * p.bias_sums()) : nullptr;
     launch(device, "step_grads/general", kernel, thread_per_item(parts * (p.units / N)), p, g, parts,

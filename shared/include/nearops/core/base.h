@@ -39,6 +39,15 @@ void require(bool condition, const Parts&... parts) {
   }
 }
 
+// The text has the words of torch's own allocators, which batch-size finders look for. The Python run-time
+// reads the size from it, and raises torch.OutOfMemoryError.
+[[noreturn]] inline void throw_out_of_memory(bool on_cpu, const std::string& wanted) {
+  throw std::runtime_error(
+      std::string("nearops: ") +
+      (on_cpu ? "CPU out of memory. DefaultCPUAllocator: can't allocate memory." : "CUDA out of memory.") +
+      " Tried to allocate " + wanted + ".");
+}
+
 template <class A, class B>
 NEAROPS_HD constexpr auto ceil_div(A a, B b) {
   return (a + b - 1) / b;
@@ -82,6 +91,20 @@ struct Span {
 template <int Count>
 NEAROPS_HD unsigned bits_of(Span span, int first) {
   return ~(~0u << clamp(span.end - first, 0, Count)) & ~0u << clamp(span.begin - first, 0, Count);
+}
+
+// A binary search for the first of [begin, end) that is not `before`, or else `end`.
+template <class Index, class Before>
+NEAROPS_HD Index partition_point(Index begin, Index end, Before before) {
+  while (begin < end) {
+    const Index middle = begin + (end - begin) / 2;
+    if (before(middle)) {
+      begin = middle + 1;
+    } else {
+      end = middle;
+    }
+  }
+  return begin;
 }
 
 // Division of numbers in [0, 2^31) by a run-time constant, as one multiplication and a shift.

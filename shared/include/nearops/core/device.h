@@ -44,7 +44,8 @@ class Cpu : public Device {
  public:
   using Task = void (*)(int64_t begin, int64_t end, void* context);
 
-  // Splits [0, count) over torch's threads, at least `grain` to a thread. Tasks must not throw.
+  // Splits [0, count) over torch's threads, at least `grain` to a thread. Tasks may throw only for
+  // want of memory.
   virtual void parallel(int64_t count, int64_t grain, Task task, void* context) = 0;
   virtual int threads() const = 0;
 };

@@ -126,4 +126,12 @@ NEAROPS_HD A softmax_scale(A total) {
   return total == 0 ? A(0) : 1 / total;
 }
 
+// A backward pass recomputes a softmax's weights as exp(logit - lse). That fails for a log-sum-exp so large
+// that it has lost digits of the logarithm, as under a mask of -1e9. Such a row is normalised afresh.
+template <class A>
+NEAROPS_HD bool is_coarse(A lse) {
+  constexpr A kLargestFine = 128;  // up to here, float32 leaves the weights good to 1e-5
+  return std::abs(lse) > kLargestFine && std::abs(lse) < infinity<A>();
+}
+
 }  // namespace nearops

@@ -31,8 +31,22 @@ inline A exponentiate(A* logits, int64_t count, A top) {
   return sum_of(total);
 }
 
-// Turns the gradients of a softmax's weights into those of its logits. `weights` comes from
-// exponentiate() with the log-sum-exp, so it is 0 past `count`.
+template <int Bytes = 32, class A>
+inline void multiply(A* numbers, int64_t count, A factor) {
+  for (int64_t i = 0; i < count; i += kLanes<A, Bytes>) store(numbers + i, load<Bytes>(numbers + i) * factor);
+}
+
+// For the backward pass: replaces each logit by its weight, given the log-sum-exp that the forward pass
+// saved.
+template <int Bytes = 32, class A>
+inline void recompute_weights(A* logits, int64_t count, A lse) {
+  const bool coarse = is_coarse(lse);
+  const A row_sum = exponentiate<Bytes>(logits, count, coarse ? largest<Bytes>(logits, count) : lse);
+  if (coarse) multiply<Bytes>(logits, count, softmax_scale(row_sum));
+}
+
+// Turns the gradients of a softmax's weights into those of its logits. `weights` must be 0 past `count`, as
+// recompute_weights() leaves it.
 template <int Bytes = 32, class A>
 inline void softmax_backward(const A* weights, A* grads, int64_t count, A grad_lse) {
   Vec<A, Bytes> sum = {};

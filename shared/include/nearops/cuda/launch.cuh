@@ -13,6 +13,8 @@ namespace nearops::cuda {
 inline void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
+  if (status == cudaErrorMemoryAllocation)
+    throw_out_of_memory(false, std::string("what CUDA needs for ") + action);
   std::string message = std::string("nearops: ") + action + ": " + cudaGetErrorString(status);
   if (status == cudaErrorNoKernelImageForDevice) {
     message +=
@@ -143,6 +145,15 @@ int resident_clusters(Cuda& device, Kernel kernel, const Grid& grid) {
 
 inline void fill_bytes(Cuda& device, void* memory, int value, int64_t bytes) {
   if (memory && bytes) check(cudaMemsetAsync(memory, value, bytes, cudaStream_t(device.stream)), "memset");
+}
+
+// Runs one of CUB's device-wide algorithms, as algorithm(scratch, bytes, stream): first to learn how much
+// scratch memory it needs.
+template <class Algorithm>
+void run_cub(Cuda& device, const char* action, Algorithm algorithm) {
+  size_t bytes = 0;
+  check(algorithm(nullptr, bytes, cudaStream_t(device.stream)), action);
+  check(algorithm(device.scratch<char>(bytes), bytes, cudaStream_t(device.stream)), action);
 }
 
 // For kernels that give each item a thread, or a warp: the grid, and which item is the caller's.

@@ -11,7 +11,24 @@ class TorchCpu final : public Cpu {
   explicit TorchCpu(const Tensor& anchor) : anchor_(anchor) {}
 
   void parallel(int64_t count, int64_t grain, Task task, void* context) override {
-    check(torch_parallel_for(0, count, grain, task, context), "a CPU kernel");
+    // Torch would swallow an exception's text, so none may reach it.
+    struct Guarded {
+      Task task;
+      void* context;
+      std::atomic<bool> out_of_memory;
+    } guarded{.task = task, .context = context, .out_of_memory = false};
+    const auto run = [](int64_t begin, int64_t end, void* given) {
+      Guarded& call = *static_cast<Guarded*>(given);
+      try {
+        call.task(begin, end, call.context);
+      } catch (const std::bad_alloc&) {
+        call.out_of_memory = true;
+      } catch (const std::length_error&) {
+        call.out_of_memory = true;
+      }
+    };
+    check(torch_parallel_for(0, count, grain, run, &guarded), "a CPU kernel");
+    if (guarded.out_of_memory) throw_out_of_memory(true, "a kernel's working memory");
   }
   int threads() const override {
     uint32_t count;
@@ -46,7 +63,7 @@ class TorchCuda final : public Cuda {
   void* allocate(int64_t bytes) override {
     void* buffer;
     if (aoti_torch_cuda_caching_allocator_raw_alloc(greater(bytes, 1), &buffer) != 0)
-      throw std::runtime_error("nearops: out of memory, allocating " + std::to_string(bytes) + " bytes");
+      throw_out_of_memory(false, std::to_string(bytes) + " bytes");
     return buffers_.emplace_back(buffer);
   }
 

@@ -109,18 +109,22 @@ class Tensor {
   // An uninitialised tensor on this one's device. `order` lists its axes from the slowest in memory to
   // the fastest; left out, it is row-major.
   Tensor new_empty(const Shape& sizes, DType type, std::initializer_list<int> order = {}) const {
+    constexpr int64_t kMostElements = int64_t(1) << 59;  // so that their bytes fit an int64_t
     Shape strides(sizes.size());
     int64_t step = 1;
     for (int i = int(sizes.size()) - 1; i >= 0; --i) {
       const int axis = order.size() ? order.begin()[i] : i;
       strides[axis] = step;
+      require(sizes[axis] >= 0, "a size must not be negative, got ", sizes[axis]);
+      if (greater(sizes[axis], 1) > kMostElements / step)
+        throw_out_of_memory(on_cpu(), "a tensor of shape " + describe(sizes));
       step *= greater(sizes[axis], 1);
     }
     AtenTensorOpaque* result;
     if (aoti_torch_empty_strided(int64_t(sizes.size()), sizes.data(), strides.data(),
                                  dtype_codes()[int(type)], get(aoti_torch_get_device_type), device_index(),
                                  &result) != 0) {
-      throw std::runtime_error("nearops: out of memory, allocating a tensor of shape " + describe(sizes));
+      throw_out_of_memory(on_cpu(), std::to_string(step * bytes_of(type)) + " bytes");
     }
     return Tensor(result);
   }

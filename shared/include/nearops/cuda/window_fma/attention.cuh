@@ -4,7 +4,9 @@
 #pragma once
 
 #include "nearops/core/window_attention.h"
+#include "nearops/cuda/coarse_rows.cuh"
 #include "nearops/cuda/partial_sums.cuh"
+#include "nearops/cuda/softmax.cuh"
 #include "nearops/cuda/softmax_deltas.cuh"
 #include "nearops/cuda/widen.cuh"
 #include "nearops/cuda/window_fma/dots.cuh"
@@ -35,13 +37,21 @@ NEAROPS_D void update_scores(const Tile<kOwnsKeys>& tile, F f) {
   }
 }
 
-// Turns scaled dot products into logits, with -inf for the taps that do not count, and calls f on each.
+// One of a lane's four scores under a tap of the piece.
+struct Score {
+  int owner, row, column;
+  bool inside;  // whether the tap is inside the image
+};
+
+// Turns scaled dot products into logits, with -inf for the taps that do not count, and replaces each by
+// f(logit, Score).
 template <bool kOwnsKeys, class F>
 NEAROPS_D void to_logits(const Tile<kOwnsKeys>& tile, const WindowAttention& p, F f) {
   const float* bias = static_cast<const float*>(p.bias) + int64_t(tile.head) * p.window.bias_size();
   const float pad_logit = float(p.pad_logit);
-  const unsigned lane = fresh_thread_id() % 32, rows = bits_of<16>(tile.image_y, lane / 8 + tile.up()),
-                 columns = bits_of<16>(tile.image_x, lane % 8 * 4 + tile.back());
+  const unsigned lane = fresh_thread_id() % 32;
+  const unsigned rows = bits_of<16>(tile.image_y, lane / 8 + tile.up());
+  const unsigned columns = bits_of<16>(tile.image_x, lane % 8 * 4 + tile.back());
   update_scores(tile, [&](Chunk& s, int row) {
     const int column = peel(row, tile.plan.columns);
     const bool counts = tile.taps_of(row).contains(column);
@@ -49,7 +59,10 @@ NEAROPS_D void to_logits(const Tile<kOwnsKeys>& tile, const WindowAttention& p, 
     const unsigned inside = counts && rows >> row & 1 ? columns >> column : 0;
     const float outside = counts && p.padded && !kOwnsKeys ? pad_logit + added : -infinity<float>();
 #pragma unroll
-    for (int i = 0; i < 4; ++i) s[i] = f(inside >> i & 1 ? s[i] + added : outside, inside >> i & 1, i);
+    for (int i = 0; i < 4; ++i) {
+      const Score score{.owner = i, .row = row, .column = column, .inside = bool(inside >> i & 1)};
+      s[i] = f(score.inside ? s[i] + added : outside, score);
+    }
   });
 }
 
@@ -64,15 +77,24 @@ NEAROPS_D void mix_piece(const Tile<kOwnsKeys>& tile, const Map& others, const M
   }
 }
 
+// With `norms`, it serves the backward pass instead: if `any_coarse` is set, it writes each row's norm, at
+// its place in `lse`, and nothing else.
 static __global__ void __launch_bounds__(kThreads, 2)
     attention_kernel(const __grid_constant__ WindowAttention p, const __grid_constant__ Plan plan,
-                     const __grid_constant__ Map lse) {
+                     const __grid_constant__ Map lse, RowNorm<float>* norms, const int* any_coarse) {
+  if (norms && !*any_coarse) return;
   Tile<false> tile(plan, p.head_ratio);
   // Per owner: each warp's part of a maximum or a sum, the online softmax's state, and what the piece's sums
   // and the earlier ones are scaled by.
-  float *parts = shared_memory<float>(), *tops = table(0), *totals = tops + kPixels,
-        *scales = totals + kPixels, *fades = scales + kPixels;
-  if (threadIdx.x < kPixels) tops[threadIdx.x] = -infinity<float>(), totals[threadIdx.x] = 0;
+  float* const parts = shared_memory<float>();
+  float* const row_max = table(0);
+  float* const row_sum = row_max + kPixels;
+  float* const normaliser = row_sum + kPixels;
+  float* const rescale = normaliser + kPixels;
+  if (threadIdx.x < kPixels) {
+    row_max[threadIdx.x] = -infinity<float>();
+    row_sum[threadIdx.x] = 0;
+  }
   tile.for_each_piece(p.head_ratio, [&](bool first, bool last) {
     Products dots;
     dots.compute(tile, p.query, p.key);
@@ -87,52 +109,94 @@ static __global__ void __launch_bounds__(kThreads, 2)
       __syncthreads();
     };
 
-    Chunk top = Chunk::load(tops, 4 * lane_id()), sum{};
-    to_logits(tile, p, [&](float logit, bool, int i) { return top[i] = fmaxf(top[i], logit), logit; });
-    update_owners(top, [&](int pixel) {
-      float most = parts[pixel];
+    Chunk lane_max = Chunk::load(row_max, 4 * lane_id());
+    to_logits(tile, p, [&](float logit, Score score) {
+      lane_max[score.owner] = fmaxf(lane_max[score.owner], logit);
+      return logit;
+    });
+    update_owners(lane_max, [&](int pixel) {
+      float piece_max = parts[pixel];
 #pragma unroll
-      for (int warp = 1; warp < kWarps; ++warp) most = fmaxf(most, parts[warp * kPixels + pixel]);
-      fades[pixel] = fast_exp(tops[pixel] - softmax_shift(most));
-      tops[pixel] = most;
+      for (int warp = 1; warp < kWarps; ++warp) piece_max = fmaxf(piece_max, parts[warp * kPixels + pixel]);
+      OnlineSoftmax<float> softmax{row_max[pixel], row_sum[pixel]};
+      rescale[pixel] = softmax.raise_max(piece_max);
+      row_max[pixel] = softmax.row_max;
+      row_sum[pixel] = softmax.row_sum;
     });
 
-    top = Chunk::load(tops, 4 * lane_id());
+    lane_max = Chunk::load(row_max, 4 * lane_id());
+    Chunk lane_sum{};
     update_scores(tile, [&](Chunk& s, int) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) sum[i] += s[i] = fast_exp(s[i] - softmax_shift(top[i]));
+      for (int i = 0; i < 4; ++i) {
+        s[i] = fast_exp(s[i] - softmax_shift(lane_max[i]));
+        lane_sum[i] += s[i];
+      }
     });
-    update_owners(sum, [&](int pixel) {
-      float total = totals[pixel] * fades[pixel];
+    update_owners(lane_sum, [&](int pixel) {
+      OnlineSoftmax<float> softmax{row_max[pixel], row_sum[pixel]};
 #pragma unroll
-      for (int warp = 0; warp < kWarps; ++warp) total += parts[warp * kPixels + pixel];
-      totals[pixel] = total;
-      fades[pixel] *= scales[pixel] = !last ? 1 : fast_softmax_scale(total);
-      const int y = pixel / kWidth, x = pixel % kWidth;
-      if (last && tile.inside(y, x)) *tile.queries<float>(lse).at(y, x) = tops[pixel] + fast_log(total);
+      for (int warp = 0; warp < kWarps; ++warp) softmax.row_sum += parts[warp * kPixels + pixel];
+      row_sum[pixel] = softmax.row_sum;
+      normaliser[pixel] = last ? softmax.normaliser() : 1;
+      rescale[pixel] *= normaliser[pixel];
+      if (!last || !tile.inside(pixel / kWidth, pixel % kWidth)) return;
+      float* const saved = tile.queries<float>(lse).at(pixel / kWidth, pixel % kWidth);
+      if (norms) {
+        norms[saved - lse.at<float>()] = softmax.norm();
+      } else {
+        *saved = softmax.lse();
+      }
     });
+    if (norms) return;
     mix_piece(tile, p.value, p.out, first, [&](float sum, float so_far, int pixel) {
-      return sum * scales[pixel] + so_far * fades[pixel];
+      return sum * normaliser[pixel] + so_far * rescale[pixel];
     });
   });
 }
 
 struct Backward {
   Map lse, delta, grad_out;
+  const int* any_coarse;
+  const RowNorm<float>* norms;
   Map own, value;  // the gradient of the owners, and with keys as owners that of the values
   float* bias_partials;
 };
 
-// Copies the lse and the delta of the piece's queries to the two tables, in rows of kHaloWidth.
+// Copies the lse and the delta of the piece's queries to the two tables, in rows of kHaloWidth. With coarse
+// rows, zeros take the place of the lse.
 template <bool kOwnsKeys>
 NEAROPS_D void load_query_terms(const Tile<kOwnsKeys>& tile, const Backward& b) {
-  const Sheet<float> lse = tile.template queries<float>(b.lse), delta = tile.template queries<float>(b.delta);
+  const Sheet<float> lse = tile.template queries<float>(b.lse);
+  const Sheet<float> delta = tile.template queries<float>(b.delta);
   for (int i = fresh_thread_id(); i < (kOwnsKeys ? kTableFloats : kHeight * kHaloWidth); i += kThreads) {
-    const int y = i / kHaloWidth + (kOwnsKeys ? tile.up() : 0),
-              x = i % kHaloWidth + (kOwnsKeys ? tile.back() : 0);
-    table(0)[i] = tile.inside(y, x) ? softmax_shift(*lse.at(y, x)) : 0;
+    const int y = i / kHaloWidth + (kOwnsKeys ? tile.up() : 0);
+    const int x = i % kHaloWidth + (kOwnsKeys ? tile.back() : 0);
+    const float shift = tile.inside(y, x) ? softmax_shift(*lse.at(y, x)) : 0;
+    table(0)[i] = *b.any_coarse ? 0 : shift;
     table(1)[i] = tile.inside(y, x) ? *delta.at(y, x) : 0;
   }
+}
+
+// Turns scaled dot products, less what table 0 holds, into the softmax's weights.
+template <bool kOwnsKeys>
+NEAROPS_D void to_weights(const Tile<kOwnsKeys>& tile, const WindowAttention& p, const Backward& b) {
+  const int y = lane_id() / 8;
+  const int x = lane_id() % 8 * 4;
+  if (*b.any_coarse) [[unlikely]] {
+    const Sheet<float> lse = tile.template queries<float>(b.lse);
+    return to_logits(tile, p, [&](float logit, Score score) {
+      const int query_y = y + (kOwnsKeys ? score.row + tile.up() : 0);
+      const int query_x = x + score.owner + (kOwnsKeys ? score.column + tile.back() : 0);
+      if (!tile.inside(query_y, query_x)) return 0.0f;
+      return b.norms[lse.at(query_y, query_x) - b.lse.at<float>()].weight(logit);
+    });
+  }
+  // The lse is in the dot products already, but not in what stands for those outside the image.
+  const Chunk lse = kOwnsKeys ? Chunk{} : Chunk::load(table(0), y * kHaloWidth + x);
+  to_logits(tile, p, [&](float logit, Score score) {
+    return fast_exp(score.inside ? logit : logit - lse[score.owner]);
+  });
 }
 
 // The sum of each tap's scores over the tile.
@@ -176,11 +240,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       });
       if (pass == 0) {
         __syncthreads();
-        // The lse is in the dot products already, but not in what stands for those outside the image.
-        const Chunk lse =
-            kOwnsKeys ? Chunk{} : Chunk::load(table(0), lane_id() / 8 * kHaloWidth + lane_id() % 8 * 4);
-        to_logits(tile, p,
-                  [&](float logit, bool inside, int i) { return fast_exp(inside ? logit : logit - lse[i]); });
+        to_weights(tile, p, b);
       }
 
       const Map &result = pass ? b.own : b.value, &others = !kOwnsKeys ? p.key : pass ? p.query : b.grad_out;
@@ -209,7 +269,8 @@ inline bool forward(Cuda& device, const WindowAttention& p) {
     return true;
   }
   if (!has_short_strides(p.window, {p.query, p.key, p.value, p.out})) return false;
-  launch(device, "attention/tiled", attention_kernel, plan.grid, p, plan, p.per_query(p.lse));
+  launch(device, "attention/tiled", attention_kernel, plan.grid, p, plan, p.per_query(p.lse), nullptr,
+         nullptr);
   return true;
 }
 
@@ -231,18 +292,33 @@ inline bool backward(Cuda& device, const WindowAttention& p, const WindowAttenti
   if (!has_short_strides(p.window, {p.query, p.key, p.value, p.out, g.out, g.query, g.key, g.value}))
     return false;
   const Map lse = p.per_query(p.lse), delta = p.per_query(softmax_deltas<float>(device, p.out, g.out, g.lse));
+  auto* norms = device.scratch<RowNorm<float>>(p.rows());
+  const int* any_coarse = find_coarse_rows<float>(device, p.lse, p.rows());
+  launch(device, "norms", attention_kernel, by_query.grid, p, by_query, lse, norms, any_coarse);
   if (g.query || g.bias) {
     const int64_t heads = p.query.size[kHead], rows = by_query.grid.blocks / heads;
     const int64_t columns = g.bias ? heads * p.window.bias_size() : 0;
     float* partials = g.bias ? device.scratch<float>(rows * columns) : nullptr;
     if (p.window.causal) fill_bytes(device, partials, 0, rows * columns * sizeof(float));
     launch(device, "attention_query_grads/tiled", grads_kernel<false>, by_query.grid, p, by_query,
-           Backward{lse, delta, g.out, g.query, {}, partials});
+           Backward{.lse = lse,
+                    .delta = delta,
+                    .grad_out = g.out,
+                    .any_coarse = any_coarse,
+                    .norms = norms,
+                    .own = g.query,
+                    .bias_partials = partials});
     sum_partials(device, partials, rows, columns, static_cast<float*>(g.bias));
   }
   if (g.key || g.value) {
     launch(device, "attention_key_grads/tiled", grads_kernel<true>, by_key.grid, p, by_key,
-           Backward{lse, delta, g.out, g.key, g.value, nullptr});
+           Backward{.lse = lse,
+                    .delta = delta,
+                    .grad_out = g.out,
+                    .any_coarse = any_coarse,
+                    .norms = norms,
+                    .own = g.key,
+                    .value = g.value});
   }
   return true;
 }

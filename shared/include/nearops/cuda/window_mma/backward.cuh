@@ -6,11 +6,58 @@
 namespace nearops::cuda::window_mma {
 
 struct Grads {
-  Pixels out, lse, query, key, value, delta;
+  Pixels out, lse, query, key, value;
   float* bias_partials;
+  // What the queries' kernel leaves for the keys' kernel: each query's delta, and with a bias its `shift`,
+  // which is subtracted from its logits in base 2.
+  Pixels delta, shift;
+  // Masks come as a bias, so only with one is there a look-out for coarse rows. If there are any, a logit
+  // first loses its row's maximum, and then the logarithm of the sum as its `shift`.
+  const int* any_coarse;
+  Pixels norms;
 };
 
 NEAROPS_D float& number(const OwnerRows& rows, int o) { return *reinterpret_cast<float*>(rows.row[o]); }
+
+using Norm = RowNorm<float, Base2>;
+
+NEAROPS_D Norm& norm_at(char* address) { return *reinterpret_cast<Norm*>(address); }
+
+// Recomputes each query's norm, if any is coarse. Few blocks take turns at the tiles, so that otherwise it
+// ends at once.
+template <class T, int Depth>
+__global__ void norms_kernel(const __grid_constant__ Problem p, const __grid_constant__ Grads g,
+                             const __grid_constant__ Plan<Owner::Query> plan) {
+  if (!*g.any_coarse) return;
+  for (int64_t block = blockIdx.x; block < plan.blocks; block += gridDim.x) {
+    Walk<Depth, Owner::Query> walk(plan, p.bias.window.causal, int(block));
+    Operand<T, Depth> query;
+    query.request(walk.own_pixels(p.query));
+    query.arrange();
+    load_bias(p.bias, plan, walk.head);
+    auto ring = walk.start(keys_of(walk, p));
+    OnlineSoftmax<float, Base2> softmax[2];
+    walk.run(ring, [&] {
+#pragma unroll 1
+      for (int patch = 0; patch < walk.patches(); ++patch) {
+        Scores logits = query.times(walk.for_dots(patch));
+        apply_bias(logits, p.bias, walk, patch, p.scale_base2);
+        const Mask mask = walk.mask(patch);
+        Scores::for_each([&](int o, int row) {
+          if (mask(o, row)) softmax[o].merge({logits(o, row), 1});
+        });
+      }
+    });
+#pragma unroll
+    for (int o = 0; o < 2; ++o) {
+      softmax[o].raise_max(warp_max<4>(softmax[o].row_max));
+      softmax[o].row_sum = warp_sum<4>(softmax[o].row_sum);
+      if (walk.owns(o) && patch_column() == 0) norm_at(walk.own_pixels(g.norms).row[o]) = softmax[o].norm();
+    }
+    wait_for_copies();
+    __syncthreads();
+  }
+}
 
 // Per query, delta = grad_out . out - grad_lse; then the gradients of the query and of the bias.
 template <class T, int Depth, bool kBias>
@@ -25,6 +72,7 @@ __global__ void __maxnreg__(registers(Depth, Owner::Query))
   out.request(walk.owner_rows(p.out));
 
   const float scale = p.scale_base2;
+  const bool any_coarse = kBias && *g.any_coarse;
   float lse[2], delta[2];
   const auto prepare = [&] {
 #pragma unroll
@@ -41,9 +89,13 @@ __global__ void __maxnreg__(registers(Depth, Owner::Query))
     out.arrange(p.out.plane);
 #pragma unroll
     for (int o = 0; o < 2; ++o) {
-      lse[o] = softmax_shift(lse[o]) * kLog2E;
+      lse[o] = Norm::from_lse(lse[o]).shift;
+      if (any_coarse && walk.owns(o))
+        lse[o] = -fast_log2(norm_at(walk.own_pixels(g.norms).row[o]).normaliser);
       delta[o] = grad_out.dot(out, o) - delta[o];
-      if (walk.owns(o) && patch_column() == 0) number(walk.own_pixels(g.delta), o) = delta[o];
+      if (!walk.owns(o) || patch_column() != 0) continue;
+      number(walk.own_pixels(g.delta), o) = delta[o];
+      if (kBias) number(walk.own_pixels(g.shift), o) = lse[o];
     }
   };
 
@@ -58,6 +110,11 @@ __global__ void __maxnreg__(registers(Depth, Owner::Query))
       Scores scores = query.times(walk.for_dots(patch));
       Scores grad_weights = grad_out.times(walk.for_dots(patch) + walk.kSecond);
       if constexpr (kBias) apply_bias(scores, p.bias, walk, patch, scale);
+      if (any_coarse) [[unlikely]] {
+        const OwnerRows norms = walk.own_pixels(g.norms);
+        Scores::for_each(
+            [&](int o, int row) { scores(o, row) -= walk.owns(o) ? norm_at(norms.row[o]).shift : 0; });
+      }
       const Mask mask = walk.mask(patch);
       Scores::for_each([&](int o, int row) {
         const float weight = fast_exp2(fmaf(scores(o, row), kBias ? 1 : scale, -lse[o]));
@@ -89,7 +146,8 @@ __global__ void __maxnreg__(registers(Depth, Owner::Key))
 
   const float scale = p.scale_base2;
   Sums<T, Depth> grad_key, grad_value;
-  const auto visit = [&] {
+  const bool any_coarse = kBias && *g.any_coarse;
+  const auto visit = [&](const Sheet& queries) {
     int rows[kSide];
 #pragma unroll
     for (int row = 0; row < kSide; ++row) rows[row] = walk.row_offset(row) + walk.kSpare;
@@ -99,11 +157,17 @@ __global__ void __maxnreg__(registers(Depth, Owner::Key))
       Scores grads = value.times(walk.for_dots(patch) + walk.kSecond);
       if constexpr (kBias) apply_bias(weights, p.bias, walk, patch, scale);
       const Mask mask = walk.mask(patch);
+      if (any_coarse) [[unlikely]] {
+        Scores::for_each([&](int o, int row) {
+          if (mask(o, row))
+            weights(o, row) -= norm_at(queries.at(g.norms, pinned(walk.top + row), walk.column(patch))).shift;
+        });
+      }
 #pragma unroll
       for (int row = 0; row < kSide; ++row) {
         const auto [lse, delta] =
             *shared_memory<float2>(rows[row] + walk.column_offset(patch, patch_column()));
-        const float shift = (kBias ? softmax_shift(lse) : lse) * kLog2E;
+        const float shift = kBias ? lse : lse * kLog2E;
 #pragma unroll
         for (int o = 0; o < 2; ++o) {
           const float weight = fast_exp2(fmaf(weights(o, row), kBias ? 1 : scale, -shift));
@@ -122,11 +186,11 @@ __global__ void __maxnreg__(registers(Depth, Owner::Key))
     int batch = sharer;
     const int head = walk.head * heads + peel(batch, p.head_ratio);
     if (sharer > 0) __syncthreads();
-    auto ring =
-        walk.start({p.query, g.out, &p.lse, &g.delta, walk.sheet(walk.batch * batches + batch, head)});
+    const Sheet queries = walk.sheet(walk.batch * batches + batch, head);
+    auto ring = walk.start({p.query, g.out, kBias ? &g.shift : &p.lse, &g.delta, queries});
     if constexpr (kBias) load_bias(p.bias, plan, head);
     if (sharer == 0) key.arrange(), value.arrange();
-    walk.run(ring, visit);
+    walk.run(ring, [&] { visit(queries); });
   }
 
   grad_key.scale(p.scale, p.scale);

@@ -2,6 +2,7 @@
 // for (owner, row) has the vertical offset of its diagonal, row - owner + 1.
 #pragma once
 
+#include "nearops/cuda/softmax.cuh"
 #include "nearops/cuda/window_mma/walk.cuh"
 
 namespace nearops::cuda::window_mma {
@@ -11,7 +12,7 @@ constexpr int kDiagonals = kSide + 1;
 struct Bias {
   Window window;
   const float* entries;
-  float pad_logit;  // in base 2
+  float pad_logit;
 };
 
 template <Owner kOwner>
@@ -26,7 +27,7 @@ NEAROPS_D void load_bias(const Bias& p, const Plan<kOwner>& plan, int head) {
   const float* from = p.entries + int64_t(head) * size;
 #pragma unroll 1
   for (int i = threadIdx.x; i < size; i += blockDim.x) {
-    bias_table(p, plan)[kOwner == Owner::Query ? i : size - 1 - i] = from[i] * kLog2E;
+    bias_table(p, plan)[kOwner == Owner::Query ? i : size - 1 - i] = Base2::from_natural(from[i]);
   }
 }
 
@@ -51,7 +52,7 @@ NEAROPS_D void apply_bias(Scores& scores, const Bias& p, const Walk<Depth, kOwne
     const unsigned inside =
         Span{0, walk.x.keys}.contains(column) ? bits_of<kSide>({0, walk.y.keys}, walk.top) : 0;
     Scores::for_each([&](int o, int row) {
-      if (!(inside >> row & 1)) scores(o, row) = p.pad_logit + bias[row - o + 1];
+      if (!(inside >> row & 1)) scores(o, row) = Base2::from_natural(p.pad_logit) + bias[row - o + 1];
     });
   }
 }

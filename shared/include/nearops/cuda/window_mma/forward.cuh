@@ -18,7 +18,7 @@ struct Turns {
 };
 
 template <class T, int Depth, bool kBias>
-struct OnlineSoftmax {
+struct WarpSoftmax {
   // A finite shift keeps a softmax over nothing free of NaN.
   float shift[2] = {std::numeric_limits<float>::lowest(), std::numeric_limits<float>::lowest()};
   float total[2] = {};
@@ -70,9 +70,9 @@ struct OnlineSoftmax {
     total[0] = warp_sum<4>(total[0]), total[1] = warp_sum<4>(total[1]);
     const bool lower = patch_column() == 1;  // two of the four lanes store an owner's lse each
     const OwnerRows lse = walk.own_pixels(p.lse);
+    const float lse_base2 = (lower ? shift[1] : shift[0]) + fast_log2(lower ? total[1] : total[0]);
     store_if(reinterpret_cast<float*>(lower ? lse.row[1] : lse.row[0]),
-             ((lower ? shift[1] : shift[0]) + fast_log2(lower ? total[1] : total[0])) * kLn2,
-             patch_column() < 2 && walk.owns(lower));
+             kBias ? Base2::to_natural(lse_base2) : lse_base2 * kLn2, patch_column() < 2 && walk.owns(lower));
     out.scale(fast_softmax_scale(total[0]), fast_softmax_scale(total[1]));
     kPlanes&& p.out.plane ? trade_and_store(out, walk, p.out) : out.store(walk.own_pixels(p.out));
   }
@@ -88,7 +88,7 @@ __global__ void __maxnreg__(registers(Depth, Owner::Query))
   Walk<Depth, Owner::Query> walk(plan, p.bias.window.causal);
   if (kLoops && walk.batch >= turns.step) walk.batch += turns.looped - turns.step;
   Operand<T, Depth> query;
-  OnlineSoftmax<T, Depth, kBias> softmax;
+  WarpSoftmax<T, Depth, kBias> softmax;
 
   const auto visit = [&] {
 #pragma unroll 1

@@ -5,6 +5,7 @@
 #include <array>
 #include <optional>
 
+#include "nearops/cuda/coarse_rows.cuh"
 #include "nearops/cuda/partial_sums.cuh"
 #include "nearops/cuda/repack.cuh"
 #include "nearops/cuda/window_mma/backward.cuh"
@@ -132,9 +133,25 @@ bool backward(Cuda& device, const WindowAttention& problem, const WindowAttentio
   float* partials = g.bias ? device.scratch<float>(by_query->blocks * p.window.bias_size()) : nullptr;
 
   const auto pixels = [&](const Map& map) { return Pixels(map, p.window); };
-  const Grads results{pixels(g.out),   pixels(p.per_query(g.lse)),  pixels(g.query), pixels(g.key),
-                      pixels(g.value), pixels(p.per_query(deltas)), partials};
+  Map norms = p.per_query(nullptr);
+  norms.size[kChannel] = sizeof(Norm) / sizeof(float);
+  const Grads results{.out = pixels(g.out),
+                      .lse = pixels(p.per_query(g.lse)),
+                      .query = pixels(g.query),
+                      .key = pixels(g.key),
+                      .value = pixels(g.value),
+                      .bias_partials = partials,
+                      .delta = pixels(p.per_query(deltas)),
+                      .shift = pixels(p.per_query(kBias ? device.scratch<float>(p.rows()) : nullptr)),
+                      .any_coarse = kBias ? find_coarse_rows<float>(device, p.lse, p.rows()) : nullptr,
+                      .norms = pixels(kBias ? device.scratch_like(norms, DType::Float32) : Map{})};
   with_tile_types(p.query.dtype, depth_of(p), [&]<class T, int Depth>() {
+    if constexpr (kBias) {
+      Grid one_wave = grid_of(*by_query);
+      one_wave.blocks =
+          lesser(one_wave.blocks, blocks_at_once(device, *by_query, Depth) * gpu(device).multiprocessors);
+      launch(device, "norms", norms_kernel<T, Depth>, one_wave, Problem(p), results, *by_query);
+    }
     launch(device, "attention_query_grads/tensor_core", query_grads_kernel<T, Depth, kBias>,
            grid_of(*by_query), Problem(p), results, *by_query);
     if (!g.key && !g.value) return;

@@ -23,7 +23,7 @@ struct Problem {
         value(p.value, p.window),
         out(p.out, p.window),
         lse(p.per_query(p.lse), p.window),
-        bias{p.window, static_cast<const float*>(p.bias), float(p.pad_logit) * kLog2E},
+        bias{p.window, static_cast<const float*>(p.bias), float(p.pad_logit)},
         batch_ratio(p.window.batch_ratio),
         head_ratio(p.head_ratio),
         scale(float(p.scale)),

@@ -51,10 +51,10 @@ struct Walk {
   unsigned row_bits, earlier_row_bits;
   uint32_t dot_address, mix_address;
 
-  NEAROPS_D Walk(const Plan<kOwner>& plan, bool causal)
+  NEAROPS_D Walk(const Plan<kOwner>& plan, bool causal, int block = blockIdx.x)
       : plan(plan),
         causal(causal),
-        batch(blockIdx.x),
+        batch(block),
         head(peel(batch, plan.heads)),
         residue_x(peel(batch, plan.lattices_x)),
         residue_y(peel(batch, plan.lattices_y)),
