@@ -10,13 +10,19 @@ from typing import Any, SupportsIndex, TypeAlias, cast
 import torch
 from torch import Tensor
 
+from .torch_internals import any_autocast_enabled, in_vmap
+
 Int: TypeAlias = SupportsIndex
 IntOrPair: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
+TensorLike: TypeAlias = Tensor | Sequence[Any]  # or a NumPy array
+
+LARGEST_WINDOW = 2**14 - 1
+HALVES = (torch.float16, torch.bfloat16)
 FLOATING = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
-def integer(name: str, value: Int, least: int = 1) -> int:
+def integer(name: str, value: Int, least: int = 1, most: int | None = None) -> int:
     """Take a Python, numpy or 0-d tensor integer."""
     if type(value) is not int:
         if isinstance(value, bool) or not hasattr(value, "__index__"):
@@ -27,20 +33,33 @@ def integer(name: str, value: Int, least: int = 1) -> int:
             raise TypeError(f"{name} must be an integer, got {value!r}") from None
     if value < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
+    if most is not None and value > most:
+        raise ValueError(f"{name} must be at most {most}, got {value}")
     return value
 
 
-def pair(name: str, value: IntOrPair) -> tuple[int, int]:
+def flag(name: str, value: Any) -> bool:
+    """Take a truth value: a bool, or 0 or 1 as a Python, numpy or 0-d tensor number. None is False."""
+    if value is True or value is False:
+        return value
+    if value is not None and not (
+        (isinstance(value, (int, float)) or getattr(value, "ndim", None) == 0) and value in (0, 1)
+    ):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def pair(name: str, value: IntOrPair, most: int | None = None) -> tuple[int, int]:
     """Take one positive integer, or two."""
-    if type(value) is int and value > 0:
+    if type(value) is int and value > 0 and (most is None or value <= most):
         return value, value
     if isinstance(value, int) or (not isinstance(value, (tuple, list)) and getattr(value, "ndim", 0) == 0):
-        size = integer(name, cast(Int, value))
+        size = integer(name, cast(Int, value), most=most)
         return size, size
     items = cast(Sequence[Int], value)
     if len(items) != 2:
         raise ValueError(f"{name} must be an integer or a pair, got {value!r}")
-    return integer(name, items[0]), integer(name, items[1])
+    return integer(name, items[0], most=most), integer(name, items[1], most=most)
 
 
 def number(name: str, value: Any) -> float:
@@ -64,6 +83,26 @@ def tensor(name: str, value: Tensor, axes: tuple[str, ...] | None = None) -> Non
         raise ValueError(f"{name} must have shape ({', '.join(axes)}), got {tuple(value.shape)}")
 
 
+def as_tensor(name: str, value: Any, device: torch.device | None = None) -> Tensor:
+    """Take a tensor as it is, or make one on `device` from a NumPy array or a list, with int64 integers."""
+    if isinstance(value, Tensor):
+        return value
+    if not isinstance(value, (list, tuple, range)) and not hasattr(value, "__array__"):
+        raise TypeError(f"{name} must be a tensor, an array or a list, got {type(value).__name__}")
+    try:
+        # Torch refuses an array that is reversed, and warns of one that is read-only.
+        result = torch.as_tensor(value.copy() if hasattr(value, "strides") else value, device=device)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must hold numbers, in rows of one length: {error}") from None
+    whole = not (result.is_floating_point() or result.is_complex() or result.dtype == torch.bool)
+    return result.long() if whole or result.numel() == 0 else result
+
+
+def under_autocast(value: Tensor) -> bool:
+    """Tell whether autocast is on for a tensor's device."""
+    return any_autocast_enabled() and not value.is_meta and torch.is_autocast_enabled(value.device.type)
+
+
 def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
     """Check that two tensors are on one device."""
     if value.device != other.device:
@@ -81,6 +120,7 @@ def floating(
     """Take a floating-point tensor, cast as autocast asks, with the dtype and device of `like`.
 
     `like` must have come through this function itself.
+    What is not a factor of a product needs `autocast=False`.
     """
     if not isinstance(value, Tensor) or (axes is not None and value.ndim != len(axes)):
         tensor(name, value, axes)
@@ -89,10 +129,8 @@ def floating(
         return value
     if dtype not in FLOATING:
         raise TypeError(f"{name} must be float32, float64, float16 or bfloat16, got {dtype}")
-    if autocast and torch._C._is_any_autocast_enabled() and dtype != torch.float64:
-        kind = value.device.type
-        if kind != "meta" and torch.is_autocast_enabled(kind):
-            value = value.to(torch.get_autocast_dtype(kind))
+    if autocast and dtype != torch.float64 and under_autocast(value):
+        value = value.to(torch.get_autocast_dtype(value.device.type))
     if like is not None:
         other_name, other = like
         if value.dtype != other.dtype:
@@ -128,7 +166,4 @@ def can_read_values(x: Tensor) -> bool:
     """Tell whether waiting for a tensor's values is possible at this point."""
     if torch.compiler.is_compiling() or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
         return False
-    functorch: Any = torch._C._functorch
-    return all(
-        level.key() != functorch.TransformType.Vmap for level in functorch.get_interpreter_stack() or ()
-    )
+    return not in_vmap()

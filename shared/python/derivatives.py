@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from .torch_internals import set_forward_mode
+
 Linear: TypeAlias = Sequence[int | tuple[int, ...]]
 
 
@@ -27,7 +29,7 @@ def linear_dual(
         if any(tangent is not None for tangent in tangents.values()):
             moved = {i: torch.zeros_like(primals[i]) if t is None else t for i, t in tangents.items()}
             terms.append(tangent_of(*[moved.get(i, x) for i, x in enumerate(primals)]))
-    with forward_ad._set_fwd_grad_enabled(False):  # the backward pass must find the tangents on what it saved
+    with set_forward_mode(False):  # the backward pass must find the tangents on what it saved
         result = function(*args)
     return forward_ad.make_dual(result, sum(terms[1:], terms[0])) if terms else result
 

@@ -3,10 +3,14 @@
 import contextlib
 import ctypes
 import dataclasses
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from importlib import resources
+from typing import Generic, TypeVar
 
 import torch
+
+from . import checks
 
 if torch.__version__ < "2.10.0.dev":
     raise ImportError(f"nearops needs torch 2.10 or later, found {torch.__version__}")
@@ -45,23 +49,55 @@ def build_info() -> BuildInfo:
     return BuildInfo(facts["version"], facts["compiler"], facts.get("cuda"), tuple(architectures))
 
 
+_T = TypeVar("_T")
+
+
+class _Blocks(Generic[_T]):
+    """The open `with` blocks of a process-wide switch. In several threads, they may end in any order."""
+
+    def __init__(self, apply: Callable[[list[_T]], object]) -> None:
+        self._apply = apply
+        self._values: dict[object, _T] = {}
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def open(self, value: _T) -> Iterator[None]:
+        """Call `apply` with the open blocks' values, the latest last, as this one begins and as it ends."""
+        block = object()
+        try:
+            with self._lock:
+                self._values[block] = value
+                self._apply(list(self._values.values()))
+            yield
+        finally:
+            with self._lock:
+                del self._values[block]
+                self._apply(list(self._values.values()))
+
+
+_general_only = _Blocks[bool](lambda flags: _native.nearops_set_general_only(bool(flags and flags[-1])))
+
+
 @contextlib.contextmanager
 def general_kernels(enabled: bool = True) -> Iterator[None]:
     """Run only this package's general kernels, on every thread, while the block lasts."""
-    previous = _native.nearops_set_general_only(enabled)
-    try:
+    with _general_only.open(checks.flag("enabled", enabled)):
         yield
-    finally:
-        _native.nearops_set_general_only(previous)
 
 
-_traces: list[list[str]] = []
+_listeners: list[list[str]] = []
 
 
-def _collect() -> None:
+def _set_listeners(traces: list[list[str]]) -> None:
+    """Hand what has run so far to the traces that were open, and go on with these."""
+    _native.nearops_set_tracing(bool(traces))
     names = _native.nearops_take_trace().decode().split()
-    for trace in _traces:
+    for trace in _listeners:
         trace.extend(names)
+    _listeners[:] = traces
+
+
+_traces = _Blocks[list[str]](_set_listeners)
 
 
 @contextlib.contextmanager
@@ -71,12 +107,6 @@ def trace_kernels() -> Iterator[list[str]]:
     Yields:
         A list that, once the block ends, holds a name per launch, such as `"attention/tensor_core"`.
     """
-    _collect()
-    _traces.append([])
-    previous = _native.nearops_set_tracing(True)
-    try:
-        yield _traces[-1]
-    finally:
-        _native.nearops_set_tracing(previous)
-        _collect()
-        _traces.pop()
+    trace: list[str] = []
+    with _traces.open(trace):
+        yield trace

@@ -6,23 +6,20 @@ gets an Autograd kernel of the kind that torch's own have: it handles one level 
 the dispatcher calls it once per level.
 """
 
-import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
+from torch.compiler import is_compiling
+from torch.overrides import has_torch_function
 
-from . import batching, derivatives
+from . import batching, compile_cache, derivatives, failures, torch_internals
 from .library import NAMESPACE
+from .torch_internals import below_autograd, in_forward_mode, set_forward_mode, transforms_active
 
 _LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
-_below_autograd = torch._C._AutoDispatchBelowAutograd
-_is_compiling, _is_overridden = torch.compiler.is_compiling, torch._C._has_torch_function
-transforms_active = torch._C._are_functorch_transforms_active
 
 
 class Saved(NamedTuple):
@@ -54,6 +51,8 @@ class Operator:
         tangent: For a `linear` operator that adds a constant, the same without the constant.
         unsaved: The tensor arguments that `backward` does not read.
         saves_outputs: Whether `backward` reads the results.
+        editable: Whether the caller may still edit the first result in place, at the price of a second
+            forward pass. The derivatives of `backward` must not pass through that result.
         batched: The tensor arguments whose first axis is a batch that all results share, or a function of
             the arguments that gives them. vmap folds its axis into that one, or else loops.
     """
@@ -69,45 +68,59 @@ class Operator:
         tangent: Callable[..., Tensor] | None = None,
         unsaved: Sequence[int] = (),
         saves_outputs: bool = False,
+        editable: bool = False,
         batched: batching.Batched = (),
     ) -> None:
         name = _LIBRARY.define(schema, tags=torch.Tag.pt2_compliant_tag)
         self.op = getattr(getattr(torch.ops, NAMESPACE), name).default
-        # Enters the dispatcher without asking each argument for a `__torch_function__`.
-        self._dispatch = functools.partial(torch._C._dispatch_call_boxed, self.op._handle)
+        self._direct_call = torch_internals.direct_call(self.op)
         self.composite = composite
-        self._tensors = sum("Tensor" in str(argument.type) for argument in self.op._schema.arguments)
+        self._tensors = len(re.findall(r"Tensor\?? \w", schema))
         self._linear = linear
         self._tangent = tangent or self.op
         self._differentiable = backward is not None or composite is not None
-        torch.library.register_fake(self.op, fake, lib=_LIBRARY)
+        self._formula = backward or self._composite_backward
+        self._unsaved, self._saves_outputs, self._editable = unsaved, saves_outputs, editable
+        torch.library.register_fake(self.op, compile_cache.tagging(fake), lib=_LIBRARY)
         torch.library.register_vmap(self.op, batching.rule(self.op, batched), lib=_LIBRARY)
-        _LIBRARY.impl(name, self._autograd_kernel, "Autograd")
-        self._function = self._make_function(
-            name, backward or self._composite_backward, unsaved, saves_outputs
-        )
+        if torch_internals.HAS_AUTOGRAD_KERNELS:
+            _LIBRARY.impl(name, self._autograd_kernel, "Autograd")
+        methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
+        self._function: Any = type(f"{NAMESPACE}_{name}", (torch_internals.SingleLevelFunction,), methods)
 
     def __call__(self, *args: Any) -> Any:
         """Run the operator. Plain eager calls do the Autograd kernel's work here, to save host time."""
-        if _is_compiling():
+        if is_compiling():
             return self.op(*args)
-        if forward_ad._current_level >= 0:
+        if in_forward_mode():
             return (self.composite or self.op)(*args)
-        if transforms_active() or _is_overridden(args):
-            return self.op(*args)
+        if transforms_active() or has_torch_function(args):
+            return self.op(*args) if torch_internals.HAS_AUTOGRAD_KERNELS else self._reverse_mode(*args)
+        if self._needs_graph(args):
+            return self._function.apply(*args[: self._tensors], args[self._tensors :])
+        return self._run(self._direct_call, args)
+
+    def _needs_graph(self, args: Sequence[Any]) -> bool:
         if self._differentiable and torch.is_grad_enabled():
-            tensors = args[: self._tensors]
-            for tensor in tensors:
+            for tensor in args[: self._tensors]:
                 if tensor is not None and tensor.requires_grad:
-                    return self._function.apply(*tensors, args[self._tensors :])
-        guard = _below_autograd()  # acts for as long as it lives, which is quicker than a `with`
+                    return True
+        # A Function refuses tangents, where the bare kernel would drop them in silence.
+        return self._differentiable and not torch_internals.SEES_FORWARD_MODE
+
+    @staticmethod
+    def _run(call: Callable[..., Any], args: Sequence[Any]) -> Any:
+        """Run the operator below autograd."""
+        guard = below_autograd()  # acts for as long as it lives, which is quicker than a `with`
         try:
-            return self._dispatch(*args)
+            return call(*args)
+        except RuntimeError as error:
+            failures.reraise(error, args)
         finally:
             del guard
 
     def _autograd_kernel(self, *args: Any) -> Any:
-        if forward_ad._current_level >= 0 and derivatives.any_tangent(args[: self._tensors]):
+        if in_forward_mode() and derivatives.any_tangent(args[: self._tensors]):
             if self.composite is not None:
                 return self.composite(*args)
             return derivatives.linear_dual(self._reverse_mode, self._tangent, self._linear, args)
@@ -115,57 +128,56 @@ class Operator:
 
     def _reverse_mode(self, *args: Any) -> Any:
         tensors, options = args[: self._tensors], args[self._tensors :]
-        if self._differentiable and torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
+        if self._needs_graph(args):
             if not transforms_active():
                 return self._function.apply(*tensors, options)
-            with enable_single_level_autograd_function():
+            with torch_internals.allow_single_level_functions():
                 return self._function.apply(*tensors, options)
-        with _below_autograd():
-            if forward_ad._current_level < 0:
-                return self.op(*args)
-            with forward_ad._set_fwd_grad_enabled(True):  # outer levels must still see the call
-                return self.op(*args)
+        if not in_forward_mode():
+            return self._run(self.op, args)
+        with set_forward_mode(True):  # outer levels must still see the call
+            return self._run(self.op, args)
 
     def _composite_backward(self, saved: Saved, *grads: Tensor | None) -> Sequence[Tensor | None]:
         assert self.composite is not None
         return derivatives.pull_back(self.composite, (*saved.inputs, *saved.options), saved.needs, grads)
 
-    def _make_function(
-        self,
-        name: str,
-        formula: Callable[..., Sequence[Tensor | None]],
-        unsaved: Sequence[int],
-        outputs: bool,
-    ) -> Any:
-        op, count = self._dispatch, self._tensors
+    def _forward(self, ctx: Any, *args: Any) -> Any:
+        *tensors, ctx.options = args
+        transformed = transforms_active()
+        if transformed:  # the levels outside this one must still see the call
+            with torch.enable_grad(), set_forward_mode(True):
+                result = self._run(self._direct_call, (*tensors, *ctx.options))
+        else:
+            result = self._run(self._direct_call, (*tensors, *ctx.options))
+        ctx.set_materialize_grads(False)
+        ctx.shapes = [None if tensors[i] is None else tensors[i].shape for i in self._unsaved]
+        for i in self._unsaved:
+            tensors[i] = None
+        if self._saves_outputs:
+            tensors += result if isinstance(result, tuple) else (result,)
+        ctx.was_edited = None
+        if self._editable:
+            out = tensors[self._tensors]
+            if type(out) is Tensor and not (transformed or out.is_meta) and torch_internals.HAS_VERSIONS:
+                # Autograd would refuse an edited result, but does not see edits through this alias.
+                tensors[self._tensors], ctx.was_edited = out.data, torch_internals.watch_for_edits(out)
+            else:
+                tensors[self._tensors] = out.clone()  # which a compiler drops again
+        ctx.save_for_backward(*tensors)
+        return result
 
-        def forward(ctx: Any, *args: Any) -> Any:
-            *tensors, ctx.options = args
-            with _below_autograd():
-                if transforms_active():  # the levels outside this one must still see the call
-                    with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
-                        result = op(*tensors, *ctx.options)
-                else:
-                    result = op(*tensors, *ctx.options)
-            ctx.set_materialize_grads(False)
-            ctx.shapes = [None if tensors[i] is None else tensors[i].shape for i in unsaved]
-            for i in unsaved:
-                tensors[i] = None
-            if outputs:
-                tensors += result if isinstance(result, tuple) else (result,)
-            ctx.save_for_backward(*tensors)
-            return result
-
-        def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-            if all(grad is None for grad in grads):
-                return (None,) * (count + 1)
-            kept, needs = ctx.saved_tensors, ctx.needs_input_grad[:count]
-            results = formula(Saved(kept[:count], ctx.options, kept[count:], needs, ctx.shapes), *grads)
-            wanted = [result if need else None for result, need in zip(results, needs, strict=False)]
-            return (*wanted, *[None] * (count + 1 - len(wanted)))
-
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        return type(f"{NAMESPACE}_{name}", (_SingleLevelFunction,), methods)
+    def _backward(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        count = self._tensors
+        if all(grad is None for grad in grads):
+            return (None,) * (count + 1)
+        kept, needs = ctx.saved_tensors, ctx.needs_input_grad[:count]
+        inputs, outputs = kept[:count], kept[count:]
+        if ctx.was_edited is not None and ctx.was_edited():
+            outputs = self._run(self._direct_call, (*inputs, *ctx.options))
+        results = self._formula(Saved(inputs, ctx.options, outputs, needs, ctx.shapes), *grads)
+        wanted = [result if need else None for result, need in zip(results, needs, strict=False)]
+        return (*wanted, *[None] * (count + 1 - len(wanted)))
 
 
 def empty_like_if(wanted: bool, like: Tensor | None, other: Tensor | None = None) -> Tensor:

@@ -2,13 +2,18 @@
 
 Its later generation takes `casual_mask` last, and scores taps outside the image -10000. The earlier one has
 no such argument, scores them 0, and passes one tensor less to each backward function.
+
+As in the original, autocast changes no result's dtype. But a wrapper then meets several dtypes at once,
+and its backward pass runs without autocast. So a forward function works in the dtype of `x_ori`, and a
+backward one in that of `grad_out`.
 """
 
 from typing import Any
 
 from torch import Tensor
 
-from nearops.local_attention import _checks, _ops, f_similar, f_weighting
+from nearops.local_attention import _checks, _steps
+from nearops.local_attention._checks import NCHW, TAPS
 from nearops.local_attention._runtime import checks
 
 __all__ = [
@@ -35,27 +40,28 @@ def _window(given: dict[str, Any]) -> tuple[int, int, bool]:
     return _checks.window(given["kH"], given["kW"], given["casual_mask"])
 
 
-def _spread(given: dict[str, Any], taps_name: str, fine_name: str, like_name: str) -> Tensor:
-    """Give the gradient of the keys or values."""
-    window = _window(given)
-    fine = checks.floating(fine_name, given[fine_name], _checks.NCHW)
-    taps = checks.floating(taps_name, given[taps_name], _checks.TAPS, (fine_name, fine))
-    like = checks.floating(like_name, given.get(like_name, fine), _checks.NCHW, (fine_name, fine))
-    queries = (fine.shape[0], *fine.shape[2:])
-    checks.shape(
-        taps_name, taps, (*queries, _ops.count_taps(*window)), f"the window's taps at {fine_name}'s pixels"
-    )
-    checks.shape(like_name, like, (like.shape[0], fine.shape[1], *like.shape[2:]), f"{fine_name}'s channels")
-    _checks.coarser(like_name, (like.shape[0], *like.shape[2:]), fine_name, queries)
-    grad: Tensor = _ops.spread(taps, fine, like, *window)
-    return grad
+def _take(given: dict[str, Any], lead: str, **axes: tuple[str, ...]) -> list[Tensor]:
+    """Take the named tensors, in the dtype of `lead`."""
+    tensors = {name: checks.floating(name, given[name], axes[name], autocast=False) for name in axes}
+    for name, tensor in tensors.items():
+        checks.same_device(name, tensor, lead, tensors[lead])
+    return [checks.cast_to(tensor, tensors[lead].dtype) for tensor in tensors.values()]
+
+
+def _spread(given: dict[str, Any], taps: str, fine: str, like: str) -> Tensor:
+    """Give the gradient of the keys or values. The earlier generation has no `like`."""
+    given = {like: given[fine], **given}
+    taps_tensor, fine_tensor, like_tensor = _take(given, "grad_out", **{taps: TAPS, fine: NCHW, like: NCHW})
+    return _steps.spread((taps, fine, like), taps_tensor, fine_tensor, like_tensor, _window(given))
 
 
 def similar_forward(
     x_ori: Tensor, x_loc: Tensor, kH: int, kW: int, casual_mask: bool | None = None
 ) -> Tensor:
     """Give the scores. Leaving `casual_mask` out selects the earlier generation."""
-    return f_similar(x_ori, x_loc, kH, kW, bool(casual_mask), fill=0.0 if casual_mask is None else -10000.0)
+    x_ori, x_loc = _take({"x_ori": x_ori, "x_loc": x_loc}, "x_ori", x_ori=NCHW, x_loc=NCHW)
+    fill = 0.0 if casual_mask is None else -10000.0
+    return _steps.similar(x_ori, x_loc, _checks.window(kH, kW, casual_mask), fill)
 
 
 def similar_backward(*args: Any, **kwargs: Any) -> Tensor:
@@ -66,16 +72,17 @@ def similar_backward(*args: Any, **kwargs: Any) -> Tensor:
         "x_ori, x_loc, grad_out, kH, kW, is_ori, casual_mask",
         "other_input, grad_out, kH, kW, is_ori",
     )
-    if given["is_ori"]:
-        return f_weighting(
-            given["x_loc" if "x_loc" in given else "other_input"], given["grad_out"], *_window(given)
-        )
-    return _spread(given, "grad_out", "x_ori" if "x_ori" in given else "other_input", "x_loc")
+    queries, keys = ("x_ori", "x_loc") if "x_ori" in given else ("other_input", "other_input")
+    if not checks.flag("is_ori", given["is_ori"]):
+        return _spread(given, "grad_out", queries, "x_loc")
+    x_loc, grad_out = _take(given, "grad_out", **{keys: NCHW, "grad_out": TAPS})
+    return _steps.weighting(x_loc, grad_out, _window(given))
 
 
 def weighting_forward(x_ori: Tensor, x_weight: Tensor, kH: int, kW: int, casual_mask: bool = False) -> Tensor:
     """Give the weighted sums."""
-    return f_weighting(x_ori, x_weight, kH, kW, casual_mask)
+    x_ori, x_weight = _take({"x_ori": x_ori, "x_weight": x_weight}, "x_ori", x_ori=NCHW, x_weight=TAPS)
+    return _steps.weighting(x_ori, x_weight, _checks.window(kH, kW, casual_mask))
 
 
 def weighting_backward_ori(*args: Any, **kwargs: Any) -> Tensor:
@@ -89,4 +96,5 @@ def weighting_backward_ori(*args: Any, **kwargs: Any) -> Tensor:
 def weighting_backward_weight(*args: Any, **kwargs: Any) -> Tensor:
     """Give the gradient of `x_weight`."""
     given = _bind(args, kwargs, "x_ori, x_weight, grad_out, kH, kW, casual_mask", "x_ori, grad_out, kH, kW")
-    return f_similar(given["grad_out"], given["x_ori"], *_window(given), fill=0.0)
+    grad_out, x_ori = _take(given, "grad_out", grad_out=NCHW, x_ori=NCHW)
+    return _steps.similar(grad_out, x_ori, _window(given), fill=0.0)

@@ -1,6 +1,8 @@
 """The 28 raw functions of the `pointops2_cuda` extension, for code that carries its own wrappers.
 
-Each takes its arguments by position, ignores the leading sizes, and overwrites its last tensors.
+Each takes its arguments by position, ignores the leading sizes, and overwrites its last tensors. Indices
+go to int32 or int64. Numbers go to float32 or float64, and half precision is then worked on in float32; or
+else to the half-precision dtype that all the inputs have.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,11 +12,23 @@ import torch
 from torch import Tensor
 
 from nearops import points
-from nearops.points import neighbors, search
-from nearops.points._checks import Inspection
+from nearops.points import _checks, _search
 from nearops.points._runtime import checks
+from nearops.points.originals import neighbors
 
 Raw = Callable[..., None]
+
+
+def _check_target(name: str, target: Tensor, inputs: Sequence[Tensor]) -> None:
+    """Check that a buffer's dtype holds what is written to it."""
+    checks.tensor(name, target)
+    if name == "idx":
+        if target.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"{name} must be int32 or int64, got {target.dtype}")
+    elif target.dtype not in _checks.WIDE and (
+        target.dtype not in checks.HALVES or any(x.dtype != target.dtype for x in inputs)
+    ):
+        raise TypeError(f"{name} must be float32, float64 or the inputs' dtype, got {target.dtype}")
 
 
 def _raw(signature: str, compute: Callable[[dict[str, Any]], Sequence[Tensor]]) -> Raw:
@@ -25,8 +39,15 @@ def _raw(signature: str, compute: Callable[[dict[str, Any]], Sequence[Tensor]]) 
         if len(args) != len(names):
             raise TypeError(f"expected the {len(names)} arguments ({', '.join(names)}), got {len(args)}")
         given = dict(zip(names, args, strict=True))
+        numbers = {
+            name: x
+            for name, x in given.items()
+            if name not in (*targets, "tmp") and isinstance(x, Tensor) and x.is_floating_point()
+        }
         for name in targets:
-            checks.tensor(name, given[name])
+            _check_target(name, given[name], list(numbers.values()))
+        if any(given[name].dtype in _checks.WIDE for name in targets):
+            given |= {name: _checks.wide(x) for name, x in numbers.items()}
         with torch.no_grad(), torch.autocast(given[targets[0]].device.type, enabled=False):
             results = list(zip(targets, compute(given), strict=True))
             for name, result in results:
@@ -70,10 +91,8 @@ def _pair(
 
 
 def _interpolate(input: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
-    given = Inspection("input", checks.floating("input", input, ("m", "c")), enabled=True)
-    given.index("idx", idx, ("n", "k"), input.shape[0])
+    idx = _checks.neighbors("input", checks.floating("input", input, ("m", "c")), idx, check=True)
     checks.shape("weight", checks.floating("weight", weight), idx.shape, "that of idx")
-    given.finish()
     return neighbors.weighted_rows(input, idx, weight)
 
 
@@ -83,7 +102,7 @@ furthestsampling_cuda = _raw(
 )
 knnquery_cuda = _raw(
     "m nsample xyz new_xyz offset new_offset | idx dist2",
-    lambda given: search.padded_knn(
+    lambda given: _search.padded_knn(
         given["nsample"], given["xyz"], given["new_xyz"], given["offset"], given["new_offset"], check=True
     ),
 )

@@ -11,12 +11,18 @@ NCHW = ("B", "C", "H", "W")
 TAPS = ("B", "H", "W", "taps")
 
 
-def window(kH: checks.Int, kW: checks.Int, causal: bool, name: str = "casual_mask") -> tuple[int, int, bool]:
+def window(
+    kH: checks.Int, kW: checks.Int, causal: bool | None, name: str = "casual_mask"
+) -> tuple[int, int, bool]:
     """Take a window's size, and whether it is causal."""
-    kh, kw = checks.integer("kH", kH), checks.integer("kW", kW)
+    kh, kw = (
+        checks.integer("kH", kH, most=checks.LARGEST_WINDOW),
+        checks.integer("kW", kW, most=checks.LARGEST_WINDOW),
+    )
+    causal = checks.flag(name, causal)
     if causal and not (kh % 2 and kw % 2):
         raise ValueError(f"{name} needs a window of odd sizes, got {kh}x{kw}")
-    return kh, kw, bool(causal)
+    return kh, kw, causal
 
 
 def coarser(name: str, keys: Sequence[int], query_name: str, queries: Sequence[int]) -> None:

@@ -120,6 +120,7 @@ attention = Operator(
     backward=_attention_backward,
     composite=_attention_composite,
     saves_outputs=True,
+    editable=True,
     batched=(0, 1, 2),
 )
 attention_backward = Operator(

@@ -4,9 +4,10 @@ import operator
 from collections.abc import Sequence
 from typing import Literal, overload
 
+import torch
 from torch import Tensor
 
-from . import _checks, _ops
+from . import _checks, _ops, _steps
 from ._runtime import checks
 from ._runtime.checks import Int, IntOrPair
 
@@ -29,13 +30,9 @@ def f_similar(
     """
     window = _checks.window(kH, kW, casual_mask)
     x_ori = checks.floating("x_ori", x_ori, _checks.NCHW)
-    x_loc = checks.floating("x_loc", x_loc, _checks.NCHW, ("x_ori", x_ori))
-    (batch, channels, *size), (key_batch, key_channels, *key_size) = x_ori.shape, x_loc.shape
-    if key_channels != channels:
-        raise ValueError(f"x_loc must have x_ori's {channels} channels, got {key_channels}")
-    _checks.coarser("x_loc", [key_batch, *key_size], "x_ori", [batch, *size])
-    scores: Tensor = _ops.similar(x_ori, x_loc, *window, checks.number("fill", fill))
-    return scores
+    return _steps.similar(
+        x_ori, checks.floating("x_loc", x_loc, _checks.NCHW, ("x_ori", x_ori)), window, fill
+    )
 
 
 def f_weighting(x_ori: Tensor, x_weight: Tensor, kH: Int, kW: Int, casual_mask: bool = False) -> Tensor:
@@ -53,13 +50,9 @@ def f_weighting(x_ori: Tensor, x_weight: Tensor, kH: Int, kW: Int, casual_mask: 
     """
     window = _checks.window(kH, kW, casual_mask)
     x_ori = checks.floating("x_ori", x_ori, _checks.NCHW)
-    x_weight = checks.floating("x_weight", x_weight, _checks.TAPS, ("x_ori", x_ori))
-    (key_batch, _, *key_size), (*queries, taps) = x_ori.shape, x_weight.shape
-    if taps != _ops.count_taps(*window):
-        raise ValueError(f"x_weight must have the window's {_ops.count_taps(*window)} taps, got {taps}")
-    _checks.coarser("x_ori", [key_batch, *key_size], "x_weight", queries)
-    sums: Tensor = _ops.weighting(x_weight, x_ori, *window)
-    return sums
+    return _steps.weighting(
+        x_ori, checks.floating("x_weight", x_weight, _checks.TAPS, ("x_ori", x_ori)), window
+    )
 
 
 @overload
@@ -107,8 +100,9 @@ def local_attention(
         float64. When the query is a view of an NCHW tensor, so is the output.
     """
     (kh, kw), (dh, dw) = checks.pair("kernel_size", kernel_size), checks.pair("dilation", dilation)
-    if causal:
-        _checks.window(kh, kw, causal, "causal")
+    return_lse = checks.flag("return_lse", return_lse)
+    if causal is not False:
+        causal = _checks.window(kh, kw, causal, "causal")[2]
     query = checks.floating("query", query, ("B", "H", "W", "heads", "D"))
     usual = _, _, (_, _, _, heads, depth) = query.dtype, query.device, query.shape
     if not (checks.is_like(key, *usual) and checks.is_like(value, *usual) and heads > 0 and depth > 0):
@@ -130,7 +124,7 @@ def local_attention(
     scale = operator.index(depth) ** -0.5 if scale is None else checks.number("scale", scale)
     strides = query.stride()
     planar = bool(strides[2] < strides[4])
-    options = (kh, kw, dh, dw, bool(causal), _ops.BORDERS.index(border), scale, planar)
+    options = (kh, kw, dh, dw, causal, _ops.BORDERS.index(border), scale, planar)
     result: tuple[Tensor, Tensor] = _ops.attention(query, key, value, bias, *options)
     return result if return_lse else result[0]
 
@@ -156,6 +150,7 @@ def merge_attention(
     Returns:
         The joint output, and if asked the joint log-sum-exp.
     """
+    return_lse = checks.flag("return_lse", return_lse)
     if len(outputs) != len(lses) or len(outputs) == 0:
         raise ValueError(
             f"outputs and lses must be equally many and not empty, got {len(outputs)} and {len(lses)}"
@@ -172,7 +167,19 @@ def merge_attention(
         checks.shape(f"lses[{i}]", part_lse, first.shape[:-1], "an entry per row of outputs[0]")
         checks.same_device(f"lses[{i}]", part_lse, "outputs[0]", first)
         parts.append((part.to(wide) if len(outputs) > 2 else part, part_lse.to(wide)))  # round only once
+    out, lse = _merge_many(parts) if len(parts) > 2 else _merge_in_turn(parts)
+    return (out.to(first.dtype), lse) if return_lse else out.to(first.dtype)
+
+
+def _merge_in_turn(parts: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     out, lse = parts[0]
     for part, part_lse in parts[1:]:
         out, lse = _ops.merge(out, part, lse, part_lse)
-    return (out.to(first.dtype), lse) if return_lse else out.to(first.dtype)
+    return out, lse
+
+
+def _merge_many(parts: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """Merge relative to the largest lse. Near -1e9, a running one would lose count of its parts."""
+    largest = torch.stack([lse.detach() for _, lse in parts]).amax(0).nan_to_num(0, 0, 0)
+    out, lse = _merge_in_turn([(part, lse - largest) for part, lse in parts])
+    return out, lse + largest

@@ -57,11 +57,14 @@ class _Window:
             y, x = (self.positions(keys, axis)[0] for axis in (0, 1))
             return (keys[:, y[:, i]][:, :, x[:, j]] for i, j in self.taps)
         keys = keys.repeat_interleave(ratios[1], 1).repeat_interleave(ratios[2], 2)
-        (kh, kw), dy, dx = self.size, self.dilation[0] * ratios[1], self.dilation[1] * ratios[2]
-        margins = (kw // 2 * dx, (kw - 1) // 2 * dx, kh // 2 * dy, (kh - 1) // 2 * dy)
-        padded = F.pad(keys, (0, 0) * (keys.dim() - 3) + margins)
+        (height, width), dy, dx = keys.shape[1:3], self.dilation[0] * ratios[1], self.dilation[1] * ratios[2]
+        # An offset past the image's size finds only zeros, as one of that size does.
+        rows = [max(min((i - self.size[0] // 2) * dy, height), -height) for i in range(self.size[0])]
+        columns = [max(min((j - self.size[1] // 2) * dx, width), -width) for j in range(self.size[1])]
+        padded = F.pad(keys, (0, 0) * (keys.dim() - 3) + (-columns[0], columns[-1], -rows[0], rows[-1]))
         return (
-            padded.narrow(1, i * dy, keys.shape[1]).narrow(2, j * dx, keys.shape[2]) for i, j in self.taps
+            padded.narrow(1, rows[i] - rows[0], height).narrow(2, columns[j] - columns[0], width)
+            for i, j in self.taps
         )
 
     def scores(self, query: Tensor, key: Tensor) -> Tensor:

@@ -34,6 +34,7 @@ relation = Operator(
     backward=_backward,
     composite=reference.relation,
     saves_outputs=True,
+    editable=True,
     batched=(0, 1, 2, 4),
 )
 relation_backward = Operator(

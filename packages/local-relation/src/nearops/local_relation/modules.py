@@ -40,7 +40,7 @@ class LocalRelation(nn.Module):
         self.groups, rest = divmod(self.channels, checks.integer("channels_per_group", channels_per_group))
         if rest:
             raise ValueError(f"channels_per_group must divide channels, {channels}, got {channels_per_group}")
-        self.kernel_size = checks.pair("kernel_size", kernel_size)
+        self.kernel_size = checks.pair("kernel_size", kernel_size, most=checks.LARGEST_WINDOW)
         self.stride = checks.pair("stride", stride)
         self.dilation = checks.pair("dilation", dilation)
         self.similarity = _arguments.method_number("similarity", similarity)

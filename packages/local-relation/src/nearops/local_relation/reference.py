@@ -21,6 +21,22 @@ SIMILARITIES: dict[int, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
+def _taps_along(
+    x: Tensor, axis: int, queries: int, size: int, stride: int, dilation: int
+) -> Iterator[Tensor]:
+    """Give, for each tap of an axis that counts from the end, what lies under it; zeros outside the image."""
+    if (queries - 1) * stride + (size - 1) * dilation < 4 * x.shape[
+        axis
+    ]:  # margins are cheap, and allow views
+        behind, ahead = size // 2 * dilation, (size - 1) // 2 * dilation
+        padded = F.pad(x, (0, 0) * (-1 - axis) + (behind, max(queries * stride + ahead - x.shape[axis], 0)))
+        spans = (slice(i * dilation, i * dilation + queries * stride, stride) for i in range(size))
+        return (padded[(..., span, *[slice(None)] * (-1 - axis))] for span in spans)
+    padded, centres = F.pad(x, (0, 0) * (-1 - axis) + (1, 1)), torch.arange(queries, device=x.device) * stride
+    places = (centres + (i - size // 2) * dilation for i in range(size))
+    return (padded.index_select(axis, place.clamp(-1, x.shape[axis]) + 1) for place in places)
+
+
 def relation(
     query: Tensor,
     key: Tensor,
@@ -40,14 +56,8 @@ def relation(
 
     def neighbours(x: Tensor) -> Iterator[Tensor]:
         """Give, for each tap, what lies under it for every query: (B, groups, channels, H, W)."""
-        below = max(height * sy + (kh - 1) // 2 * dy - x.shape[2], 0)
-        right = max(width * sx + (kw - 1) // 2 * dx - x.shape[3], 0)
-        padded = F.pad(x, (kw // 2 * dx, right, kh // 2 * dy, below)).unflatten(
-            1, (groups, x.shape[1] // groups)
-        )
-        for i in range(kh):
-            for j in range(kw):
-                yield padded[..., i * dy : i * dy + height * sy : sy, j * dx : j * dx + width * sx : sx]
+        for rows in _taps_along(x.unflatten(1, (groups, x.shape[1] // groups)), -2, height, kh, sy, dy):
+            yield from _taps_along(rows, -1, width, kw, sx, dx)
 
     depth = query.shape[1] // groups
     query = query.unflatten(1, (groups, depth))

@@ -1,8 +1,21 @@
 """Attention, sampling and neighbour search on point clouds."""
 
+from . import attention, attention_steps, neighbors, search  # noqa: F401
 from ._runtime.library import build_info, general_kernels, trace_kernels
-from .attention import edge_attention, edge_dot, edge_softmax, edge_sum
-from .attention_steps import (
+from .edges import Edges
+from .functional import (
+    edge_attention,
+    edge_dot,
+    edge_softmax,
+    edge_sum,
+    farthest_point_sample,
+    grouping,
+    knn,
+    subtraction,
+)
+from .originals import (
+    Divide2Patch,
+    aggregation,
     attention_step1,
     attention_step1_v2,
     attention_step2,
@@ -12,18 +25,13 @@ from .attention_steps import (
     dot_prod_with_idx,
     dot_prod_with_idx_v2,
     dot_prod_with_idx_v3,
-)
-from .edges import Edges
-from .neighbors import (
-    aggregation,
-    grouping,
+    furthestsampling,
     interpolation,
     interpolation2,
     interpolation_v2,
+    knnquery,
     queryandgroup,
-    subtraction,
 )
-from .search import Divide2Patch, farthest_point_sample, furthestsampling, knn, knnquery
 
 __version__ = build_info().version
 __all__ = [

@@ -6,9 +6,16 @@ import torch
 from torch import Tensor
 
 from ._runtime import checks
+from ._runtime.checks import Int, TensorLike
 
 FEATURES = ("N", "heads", "d")
 WIDE = torch.float32, torch.float64
+MOST_POINTS = 2**31 - 257
+
+
+def count(name: str, value: Int, least: int = 0) -> int:
+    """Take a number of points."""
+    return checks.integer(name, value, least, MOST_POINTS)
 
 
 class Inspection:
@@ -22,7 +29,7 @@ class Inspection:
 
     def __init__(self, name: str, anchor: Tensor, enabled: bool) -> None:
         self.like = name, anchor
-        self.enabled = enabled and checks.can_read_values(anchor)
+        self.enabled = checks.flag("check", enabled) and checks.can_read_values(anchor)
         self._faults: list[tuple[Tensor, Callable[[], Exception]]] = []
 
     def fail_if(self, wrong: Tensor, error: Callable[[], Exception]) -> None:
@@ -42,8 +49,10 @@ class Inspection:
             raise next(error() for wrong, error in self._faults if wrong)
         return result
 
-    def integers(self, name: str, value: Tensor, axes: tuple[str, ...]) -> Tensor:
-        """Take a tensor of int32 or int64."""
+    def integers(self, name: str, value: TensorLike, axes: tuple[str, ...]) -> Tensor:
+        """Take a tensor of int32 or int64, or integers in an array or a list."""
+        if not isinstance(value, Tensor):
+            value = checks.as_tensor(name, value, self.like[1].device)
         checks.tensor(name, value, axes)
         if value.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"{name} must be int32 or int64, got {value.dtype}")
@@ -53,20 +62,20 @@ class Inspection:
     def index(
         self,
         name: str,
-        value: Tensor,
+        value: TensorLike,
         axes: tuple[str, ...],
         limit: int | None,
         count: int | None = None,
         least: int = 0,
     ) -> Tensor:
         """Take indices below `limit`, with `count` along their first axis."""
-        self.integers(name, value, axes)
+        value = self.integers(name, value, axes)
         if count is not None and value.shape[0] != count:
             raise ValueError(f"{name} must have {axes[0]} = {count} entries, got {value.shape[0]}")
         if self.enabled and value.numel() > 0:
             low, high = torch.aminmax(value)
             self.fail_if(
-                low < least if limit is None else (low < least) | (high >= limit),
+                low < least if limit is None else (low < least) | (high >= min(limit, MOST_POINTS)),
                 lambda: IndexError(
                     f"{name} must be in [{least}, {'inf' if limit is None else limit}),"
                     f" got {int(low)} to {int(high)}"
@@ -74,16 +83,17 @@ class Inspection:
             )
         return value
 
-    def table_index(self, name: str, value: Tensor, length: int, edges: int) -> Tensor:
+    def table_index(self, name: str, value: TensorLike, length: int, edges: int) -> Tensor:
         """Take a table row for each edge and axis."""
-        self.index(name, value, ("M", "3"), length, edges)
+        value = self.index(name, value, ("M", "3"), length, edges)
         checks.shape(name, value, (edges, 3), "an index per edge and axis")
         return value
 
-    def ends(self, name: str, value: Tensor, total: int | None, clouds: int | None = None) -> Tensor:
+    def ends(self, name: str, value: TensorLike, total: int | None, clouds: int | None = None) -> Tensor:
         """Take the end of each cloud among `total` points."""
-        self.integers(name, value, ("clouds",))
+        value = self.integers(name, value, ("clouds",))
         if clouds is not None and value.shape[0] != clouds:
+            self.finish()  # a fault in the offset that gave `clouds` would be the real one
             raise ValueError(
                 f"{name} must have an entry for each of the {clouds} clouds, got {value.shape[0]}"
             )
@@ -94,15 +104,15 @@ class Inspection:
             self.fail_if(
                 wrong if total is None else wrong | (bounds[-1] != total),
                 lambda: ValueError(
-                    f"{name} must hold each cloud's end, rising{goal}, not its count (use cumsum);"
+                    f"{name} must hold each cloud's end, rising{goal}{_mistake(value, total)};"
                     f" got {_sample(value)}"
                 ),
             )
         return value
 
-    def offsets(self, name: str, value: Tensor, edges: int, queries: int | None = None) -> Tensor:
+    def offsets(self, name: str, value: TensorLike, edges: int, queries: int | None = None) -> Tensor:
         """Take where each query's edges begin, and where the last one's end."""
-        self.integers(name, value, ("N + 1",))
+        value = self.integers(name, value, ("N + 1",))
         if value.shape[0] == 0 or (queries is not None and value.shape[0] != queries + 1):
             wanted = "" if queries is None else f" = {queries + 1}"
             raise ValueError(f"{name} must have N + 1{wanted} entries, got {value.shape[0]}")
@@ -131,6 +141,20 @@ class Inspection:
         return wide(value)
 
 
+def _mistake(value: Tensor, total: int | None) -> str:
+    """Tell what was given in place of the clouds' ends, if that shows."""
+    if len(value) == 0 or (value < 0).any():
+        return ""
+    rises = bool((value.diff() >= 0).all())
+    if len(value) == total and total > 1 and (rises or value.sum() != total):
+        return ", not each point's cloud number (a cloud ends where those numbers pass its own)"
+    if rises and value[0] == 0 and total is not None and value[-1] < total:
+        return f", not its start (drop the leading 0, and append {total})"
+    if value.sum() == total or (total is None and not rises):
+        return ", not its count (use cumsum)"
+    return ""
+
+
 def _sample(value: Tensor) -> str:
     shown = [str(int(entry)) for entry in (value if len(value) <= 8 else torch.cat([value[:4], value[-4:]]))]
     return "[" + ", ".join(shown if len(value) <= 8 else [*shown[:4], "...", *shown[4:]]) + "]"
@@ -139,6 +163,14 @@ def _sample(value: Tensor) -> str:
 def wide(x: Tensor) -> Tensor:
     """Give a tensor in the dtype that the kernels over edges take."""
     return x if x.dtype in WIDE else x.float()
+
+
+def neighbors(name: str, rows: Tensor, idx: TensorLike, check: bool, lists: int | None = None) -> Tensor:
+    """Take lists of neighbours among `rows`, in which -1 is no neighbour."""
+    given = Inspection(name, rows, check)
+    index = given.index("idx", idx, ("m", "nsample"), rows.shape[0], lists, least=-1)
+    given.finish()
+    return index
 
 
 def features(name: str, value: Tensor, like: tuple[str, Tensor], count: int | None = None) -> Tensor:

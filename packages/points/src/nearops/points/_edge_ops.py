@@ -48,7 +48,7 @@ class Graph(NamedTuple):
         """Sum the edges into `count` rows. Unsorted ones take atomics, unless determinism is asked for."""
         order, is_sorted = self.order, self.is_sorted
         if not is_sorted and avoids_atomics(scalars):
-            order, is_sorted = self.own.argsort(stable=True), True
+            order, is_sorted = sort_edges(self.own, count)[0], True
         result: Tensor = edge_sum(scalars, *self._far(rows, table), order, self.length, count, is_sorted)
         return result
 
@@ -112,6 +112,13 @@ table_sum = Operator(
     fake=lambda scalars, own_rows, *rest: scalars.new_empty(3, rest[-2], *own_rows.shape[1:]),
     backward=_table_sum_backward,
     linear=(0, 1),
+)
+sort_edges = Operator(
+    "sort_edges(Tensor own, SymInt queries) -> (Tensor, Tensor)",
+    fake=lambda own, queries: (
+        own.new_empty(own.shape, dtype=torch.int64),
+        own.new_empty(queries + 1, dtype=torch.int64),
+    ),
 )
 expand = Operator(
     "expand(Tensor offsets, SymInt edges) -> Tensor",
@@ -229,11 +236,13 @@ def _far_sums(
 
 
 def _attention_backward_composite(*args: Any) -> tuple[Tensor, ...]:
-    inputs, (out, lse, grad_out, grad_lse, scale), needs = args[:7], args[12:17], args[17:]
-    graph, by_query = _attention_graph(inputs, *args[7:10]), Graph(args[7])
-    delta = (grad_out * out).sum(-1) - (0 if grad_lse is None else grad_lse)
-    weights = (_logits(graph, inputs, scale) - _per_edge(by_query, lse)).exp()
-    grads = weights * (graph.dot(grad_out, inputs[2], inputs[6]) - _per_edge(by_query, delta))
+    inputs, (out, _, grad_out, grad_lse, scale), needs = args[:7], args[12:17], args[17:]
+    graph, by_query, count = _attention_graph(inputs, *args[7:10]), Graph(args[7]), out.shape[0]
+    # From the inputs alone: the saved log-sum-exp may be coarse, and the saved result has no derivative.
+    weights = _exponentials(by_query, _logits(graph, inputs, scale), count)[0]
+    grad_weights = graph.dot(grad_out, inputs[2], inputs[6])
+    delta = _per_query_sum(by_query, weights * grad_weights, count) - (0 if grad_lse is None else grad_lse)
+    grads = weights * (grad_weights - _per_edge(by_query, delta))
     results = (
         scale * graph.sum(grads, inputs[1], inputs[4], out.shape[0]),
         *_far_sums(graph, inputs, (weights, grads), grad_out, scale, needs[1:]),
@@ -285,6 +294,7 @@ attention = Operator(
     backward=_attention_backward,
     composite=_attention_composite,
     saves_outputs=True,
+    editable=True,
 )
 attention_backward = Operator(
     f"attention_backward({_INPUTS}, Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, float scale,"

@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from . import _edge_ops
+from . import _checks, _edge_ops
 from ._checks import Inspection
-from ._runtime import checks
-from ._runtime.checks import Int
+from ._runtime import checks, torch_internals
+from ._runtime.checks import Int, TensorLike
 
 _TENSORS = ("query_index", "key_index", "offsets", "order")
 
@@ -19,6 +18,7 @@ class Edges:
     """The pairs of a query and a key that attend. Build it once, and use it in every layer.
 
     Edges may come in any order, and duplicates count. Per-edge tensors always keep the order given here.
+    It keeps copies of the indices, so the caller may reuse those.
 
     Args:
         query_index: Each edge's query, `(M,)`.
@@ -38,50 +38,48 @@ class Edges:
     num_keys: int
 
     def __init__(
-        self, query_index: Tensor, key_index: Tensor, num_queries: Int, num_keys: Int, *, check: bool = True
+        self,
+        query_index: TensorLike,
+        key_index: TensorLike,
+        num_queries: Int,
+        num_keys: Int,
+        *,
+        check: bool = True,
     ) -> None:
         queries, self.num_keys = (
-            checks.integer("num_queries", num_queries, 0),
-            checks.integer("num_keys", num_keys, 0),
+            _checks.count("num_queries", num_queries),
+            _checks.count("num_keys", num_keys),
         )
-        checks.tensor("query_index", query_index)
-        given = Inspection("query_index", query_index, check)
-        self.query_index = given.index("query_index", query_index, ("M",), queries).contiguous()
-        self.key_index = given.index(
-            "key_index", key_index, ("M",), self.num_keys, query_index.shape[0]
-        ).contiguous()
-        is_sorted = given.finish(
-            (query_index[1:] >= query_index[:-1]).all().long() if given.enabled else None
-        )
-        ascending, self.order = (self.query_index, None) if is_sorted else self.query_index.sort(stable=True)
-        every_query = torch.arange(queries + 1, dtype=ascending.dtype, device=ascending.device)
-        self.offsets = torch.searchsorted(ascending, every_query)
+        given = Inspection(*_first_tensor(query_index=query_index, key_index=key_index), check)
+        own = self.query_index = _copy(given.index("query_index", query_index, ("M",), queries))
+        self.key_index = _copy(given.index("key_index", key_index, ("M",), self.num_keys, own.shape[0]))
+        if given.finish((own[1:] >= own[:-1]).all().long() if given.enabled else None):
+            every_query = torch.arange(queries + 1, dtype=own.dtype, device=own.device)
+            self.order, self.offsets = None, torch.searchsorted(own, every_query)
+        else:
+            self.order, self.offsets = _edge_ops.sort_edges(own, queries)
 
     @classmethod
     def from_offsets(
-        cls, offsets: Tensor, key_index: Tensor, num_keys: Int, *, check: bool = True
+        cls, offsets: TensorLike, key_index: TensorLike, num_keys: Int, *, check: bool = True
     ) -> "Edges":
         """Give query `n` the keys `key_index[offsets[n]:offsets[n + 1]]`."""
-        keys = checks.integer("num_keys", num_keys, 0)
-        checks.tensor("key_index", key_index)
-        given = Inspection("key_index", key_index, check)
-        given.index("key_index", key_index, ("M",), keys)
-        given.offsets("offsets", offsets, key_index.shape[0])
+        keys = _checks.count("num_keys", num_keys)
+        given = Inspection(*_first_tensor(key_index=key_index, offsets=offsets), check)
+        key_index = given.index("key_index", key_index, ("M",), keys)
+        offsets = given.offsets("offsets", offsets, key_index.shape[0])
         given.finish()
-        return _assemble(
-            [_edge_ops.expand(offsets, key_index.shape[0]), key_index.contiguous(), offsets, None], keys
-        )
+        return _from_offsets(_copy(offsets), _copy(key_index), keys)
 
     @classmethod
     def from_neighbors(
-        cls, index: Tensor, num_keys: Int, *, num_edges: Int | None = None, check: bool = True
+        cls, index: TensorLike, num_keys: Int, *, num_edges: Int | None = None, check: bool = True
     ) -> "Edges":
         """Give query `n` the keys `index[n]`, as `knn` returns them. A slot of -1 is no edge.
 
         `num_edges`, the number of slots that are not -1, spares the wait for the device.
         """
-        keys = checks.integer("num_keys", num_keys, 0)
-        checks.tensor("index", index)
+        keys, index = _checks.count("num_keys", num_keys), checks.as_tensor("index", index)
         given = Inspection("index", index, check)
         real = given.index("index", index, ("N", "k"), keys, least=-1) >= 0
         offsets = torch.nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
@@ -93,7 +91,7 @@ class Edges:
                 )
             count = checks.integer("num_edges", num_edges, 0)
         slots = torch.nonzero_static(real.flatten(), size=int(offsets[-1]) if count is None else count)[:, 0]
-        return cls.from_offsets(offsets, index.flatten()[slots], keys, check=False)
+        return _from_offsets(offsets, index.flatten()[slots], keys)
 
     @property
     def num_queries(self) -> int:
@@ -107,7 +105,7 @@ class Edges:
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Edges":
         """Give these edges on another device."""
-        tensors, num_keys = _flatten(self)
+        (tensors, num_keys), non_blocking = _flatten(self), checks.flag("non_blocking", non_blocking)
         return _unflatten([x.to(torch.device(device), non_blocking=non_blocking) for x in tensors], num_keys)
 
     def __len__(self) -> int:
@@ -117,6 +115,20 @@ class Edges:
     def __repr__(self) -> str:
         """Give the sizes."""
         return f"Edges({len(self)} edges, {self.num_queries} queries, {self.num_keys} keys, on {self.device})"
+
+
+def _first_tensor(**given: TensorLike) -> tuple[str, Tensor]:
+    """Give the argument that sets the device: the first tensor, or else the first as one."""
+    names = [name for name, value in given.items() if isinstance(value, Tensor)] or list(given)
+    return names[0], checks.as_tensor(names[0], given[names[0]])
+
+
+def _copy(index: Tensor) -> Tensor:
+    return index.clone(memory_format=torch.contiguous_format)
+
+
+def _from_offsets(offsets: Tensor, key_index: Tensor, num_keys: int) -> Edges:
+    return _assemble([_edge_ops.expand(offsets, key_index.shape[0]), key_index, offsets, None], num_keys)
 
 
 def _assemble(tensors: Sequence[Any], num_keys: int) -> Edges:
@@ -137,10 +149,11 @@ def _unflatten(tensors: Any, num_keys: int) -> Edges:
 
 def _flatten_with_keys(edges: Edges) -> tuple[list[tuple[Any, Any]], int]:
     tensors, num_keys = _flatten(edges)
-    return list(zip(map(pytree.GetAttrKey, _TENSORS), tensors, strict=False)), num_keys
+    return list(zip(map(torch_internals.GetAttrKey, _TENSORS), tensors, strict=False)), num_keys
 
 
-pytree.register_pytree_node(
+torch.serialization.add_safe_globals([Edges])  # so that torch.load takes it by default
+torch_internals.register_pytree_node(
     Edges,
     _flatten,
     _unflatten,

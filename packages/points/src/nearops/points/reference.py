@@ -68,7 +68,7 @@ def edge_attention(
 def aggregation(input: Tensor, position: Tensor, weight: Tensor, idx: Tensor) -> Tensor:
     """Define `nearops.points.aggregation`."""
     channel = torch.arange(input.shape[1], device=input.device) % weight.shape[2]
-    return ((input[idx] + position) * weight[..., channel]).sum(1)
+    return ((input[idx] + position) * weight[..., channel]).masked_fill((idx < 0)[..., None], 0).sum(1)
 
 
 def squared_distances(a: Tensor, b: Tensor) -> Tensor:

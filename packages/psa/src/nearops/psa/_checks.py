@@ -6,6 +6,7 @@ from ._runtime import checks
 from ._runtime.checks import Int
 
 TYPES = ("collect", "distribute")
+LARGEST_SIDE = 2**15 - 1
 
 
 def psa_type(value: Int | str, names: tuple[str, ...] = TYPES) -> int:
@@ -27,16 +28,22 @@ def mask_size(mask_H_: Int | None, mask_W_: Int | None) -> tuple[int, int] | Non
         raise ValueError(
             f"mask_H_ and mask_W_ must both be given or both be None, got {mask_H_} and {mask_W_}"
         )
-    return checks.integer("mask_H_", mask_H_), checks.integer("mask_W_", mask_W_)
+    return checks.integer("mask_H_", mask_H_, most=LARGEST_SIDE), checks.integer(
+        "mask_W_", mask_W_, most=LARGEST_SIDE
+    )
 
 
 def arguments(
     input: Tensor, kind: Int | str, mask_H_: Int | None, mask_W_: Int | None
 ) -> tuple[Tensor, bool, int, int]:
     """Give the arguments of the registered operators."""
-    input = checks.floating("input", input, ("N", "mask_H_ * mask_W_", "H", "W"))
+    input = checks.floating("input", input, ("N", "mask_H_ * mask_W_", "H", "W"), autocast=False)
     _, channels, height, width = input.shape
     mask_h, mask_w = mask_size(mask_H_, mask_W_) or (2 * height - 1, 2 * width - 1)
+    if mask_h < 0 or mask_w < 0:
+        raise ValueError(
+            f"input's map is empty, {height}x{width}, so it has no default mask: give mask_H_ and mask_W_"
+        )
     if channels != mask_h * mask_w:
         raise ValueError(
             f"input must have a channel per entry of the {mask_h}x{mask_w} mask, {mask_h * mask_w},"

@@ -59,10 +59,14 @@ def psa_attention(
         `(N, C, H, W)`.
     """
     input, *options = _checks.arguments(input, psa_type, mask_H_, mask_W_)
-    features = checks.floating("features", features, ("N", "C", "H", "W"), ("input", input))
+    features = checks.floating("features", features, ("N", "C", "H", "W"))
+    if checks.under_autocast(features):  # the product will round the weights, but the logits stay as they are
+        checks.same_device("features", features, "input", input)
+    else:
+        checks.floating("features", features, like=("input", input))
     expected = (input.shape[0], features.shape[1], *input.shape[2:])
     checks.shape("features", features, expected, "input's batch, height and width")
-    weights = (_ops.softmax if softmax else _ops.to_matrix)(input, *options)
+    weights = (_ops.softmax if checks.flag("softmax", softmax) else _ops.to_matrix)(input, *options)
     return mix(features, weights.flatten(2), normalization_factor)
 
 

@@ -28,7 +28,7 @@ class PSAMask(nn.Module):
             mask_size = mask_H_
         self.mask_size: tuple[int, int] | None
         if mask_size is not None:
-            self.mask_size = checks.pair("mask_size", mask_size)
+            self.mask_size = checks.pair("mask_size", mask_size, most=_checks.LARGEST_SIDE)
         else:
             self.mask_size = _checks.mask_size(mask_H_, mask_W_)  # type: ignore[arg-type]
 
@@ -82,9 +82,13 @@ class PSA(nn.Module):
             checks.integer("mid_channels", mid_channels),
         )
         self.psa_type = _checks.psa_type(psa_type, (*_checks.TYPES, "bi-direction"))
-        self.compact, self.psa_softmax = compact, psa_softmax
+        self.compact, self.psa_softmax = (
+            checks.flag("compact", compact),
+            checks.flag("psa_softmax", psa_softmax),
+        )
         self.shrink_factor = checks.integer("shrink_factor", shrink_factor)
-        self.mask_h, self.mask_w = checks.integer("mask_h", mask_h), checks.integer("mask_w", mask_w)
+        self.mask_h = checks.integer("mask_h", mask_h, most=_checks.LARGEST_SIDE)
+        self.mask_w = checks.integer("mask_w", mask_w, most=_checks.LARGEST_SIDE)
         area = self.mask_h * self.mask_w
         self.normalization_factor = area if normalization_factor is None else normalization_factor
 

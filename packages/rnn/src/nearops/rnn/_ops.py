@@ -9,7 +9,8 @@ from torch import Tensor
 
 from . import reference
 from ._runtime.derivatives import pull_back
-from ._runtime.operators import Operator, Saved, empty_like_if, transforms_active
+from ._runtime.operators import Operator, Saved, empty_like_if
+from ._runtime.torch_internals import transforms_active
 
 Grads = Sequence[Tensor | None]
 
@@ -126,11 +127,17 @@ def _sequence_composite(*args: Any) -> tuple[Tensor, ...]:
 def _sequence_backward_composite(*args: Any) -> tuple[Tensor, ...]:
     (gates, weight, bias, first_h, first_c, idle, reset), grads, reverse = args[:7], args[10:13], args[13]
 
+    # Each step's h is an output of its own. Stacked, each would get a derivative the size of the whole stack.
     def run(gates: Tensor, nudge: Tensor, h: Tensor, c: Tensor | None) -> Any:
-        return reference.sequence(gates, weight, bias, h, c, idle, reset, reverse, nudge, first_h)
+        each_h, *last = reference.sequence_steps(
+            gates, weight, bias, h, c, idle, reset, reverse, nudge, first_h
+        )
+        return (*each_h, *last)
 
     needs = (first_c is None, True, True, first_c is not None)
-    return _or_empty(pull_back(run, (gates, torch.zeros_like(gates), first_h, first_c), needs, grads), gates)
+    each_grad = [None] * gates.shape[0] if grads[0] is None else grads[0].unbind()
+    inputs = gates, torch.zeros_like(gates), first_h, first_c
+    return _or_empty(pull_back(run, inputs, needs, [*each_grad, *grads[1:]]), gates)
 
 
 def first_steps(like: Tensor, idle: Tensor | None, reverse: bool) -> Tensor:

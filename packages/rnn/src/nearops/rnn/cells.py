@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from . import _checks
+from ._runtime import checks
 from .functional import gru_cell, lstm_cell
 
 
@@ -26,6 +27,11 @@ def _step(module: nn.RNNCellBase, input: Tensor, hx: Any, states: int) -> tuple[
 class GRUCell(nn.GRUCell):
     """`torch.nn.GRUCell` on `gru_cell`."""
 
+    def __init__(
+        self, input_size: int, hidden_size: int, bias: bool = True, device: Any = None, dtype: Any = None
+    ) -> None:
+        super().__init__(input_size, hidden_size, checks.flag("bias", bias), device, dtype)
+
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         """Give the next state."""
         h = gru_cell(*_step(self, input, hx, 1))
@@ -34,6 +40,11 @@ class GRUCell(nn.GRUCell):
 
 class LSTMCell(nn.LSTMCell):
     """`torch.nn.LSTMCell` on `lstm_cell`."""
+
+    def __init__(
+        self, input_size: int, hidden_size: int, bias: bool = True, device: Any = None, dtype: Any = None
+    ) -> None:
+        super().__init__(input_size, hidden_size, checks.flag("bias", bias), device, dtype)
 
     def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         """Give the next hidden state and cell state."""

@@ -1,9 +1,18 @@
 """One step of a cell, from gates that have been multiplied already."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
-from . import _ops
+from . import _checks, _ops
 from ._runtime import checks
+
+
+def _as_state(value: Any, state: Tensor) -> Any:
+    """Under autocast, give a gate or a bias in the state's dtype. What is wrong with it is found later."""
+    castable = isinstance(value, Tensor) and value.dtype in (torch.float32, *checks.HALVES)
+    return value.to(state.dtype) if castable and state.dtype != torch.float64 else value
 
 
 def _cell(
@@ -15,8 +24,13 @@ def _cell(
     hbias: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     state_name = "cx" if gates == 4 else "hx"
-    input_gate = checks.floating("input_gate", input_gate)
-    like = "input_gate", input_gate
+    like = "input_gate", checks.floating("input_gate", input_gate, autocast=False)
+    if checks.under_autocast(input_gate):
+        state = _checks.carried(state_name, state, like, ("B", "H"))
+        input_gate, hidden_gate, ibias, hbias = (
+            _as_state(x, state) for x in (input_gate, hidden_gate, ibias, hbias)
+        )
+        like = "input_gate", input_gate
     hidden_gate = checks.floating("hidden_gate", hidden_gate, like=like)
     state = checks.floating(state_name, state, ("B", "H"), like)
     batch, width = state.shape[0], gates * state.shape[1]

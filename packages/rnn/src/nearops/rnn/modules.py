@@ -10,17 +10,20 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 from . import _checks, _ops
 from ._runtime import checks
+from ._runtime.checks import TensorLike
 
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _allows_tf32() -> bool:
-    """Read the switch that torch's own recurrent modules obey."""
-    cudnn: Any = torch.backends.cudnn
-    return bool(cudnn.rnn.fp32_precision == "tf32")
+_ARGUMENTS = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional")
 
 
 def _uses_tf32(x: Tensor) -> bool:
+    """Tell whether products of this tensor may round to TF32."""
     return x.is_cuda and x.dtype == torch.float32 and _allows_tf32()
+
+
+def _allows_tf32() -> bool:
+    """Read the switch that torch's own recurrent modules obey. A compiled graph is guarded on it."""
+    cudnn: Any = torch.backends.cudnn
+    return bool(cudnn.rnn.fp32_precision == "tf32")
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -49,43 +52,63 @@ def _sequence(
     return out[..., :units].contiguous(), h[:, :units], None if c is None else last_c[:, :units]
 
 
-def _idle_steps(lengths: Any, steps: int, batch: int, device: torch.device) -> Tensor:
-    """Tell which steps lie past their sequence's end: (T, B)."""
-    lengths = torch.tensor(lengths) if isinstance(lengths, (list, tuple)) else lengths
-    checks.tensor("lengths", lengths)
-    if lengths.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"lengths must be int32 or int64, got {lengths.dtype}")
-    lengths = lengths.reshape(1) if lengths.dim() == 0 else lengths
-    checks.shape("lengths", lengths, (batch,), "one for each sequence")
-    if lengths.is_cpu and checks.can_read_values(lengths) and ((lengths < 0) | (lengths > steps)).any():
-        raise ValueError(f"lengths must be in [0, {steps}], got {int(lengths.min())} to {int(lengths.max())}")
-    idle: Tensor = torch.arange(steps, device=device)[:, None] >= lengths.to(device)
-    return idle
+def _autocast_states(states: list[Tensor]) -> list[Tensor]:
+    """Give the states in the dtype that the recurrence runs in.
+
+    Under autocast, torch.nn keeps a float32 state on the CPU, and lowers it for cuDNN.
+    """
+    if not checks.under_autocast(states[0]):
+        return states
+    if states[0].is_cpu and any(state.dtype == torch.float32 for state in states):
+        return [state.float() for state in states]
+    return [checks.floating("hx", state) for state in states]
 
 
 # Not a subclass of nn.LSTM or nn.GRU, whose instances torch.compile refuses.
 class _Recurrent(nn.RNNBase):
+    def __init__(self, mode: str, *args: Any, **kwargs: Any) -> None:
+        positional, keywords = _checks.constructor_flags(_ARGUMENTS, args, kwargs)
+        super().__init__(mode, *positional, **keywords)
+
     def flatten_parameters(self) -> None:
         """Do nothing: the weights need no special layout."""
 
-    def _weight(self, name: str) -> Any:
+    def _weight(self, name: str, dtype: torch.dtype) -> Any:
         value = getattr(self, name, None)
-        return None if value is None else checks.floating(name, value)
+        if value is not None and checks.under_autocast(value):
+            return value.to(dtype)
+        return value
 
     def _direction(
         self, x: Tensor, suffix: str, states: list[Tensor], idle: Tensor | None, reset: Tensor | None
     ) -> tuple[Tensor, list[Tensor]]:
         """Run one layer one way. It gives h at every step, and the last states."""
-        input_bias, bias = self._weight(f"bias_ih{suffix}"), self._weight(f"bias_hh{suffix}")
+        dtype, reverse = states[0].dtype, suffix.endswith("reverse")
+        input_bias, bias, weight, projection = (
+            self._weight(f"{name}{suffix}", dtype)
+            for name in ("bias_ih", "bias_hh", "weight_hh", "weight_hr")
+        )
         if self.mode == "LSTM" and bias is not None:  # one sum then gives both gradients
             both = input_bias + bias  # added by whichever kernel does so for nothing
             input_bias, bias = (None, both) if _uses_tf32(x) else (both, None)
-        gates = _linear(x, self._weight(f"weight_ih{suffix}"), input_bias)
-        weight, projection, reverse = (
-            self._weight(f"weight_hh{suffix}"),
-            self._weight(f"weight_hr{suffix}"),
-            suffix.endswith("reverse"),
-        )
+        gates = _linear(x, getattr(self, f"weight_ih{suffix}"), input_bias)
+        if gates.dtype == dtype:
+            return self._recur(gates, weight, bias, projection, states, idle, reset, reverse)
+        with torch.autocast(x.device.type, enabled=False):
+            return self._recur(gates.to(dtype), weight, bias, projection, states, idle, reset, reverse)
+
+    @staticmethod
+    def _recur(
+        gates: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        projection: Tensor | None,
+        states: list[Tensor],
+        idle: Tensor | None,
+        reset: Tensor | None,
+        reverse: bool,
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Do the rest of `_direction`, from the input's gates."""
         h, c = states if len(states) == 2 else (states[0], None)
         if projection is not None:
             # The projection folds into the weights. The first h is not its product, so that enters the gates.
@@ -112,13 +135,15 @@ class _Recurrent(nn.RNNBase):
         """Run everything on `(T, B, input_size)`."""
         if x.shape[0] == 0:
             raise ValueError(f"input must have at least one step, got {tuple(x.shape)}")
-        idle = None if lengths is None else _idle_steps(lengths, x.shape[0], x.shape[1], x.device)
-        if idle is not None:
+        idle, states = None, _autocast_states(states)
+        if lengths is not None:
+            steps = torch.arange(x.shape[0], device=x.device)
+            idle = steps[:, None] >= _checks.lengths(lengths, x.shape[0], x.shape[1]).to(x.device)
             x, reset = x.masked_fill(idle[..., None], 0), None if reset is None else reset & ~idle
         finals: list[list[Tensor]] = []
         for layer in range(self.num_layers):
             x = F.dropout(x, self.dropout, self.training) if layer > 0 and self.dropout else x
-            outputs = []
+            x, outputs = checks.floating("input", x), []
             for way in ("", "_reverse")[: 1 + self.bidirectional]:
                 out, last = self._direction(
                     x, f"_l{layer}{way}", [state[len(finals)] for state in states], idle, reset
@@ -127,6 +152,8 @@ class _Recurrent(nn.RNNBase):
                 finals.append(last)
             x = torch.cat(outputs, -1) if self.bidirectional else outputs[0]
             x = x if idle is None else x.masked_fill(idle[..., None], 0)
+        if x.requires_grad and not (self.bidirectional or self.proj_size or idle is not None):
+            x = x.clone()  # the backward pass needs the operator's own, and the caller may edit this one
         return x, [torch.stack([last[i] for last in finals]) for i in range(len(states))]
 
     def _states(self, hx: Any, batch: tuple[int, ...], input: Tensor) -> list[Tensor]:
@@ -136,7 +163,7 @@ class _Recurrent(nn.RNNBase):
         )
 
     def _run_packed(self, input: PackedSequence, hx: Any) -> tuple[PackedSequence, list[Tensor]]:
-        data = _checks.features(input.data, (2,), self.input_size, self._weight("weight_ih_l0"))
+        data = _checks.features(input.data, (2,), self.input_size, self.weight_ih_l0)
         x, lengths = pad_packed_sequence(
             PackedSequence(data, input.batch_sizes)
         )  # longest first, as it is packed
@@ -148,20 +175,16 @@ class _Recurrent(nn.RNNBase):
             states = [state[:, input.unsorted_indices] for state in states]
         return PackedSequence(pack_padded_sequence(out, lengths).data, *input[1:]), states
 
-    def _run(self, input: Any, hx: Any, reset: Tensor | None, lengths: Any) -> tuple[Any, list[Tensor]]:
+    def _run(self, input: Any, hx: Any, reset: Any, lengths: Any) -> tuple[Any, list[Tensor]]:
         if isinstance(input, PackedSequence):
             if reset is not None or lengths is not None:
                 raise ValueError("reset and lengths need a padded input, got a PackedSequence")
             return self._run_packed(input, hx)
-        input = _checks.features(input, (2, 3), self.input_size, self._weight("weight_ih_l0"))
+        input = _checks.features(input, (2, 3), self.input_size, self.weight_ih_l0)
         if reset is not None:
             if self.bidirectional:
                 raise ValueError("reset needs a module of one direction, got a bidirectional one")
-            checks.tensor("reset", reset)
-            if reset.dtype != torch.bool:
-                raise TypeError(f"reset must be bool, got {reset.dtype}")
-            checks.same_device("reset", reset, "input", input)
-            checks.shape("reset", reset, input.shape[:-1], "one flag for each step of input")
+            reset = _checks.reset(reset, input)
 
         def time_first(x: Tensor) -> Tensor:
             return x.unsqueeze(1) if input.dim() == 2 else x.transpose(0, 1) if self.batch_first else x
@@ -187,17 +210,18 @@ class LSTM(_Recurrent):
         input: Tensor | PackedSequence,
         hx: tuple[Tensor, Tensor] | None = None,
         *,
-        reset: Tensor | None = None,
-        lengths: Tensor | None = None,
+        reset: TensorLike | None = None,
+        lengths: TensorLike | None = None,
     ) -> tuple[Any, tuple[Tensor, Tensor]]:
         """Run the sequence.
 
         Args:
             input: As for `torch.nn.LSTM`.
             hx: As for `torch.nn.LSTM`.
-            reset: Bool, shaped like `input` without its last axis. Where it is true, the state entering
-                that step is zero in every layer. One direction only.
-            lengths: `(B,)`, on any device. The result is that of packing, and padding again with zeros.
+            reset: Bools, or zeros and ones, shaped like `input` without its last axis. Where it is true, the
+                state entering that step is zero in every layer. One direction only.
+            lengths: `(B,)` whole numbers, on any device. The result is that of packing, and padding again
+                with zeros.
 
         Returns:
             The output, and the last `(h, c)`.
@@ -219,8 +243,8 @@ class GRU(_Recurrent):
         input: Tensor | PackedSequence,
         hx: Tensor | None = None,
         *,
-        reset: Tensor | None = None,
-        lengths: Tensor | None = None,
+        reset: TensorLike | None = None,
+        lengths: TensorLike | None = None,
     ) -> tuple[Any, Tensor]:
         """Run the sequence, as `LSTM.forward` does. It gives the output and the last state."""
         out, (h,) = self._run(input, hx, reset, lengths)

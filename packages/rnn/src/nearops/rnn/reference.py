@@ -35,7 +35,7 @@ def lstm_cell(
     return o.sigmoid() * cy.tanh(), cy
 
 
-def sequence(
+def sequence_steps(
     gates: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -46,7 +46,7 @@ def sequence(
     reverse: bool,
     nudge: Tensor | None = None,
     multiplied_h: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor | None]:
+) -> tuple[list[Tensor], Tensor, Tensor | None]:
     """Run one layer in one direction, from the input's gates `(T, B, gates * H)`. It is a GRU if `c` is None.
 
     Where `reset`, the entering state is zero; where `idle`, the state passes unchanged. The last two
@@ -61,10 +61,11 @@ def sequence(
         return otherwise if flags is None else torch.where(flags[time, :, None], then, otherwise)
 
     outputs: list[Tensor] = []
-    for time, input_gate in list(enumerate(gates))[:: -1 if reverse else 1]:
+    nudges = None if nudge is None else nudge.unbind()
+    for time, input_gate in list(enumerate(gates.unbind()))[:: -1 if reverse else 1]:
         entering = choose(reset, time, 0, h if outputs or multiplied_h is None else multiplied_h)
         hidden_gate = choose(reset, time, 0, entering @ weight.T)
-        hidden_gate = hidden_gate if nudge is None else hidden_gate + nudge[time]
+        hidden_gate = hidden_gate if nudges is None else hidden_gate + nudges[time]
         if c is None:
             new_h = gru_cell(input_gate, hidden_gate, choose(reset, time, 0, h), None, bias)
         else:
@@ -72,4 +73,21 @@ def sequence(
             c = choose(idle, time, c, new_c)
         h = choose(idle, time, h, new_h)
         outputs.append(h)
-    return torch.stack(outputs[:: -1 if reverse else 1]), h, c
+    return outputs[:: -1 if reverse else 1], h, c
+
+
+def sequence(
+    gates: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    h: Tensor,
+    c: Tensor | None,
+    idle: Tensor | None,
+    reset: Tensor | None,
+    reverse: bool,
+    nudge: Tensor | None = None,
+    multiplied_h: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Do `sequence_steps`, with the steps stacked: `(T, B, H)`."""
+    steps, h, c = sequence_steps(gates, weight, bias, h, c, idle, reset, reverse, nudge, multiplied_h)
+    return torch.stack(steps), h, c

@@ -9,11 +9,12 @@ from typing import Any
 
 from torch import Tensor
 
-from . import _checks, _edge_ops
-from ._checks import FEATURES, Inspection, wide
-from ._edge_ops import Graph
-from ._runtime import checks
-from ._runtime.checks import Int
+from .. import _checks, _edge_ops
+from .._checks import FEATURES, Inspection, wide
+from .._edge_ops import Graph
+from .._runtime import checks
+from .._runtime.checks import Int, TensorLike
+from ._precision import float32_under_autocast
 
 
 class _Step(Inspection):
@@ -23,11 +24,11 @@ class _Step(Inspection):
         super().__init__(name, checks.floating(name, features, FEATURES), check)
         self.rows, self.dtype = wide(self.like[1]), self.like[1].dtype
 
-    def edge_index(self, name: str, index: Tensor, rows: Tensor, edges: int | None = None) -> Tensor:
+    def edge_index(self, name: str, index: TensorLike, rows: Tensor, edges: int | None = None) -> Tensor:
         return self.index(name, index, ("M",), rows.shape[0], edges)
 
-    def expanded(self, name: str, offsets: Tensor, edges: int, queries: int | None = None) -> Tensor:
-        index: Tensor = _edge_ops.expand(self.offsets(name, offsets, edges, queries), edges)
+    def expanded(self, name: str, offsets: TensorLike, edges: int, queries: int | None = None) -> Tensor:
+        index: TensorLike = _edge_ops.expand(self.offsets(name, offsets, edges, queries), edges)
         return index
 
     def dot(self, key: Tensor, own: Tensor, other: Tensor) -> Tensor:
@@ -35,7 +36,7 @@ class _Step(Inspection):
         return Graph(own, other).dot(self.rows, key).to(self.dtype)
 
     def table_dots(
-        self, key: Tensor, own: Tensor, other: Tensor, table_q: Tensor, table_k: Tensor, rel_idx: Tensor
+        self, key: Tensor, own: Tensor, other: Tensor, table_q: Tensor, table_k: Tensor, rel_idx: TensorLike
     ) -> Tensor:
         table_q = _checks.table("table_q", table_q, self.like)
         length = table_q.shape[1]
@@ -63,24 +64,34 @@ class _Step(Inspection):
         return graph.sum(attn, self.rows, table, count or 0).to(self.dtype)
 
     def sum_by_index(
-        self, attn: Tensor, index0: Tensor, index1: Tensor, num_queries: Int | None, *table: Tensor
+        self, attn: Tensor, index0: TensorLike, index1: TensorLike, num_queries: Int | None, *table: Any
     ) -> Tensor:
-        count = None if num_queries is None else checks.integer("num_queries", num_queries, 0)
+        count = None if num_queries is None else _checks.count("num_queries", num_queries)
         other = self.edge_index("index1", index1, self.rows)
         return self.sum(
             attn, Graph(self.index("index0", index0, ("M",), count, other.shape[0]), other), count, *table
         )
 
 
-def attention_step1(q: Tensor, k: Tensor, index0: Tensor, index1: Tensor, *, check: bool = True) -> Tensor:
+@float32_under_autocast
+def attention_step1(
+    q: Tensor, k: Tensor, index0: TensorLike, index1: TensorLike, *, check: bool = True
+) -> Tensor:
     """Give `(q[index0] * k[index1]).sum(-1)`, for edges in any order."""
     step = _Step("q", q, check)
     k, own = _checks.features("k", k, step.like), step.edge_index("index0", index0, q)
     return step.dot(k, own, step.edge_index("index1", index1, k, own.shape[0]))
 
 
+@float32_under_autocast
 def attention_step1_v2(
-    q: Tensor, k: Tensor, index1: Tensor, index0_offsets: Tensor, n_max: Any = None, *, check: bool = True
+    q: Tensor,
+    k: Tensor,
+    index1: TensorLike,
+    index0_offsets: TensorLike,
+    n_max: Any = None,
+    *,
+    check: bool = True,
 ) -> Tensor:
     """Do `attention_step1` where query `n` has the edges from `index0_offsets[n]` to the next offset."""
     step = _Step("q", q, check)
@@ -89,11 +100,12 @@ def attention_step1_v2(
     return step.dot(k, step.expanded("index0_offsets", index0_offsets, other.shape[0], q.shape[0]), other)
 
 
+@float32_under_autocast
 def attention_step2(
     attn: Tensor,
     v: Tensor,
-    index0: Tensor,
-    index1: Tensor,
+    index0: TensorLike,
+    index1: TensorLike,
     *,
     num_queries: Int | None = None,
     check: bool = True,
@@ -105,8 +117,9 @@ def attention_step2(
 attention_step2_v2 = attention_step2
 
 
+@float32_under_autocast
 def dot_prod_with_idx(
-    q: Tensor, index: Tensor, table: Tensor, rel_idx: Tensor, *, check: bool = True
+    q: Tensor, index: TensorLike, table: Tensor, rel_idx: TensorLike, *, check: bool = True
 ) -> Tensor:
     """Give the dot product of `q[index]` with the sum of each edge's three table rows."""
     step = _Step("q", q, check)
@@ -118,14 +131,15 @@ def dot_prod_with_idx(
     return graph.dot(step.rows, None, table).to(step.dtype)
 
 
+@float32_under_autocast
 def dot_prod_with_idx_v2(
     q: Tensor,
-    index_q: Tensor,
+    index_q: TensorLike,
     k: Tensor,
-    index_k: Tensor,
+    index_k: TensorLike,
     table_q: Tensor,
     table_k: Tensor,
-    rel_idx: Tensor,
+    rel_idx: TensorLike,
     *,
     check: bool = True,
 ) -> Tensor:
@@ -137,15 +151,16 @@ def dot_prod_with_idx_v2(
     )
 
 
+@float32_under_autocast
 def dot_prod_with_idx_v3(
     q: Tensor,
-    index_q_offsets: Tensor,
+    index_q_offsets: TensorLike,
     n_max: Any,
     k: Tensor,
-    index_k: Tensor,
+    index_k: TensorLike,
     table_q: Tensor,
     table_k: Tensor,
-    rel_idx: Tensor,
+    rel_idx: TensorLike,
     *,
     check: bool = True,
 ) -> Tensor:
@@ -157,13 +172,14 @@ def dot_prod_with_idx_v3(
     return step.table_dots(k, own, other, table_q, table_k, rel_idx)
 
 
+@float32_under_autocast
 def attention_step2_with_rel_pos_value(
     attn: Tensor,
     v: Tensor,
-    index0: Tensor,
-    index1: Tensor,
+    index0: TensorLike,
+    index1: TensorLike,
     table: Tensor,
-    rel_idx: Tensor,
+    rel_idx: TensorLike,
     *,
     num_queries: Int | None = None,
     check: bool = True,
@@ -172,19 +188,21 @@ def attention_step2_with_rel_pos_value(
     return _Step("v", v, check).sum_by_index(attn, index0, index1, num_queries, table, rel_idx)
 
 
+@float32_under_autocast
 def attention_step2_with_rel_pos_value_v2(
     attn: Tensor,
     v: Tensor,
-    index0_offsets: Tensor,
+    index0_offsets: TensorLike,
     n_max: Any,
-    index1: Tensor,
+    index1: TensorLike,
     table: Tensor,
-    rel_idx: Tensor,
+    rel_idx: TensorLike,
     *,
     check: bool = True,
 ) -> Tensor:
     """Do `attention_step2_with_rel_pos_value` by offsets, into `len(index0_offsets) - 1` rows."""
     step = _Step("v", v, check)
     other = step.edge_index("index1", index1, v)
-    graph = Graph(step.expanded("index0_offsets", index0_offsets, other.shape[0]), other, is_sorted=True)
-    return step.sum(attn, graph, index0_offsets.shape[0] - 1, table, rel_idx)
+    offsets = step.integers("index0_offsets", index0_offsets, ("N + 1",))
+    graph = Graph(step.expanded("index0_offsets", offsets, other.shape[0]), other, is_sorted=True)
+    return step.sum(attn, graph, offsets.shape[0] - 1, table, rel_idx)

@@ -1,25 +1,19 @@
-"""Features over lists of neighbours, and interpolation between clouds.
+"""The functions of pointops2 over lists of neighbours, and its interpolation between clouds.
 
-With `check`, each function waits for the device once and raises on an index out of range; without, such a
-neighbour contributes nothing.
+An index of -1 is no neighbour. With `check`, each function waits for the device once and raises on any other
+index out of range; without, such a neighbour contributes nothing.
 """
 
 import torch
 from torch import Tensor
 
-from . import _ops
-from ._checks import Inspection, wide
-from ._edge_ops import Graph
-from ._runtime import checks
-from ._runtime.checks import Int
-from .search import padded_knn
-
-
-def _neighbors(name: str, rows: Tensor, idx: Tensor, check: bool, count: int | None = None) -> Tensor:
-    given = Inspection(name, rows, check)
-    given.index("idx", idx, ("m", "nsample"), rows.shape[0], count)
-    given.finish()
-    return idx
+from .. import _checks, _ops
+from .._checks import Inspection, wide
+from .._edge_ops import Graph
+from .._runtime import checks
+from .._runtime.checks import Int, TensorLike
+from .._search import padded_knn
+from ._precision import float32_under_autocast
 
 
 def _gather(rows: Tensor, index: Tensor) -> Tensor:
@@ -28,35 +22,22 @@ def _gather(rows: Tensor, index: Tensor) -> Tensor:
 
 
 def _per_point(feat: Tensor, xyz: Tensor) -> Tensor:
-    feat = checks.floating("feat", feat, ("n", "c"))
+    feat = checks.floating("feat", feat, ("n", "c"), autocast=False)
     checks.tensor("xyz", xyz, ("n", "3"))
     checks.same_device("feat", feat, "xyz", xyz)
     checks.shape("feat", feat, (xyz.shape[0], feat.shape[1]), "a row per point of xyz")
     return feat
 
 
-def grouping(input: Tensor, idx: Tensor, *, check: bool = True) -> Tensor:
-    """Give `input[idx]`: `(n, c)` and `(m, nsample)` make `(m, nsample, c)`."""
-    input = checks.floating("input", input, ("n", "c"))
-    return _gather(input, _neighbors("input", input, idx, check))
-
-
-def subtraction(input1: Tensor, input2: Tensor, idx: Tensor, *, check: bool = True) -> Tensor:
-    """Give `input1[:, None] - input2[idx]`."""
-    input1 = checks.floating("input1", input1, ("m", "c"))
-    input2 = checks.floating("input2", input2, ("n", "c"), ("input1", input1))
-    checks.shape("input2", input2, (input2.shape[0], input1.shape[1]), "input1's channels")
-    return input1[:, None] - _gather(input2, _neighbors("input2", input2, idx, check, input1.shape[0]))
-
-
+@float32_under_autocast
 def aggregation(
-    input: Tensor, position: Tensor, weight: Tensor, idx: Tensor, *, check: bool = True
+    input: Tensor, position: Tensor, weight: Tensor, idx: TensorLike, *, check: bool = True
 ) -> Tensor:
     """Give `((input[idx] + position) * weight).sum(1)`. Channel `c` takes weight `c % weight.shape[-1]`."""
     input = checks.floating("input", input, ("n", "c"))
     position = checks.floating("position", position, ("m", "nsample", "c"), ("input", input))
     weight = checks.floating("weight", weight, ("m", "nsample", "w_c"), ("input", input))
-    _neighbors("input", input, idx, check)
+    idx = _checks.neighbors("input", input, idx, check)
     checks.shape("position", position, (*idx.shape, input.shape[1]), "input's channels for each entry of idx")
     checks.shape("weight", weight, (*idx.shape, max(weight.shape[2], 1)), "weights for each entry of idx")
     out: Tensor = _ops.aggregate(input, position, weight, idx)
@@ -68,9 +49,9 @@ def queryandgroup(
     xyz: Tensor,
     new_xyz: Tensor | None,
     feat: Tensor,
-    idx: Tensor | None,
-    offset: Tensor,
-    new_offset: Tensor,
+    idx: TensorLike | None,
+    offset: TensorLike,
+    new_offset: TensorLike,
     use_xyz: bool = True,
     return_indx: bool = False,
     *,
@@ -83,11 +64,13 @@ def queryandgroup(
     else:
         given = Inspection("xyz", xyz, enabled=False)
         given.coordinates("xyz", xyz)
-        _neighbors("feat", feat, idx, check, given.coordinates("new_xyz", query).shape[0])
+        idx = _checks.neighbors("feat", feat, idx, check, given.coordinates("new_xyz", query).shape[0])
     grouped = _gather(feat, idx)
-    if use_xyz:
-        grouped = torch.cat([(_gather(xyz, idx) - query[:, None]).to(feat.dtype), grouped], -1)
-    return (grouped, idx) if return_indx else grouped
+    if checks.flag("use_xyz", use_xyz):
+        relative = (_gather(xyz, idx) - query[:, None]).masked_fill((idx < 0)[..., None], 0)
+        dtype = checks.accumulator(feat.dtype) if checks.under_autocast(feat) else feat.dtype
+        grouped = torch.cat([relative.to(dtype), grouped.to(dtype)], -1)
+    return (grouped, idx) if checks.flag("return_indx", return_indx) else grouped
 
 
 def weighted_rows(rows: Tensor, index: Tensor, weight: Tensor) -> Tensor:
@@ -104,12 +87,13 @@ def _by_inverse_distance(feat: Tensor, index: Tensor, distance: Tensor) -> Tenso
     return weighted_rows(feat, index, weight / weight.sum(1, keepdim=True))
 
 
+@float32_under_autocast
 def interpolation(
     xyz: Tensor,
     new_xyz: Tensor,
     feat: Tensor,
-    offset: Tensor,
-    new_offset: Tensor,
+    offset: TensorLike,
+    new_offset: TensorLike,
     k: Int = 3,
     *,
     check: bool = True,
@@ -126,12 +110,13 @@ def interpolation(
 interpolation2 = interpolation
 
 
+@float32_under_autocast
 def interpolation_v2(
     xyz: Tensor,
     new_xyz: Tensor,
     feat: Tensor,
-    offset: Tensor,
-    new_offset: Tensor,
+    offset: TensorLike,
+    new_offset: TensorLike,
     k: Int = 3,
     *,
     check: bool = True,
