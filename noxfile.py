@@ -36,15 +36,19 @@ def pip(
 
 
 def build_wheels(
-    session: nox.Session, name: str, python: str | Path = "python", env: dict[str, str] | None = None
+    session: nox.Session,
+    name: str,
+    python: str | Path = "python",
+    env: dict[str, str] | None = None,
+    checkout: Path = Path(),
 ) -> list[str]:
-    """Build every package, incrementally, under build/<name>."""
+    """Build every package of a checkout, incrementally, under build/<name>."""
     root = Path("build", name).resolve()
     shutil.rmtree(root / "wheels", ignore_errors=True)
     pip(session, "install", *BUILD_TOOLS, python=python)
-    for package in PACKAGES:
+    for package in sorted(checkout.resolve().glob("packages/*")):
         options = ["--no-deps", "--no-build-isolation", f"--config-settings=build-dir={root / package.name}"]
-        pip(session, "wheel", *options, "-w", root / "wheels", f"./{package}", python=python, env=env)
+        pip(session, "wheel", *options, "-w", root / "wheels", package, python=python, env=env)
     return sorted(map(str, (root / "wheels").glob("*.whl")))
 
 
@@ -188,6 +192,28 @@ def environment(session: nox.Session, name: str, *specs: str) -> Path:
     return prefix / "bin"
 
 
+def torch_environment(session: nox.Session, torch: str, from_pypi: bool) -> Path:
+    """Give the Python of the environment for one torch. From PyPI, it is for the caller to install that."""
+    specs = [f"python={TORCHES[torch]}", "pip", *([] if from_pypi else [f"pytorch-cpu={torch}"])]
+    return environment(session, f"torch-{torch}", *specs) / "python"
+
+
+@nox.session(python=False)
+def record(session: nox.Session) -> None:
+    """Record a release's API and stored models in tests/releases: `nox -s record -- <commit>`."""
+    if len(session.posargs) != 1:
+        session.error("name the released commit: nox -s record -- <commit>")
+    commit = subprocess.check_output(["git", "rev-parse", "--short=7", *session.posargs], text=True).strip()
+    checkout = Path("build", f"release-{commit}", "checkout")
+    shutil.rmtree(checkout, ignore_errors=True)
+    session.run("git", "clone", "-q", ".", checkout)
+    session.run("git", "-C", checkout, "checkout", "-q", commit)
+    python = torch_environment(session, next(iter(TORCHES)), from_pypi=False)
+    wheels = build_wheels(session, f"release-{commit}", python, {"NEAROPS_CUDA": "0"}, checkout)
+    pip(session, "install", "--force-reinstall", "--no-deps", *wheels, python=python)
+    session.run(python, "-m", "tests.releases.record", f"tests/releases/{commit}")
+
+
 _wheels_by_toolkit: dict[str, list[str]] = {}
 
 
@@ -211,9 +237,7 @@ def toolkit_wheels(session: nox.Session, cuda: str) -> list[str]:
 def matrix(session: nox.Session, cuda: str, torch: str) -> None:
     """Test the wheels of each CUDA toolkit under each torch, on the GPU where there is one."""
     has_gpu = shutil.which("nvidia-smi") is not None
-    from_pypi = has_gpu or torch == "2.11"  # which conda-forge lacks
-    specs = [f"python={TORCHES[torch]}", "pip", *([] if from_pypi else [f"pytorch-cpu={torch}"])]
-    python = environment(session, f"torch-{torch}", *specs) / "python"
+    python = torch_environment(session, torch, has_gpu or torch == "2.11")  # which conda-forge lacks
     pip(session, "install", f"torch=={torch}.*", *TEST_TOOLS, python=python)
     pip(session, "install", "--force-reinstall", "--no-deps", *toolkit_wheels(session, cuda), python=python)
     chosen = ["-m", "not cuda"] if cuda == "none" else [] if has_gpu else ["-k", BINARY_TESTS]

@@ -9,9 +9,6 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-# That cache is keyed by the forward graph, so it would replay a backward formula of an earlier build.
-os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
-
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(2 if len(os.sched_getaffinity(0)) > 2 else 1)
 

@@ -40,6 +40,15 @@ class Case:
     fill: float | None = None
     # Options to add where the call must not wait for the device.
     unchecked: dict = dataclasses.field(default_factory=dict)
+    # The inputs that are added to a softmax's logits, and those in which its first output is then linear.
+    logit_terms: tuple = ()
+    summed: tuple = ()
+    # Under autocast: "product" runs in the active dtype, "keep" in its inputs', and "float32" in that.
+    # "state" is a product whose outputs stay float32 on `keeps_state`, if its state is.
+    autocast: str = "product"
+    keeps_state: tuple = ()
+    # Whether the first output may be edited in place before the backward pass. A softmax's may not.
+    editable: bool = True
     family: str = ""
 
     def __str__(self):

@@ -3,10 +3,11 @@
 import pytest
 import torch
 from torch import func
+from torch.utils.checkpoint import checkpoint
 
 from .case import output_grad
 from .compare import assert_all_close
-from .families import smooth_cases
+from .families import for_cases, smooth_cases
 
 
 def floats(call):
@@ -90,3 +91,30 @@ def test_transforms(case, device, transform):
         transform(*case.positional(inputs, f), others) for f in (case.function, case.reference)
     )
     assert_all_close(actual, expected, case.fill)
+
+
+@pytest.mark.parametrize("mode", ["eager", "checkpoint", "compiled", "func"])
+@for_cases(lambda case: case.thorough and case.editable and case.differentiable(case.make("cpu")))
+def test_the_output_may_be_edited_in_place(case, device, mode):
+    def edited(call):
+        def loss(*args):
+            out = call(*args)[0]
+            out *= 3
+            return out.sin().sum()
+
+        return loss
+
+    inputs = case.make(device, torch.float64)
+    ours, args = case.positional(inputs, **case.unchecked)
+    plain, numbers = case.positional(inputs, case.reference)[0], tuple(range(len(args)))
+    expected = func.grad(lambda *x: (3 * plain(*x)[0]).sin().sum(), numbers)(*args)
+    if mode == "func":
+        return assert_all_close(func.grad(edited(ours), numbers)(*args), expected)
+    loss = edited(ours)
+    if mode == "compiled":
+        torch.compiler.reset()
+        loss = torch.compile(loss, backend="aot_eager")
+    total = (
+        checkpoint(loss, *leaves(args), use_reentrant=False) if mode == "checkpoint" else loss(*leaves(args))
+    )
+    assert_all_close(torch.autograd.grad(total, args, materialize_grads=True), expected)

@@ -56,6 +56,20 @@ def test_int32_indices(case, device):
     assert_correct(case, inputs, case.run(narrow))
 
 
+def reversed_array(x):
+    return x.flip(0).cpu().numpy()[::-1]
+
+
+@pytest.mark.parametrize("convert", [torch.Tensor.tolist, reversed_array])
+@for_cases(lambda case: case.thorough and any(not x.is_floating_point() for x in case.make("cpu").values()))
+def test_integers_and_flags_as_lists_and_arrays(case, device, convert):
+    inputs = case.make(device)
+    whole = [name for name, x in inputs.items() if not x.is_floating_point()]
+    # Edges lie on the device of their indices, so one of those stays a tensor.
+    converted = {name: convert(inputs[name]) for name in whole if name != "key_index"}
+    assert_correct(case, inputs, case.run(inputs, lambda **given: case.function(**{**given, **converted})))
+
+
 @for_dtypes(torch.float32, torch.float16)
 @for_cases(lambda case: case.batched)
 def test_empty_batch(case, device, dtype):

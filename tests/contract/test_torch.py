@@ -102,21 +102,6 @@ def test_checkpointing(case, device):
     )
 
 
-@for_dtypes(torch.float16, torch.bfloat16)
-@smooth_cases
-def test_autocast(case, device, dtype):
-    """Float32 inputs, and a mix of float32 and the active dtype, give the active dtype's results."""
-    low = case.make(device, dtype)
-    names = case.differentiable(low)
-    for wide in (names, names[::2]):
-
-        def widened(wide=wide, **given):
-            with torch.autocast(device, dtype):
-                return case.function(**{name: x.float() if name in wide else x for name, x in given.items()})
-
-        assert_correct(case, low, case.run(low, widened))
-
-
 @pytest.mark.cuda
 @for_dtypes(torch.float32, torch.bfloat16)
 @for_cases(lambda case: case.thorough or case.large)

@@ -43,7 +43,15 @@ def fused(
     options = {"kernel_size": size, "return_lse": True, **options}
     batched = ("query", "key", "value")
     return Case(
-        f"fused-{name}", *functions, inputs, options, batched, paths=paths, thorough=thorough, large=large
+        f"fused-{name}",
+        *functions,
+        inputs,
+        options,
+        batched,
+        paths=paths,
+        thorough=thorough,
+        large=large,
+        **({"logit_terms": ("bias",), "summed": ("value",)} if bias else {}),
     )
 
 
@@ -57,7 +65,17 @@ def merged(name, shape, count, **flags):
 
     inputs = {f"outputs{i}": shape for i in range(count)} | {f"lses{i}": shape[:-1] for i in range(count)}
     functions = adapt(package.merge_attention), adapt(reference.merge_attention)
-    return Case(f"merge-{name}", *functions, inputs, {}, tuple(inputs), **flags)
+    names = tuple(inputs)
+    return Case(
+        f"merge-{name}",
+        *functions,
+        inputs,
+        {},
+        names,
+        summed=names[:count],
+        logit_terms=names[count:],
+        **flags,
+    )
 
 
 CASES = [
@@ -141,6 +159,7 @@ BAD = [
     Bad("fused-tiny", {"kernel_size": (3, 2, 1)}, ValueError, "kernel_size must be an integer or a pair"),
     Bad("fused-tiny", {"dilation": 0}, ValueError, "dilation must be at least 1"),
     Bad("fused-tiny", {"dilation": 2**40}, ValueError, "dilation must be in"),
+    Bad("fused-tiny", {"causal": (False, False)}, TypeError, "causal must be True or False"),
     Bad("fused-tiny", {"causal": True}, ValueError, "causal needs"),
     Bad("fused-tiny", {"bias": torch.ones(2, 2, 3)}, ValueError, r"bias must have shape \(2, 3, 2\)"),
     Bad("fused-tiny", {"key": torch.ones(2, 4, 5, 3, 3)}, ValueError, "key's heads"),

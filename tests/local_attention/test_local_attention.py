@@ -201,6 +201,59 @@ def test_raw_functions(device, later):
     assert_all_close(actual, expected, fill=-10000)
 
 
+class Similar(torch.autograd.Function):
+    """A wrapper of the kind that programs carry, which knows nothing of autocast."""
+
+    @staticmethod
+    def forward(ctx, q, k):
+        ctx.save_for_backward(q, k)
+        return localAttention.similar_forward(q, k, 3, 3, False)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return tuple(
+            localAttention.similar_backward(*ctx.saved_tensors, grad, 3, 3, own, False)
+            for own in (True, False)
+        )
+
+
+class Weighting(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, v, weights):
+        ctx.save_for_backward(v, weights)
+        return localAttention.weighting_forward(v, weights, 3, 3, False)
+
+    @staticmethod
+    def backward(ctx, grad):
+        functions = localAttention.weighting_backward_ori, localAttention.weighting_backward_weight
+        return tuple(function(*ctx.saved_tensors, grad, 3, 3, False) for function in functions)
+
+
+@pytest.mark.parametrize("wide", ["", "q", "k", "v", "qkv"])
+def test_wrappers_under_autocast(device, wide):
+    exact = [torch.randn(1, 4, 5, 6, device=device).bfloat16().float().requires_grad_() for _ in "qkv"]
+    q, k, v = (x if name in wide else x.bfloat16() for name, x in zip("qkv", exact, strict=True))
+    with torch.autocast(device, torch.bfloat16):
+        out = Weighting.apply(v, Similar.apply(q, k).float().softmax(-1))
+    assert out.dtype == v.dtype
+    expected = reference.f_weighting(exact[2], reference.f_similar(*exact[:2], 3, 3).softmax(-1), 3, 3)
+    grads = [torch.autograd.grad(y.square().sum(), exact) for y in (out, expected)]
+    for actual, wanted in zip(*grads, strict=True):
+        assert (actual - wanted).norm() < (1e-5 if wide == "qkv" else 2**-5) * wanted.norm()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_residual_may_be_added_in_place(device, compiled):
+    layer, x = (
+        LocalAttention(4, 4, 3, 3).to(device),
+        torch.randn(2, 4, 5, 6, device=device, requires_grad=True),
+    )
+    expected = torch.autograd.grad((layer(x) + x).square().sum(), x)
+    out = (torch.compile(layer, backend="aot_eager") if compiled else layer)(x)
+    out += x
+    assert_all_close(torch.autograd.grad(out.square().sum(), x), expected)
+
+
 def test_raw_functions_refuse_bad_input(device):
     x, w = torch.ones(1, 2, 3, 4, device=device), torch.ones(1, 3, 4, 9, device=device)
     with pytest.raises(TypeError, match=r"expected \(x_ori"):

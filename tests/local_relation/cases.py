@@ -22,7 +22,17 @@ def relation(
     }
     options = {"kernel_size": size, "groups": groups, "scale": 0.6 / depths[0] ** 0.5, **options}
     functions = package.local_relation, reference.local_relation
-    return Case(name, *functions, inputs, options, ("query", "key", "value"), paths=paths, **(flags or {}))
+    return Case(
+        name,
+        *functions,
+        inputs,
+        options,
+        ("query", "key", "value"),
+        paths=paths,
+        logit_terms=("pos_weight",),
+        summed=("value",),
+        **(flags or {}),
+    )
 
 
 THOROUGH, LARGE = {"thorough": True}, {"large": True}
@@ -44,6 +54,18 @@ CASES = [
     ),
     relation("stride-3-dilation-2", (20, 23), (5, 4), (1, 8), NARROW, stride=3, dilation=2),
     relation("stride-2-dilation-2", (13, 18), (3, 3), (1, 4), NARROW, stride=2, dilation=2),
+    relation("far-taps", (9, 11), (3, 5), (1, 4), NARROW, dilation=(7, 4), no_define_value=0.0),
+    relation(
+        "far-queries",
+        (9, 30),
+        (4, 5),
+        (1, 4),
+        NARROW,
+        stride=6,
+        dilation=5,
+        queries=(3, 9),
+        no_define_value=0.0,
+    ),
     relation("unseen-keys", (17, 35), (2, 2), (1, 8), NARROW, stride=4, queries=(3, 7)),
     relation("queries-past-the-keys", (4, 5), (3, 3), (1, 8), NARROW, queries=(7, 9)),
     relation("larger-than-image", (3, 2), (9, 7), (1, 8), NARROW, no_define_value=-2.0),

@@ -111,19 +111,35 @@ def over_edges(name, queries, keys, heads, depth, own, length=5, thorough=(), or
         on_chip = length < 100 and any("table" in key for key in inputs)
         ran = paths(depth, on_chip, base == "edge_softmax")
         slow = thorough is True or function in thorough
+        flags = {"autocast": "float32" if base in ORIGINALS else "product"}
+        if base == "edge_softmax":
+            flags = {"autocast": "keep", "logit_terms": ("scores",), "editable": False}
+        if "bias" in inputs:
+            flags |= {"logit_terms": ("bias",), "summed": ("value", "value_table")}
         yield Case(
-            f"{function}-{name}", *functions, inputs, options, paths=ran, thorough=slow, unchecked=UNCHECKED
+            f"{function}-{name}",
+            *functions,
+            inputs,
+            options,
+            paths=ran,
+            thorough=slow,
+            unchecked=UNCHECKED,
+            **flags,
         )
 
 
+def gathered(input, idx):
+    return input[idx].masked_fill((idx < 0)[..., None], 0)
+
+
 def over_neighbors(name, points, count, neighbors, channels, weight_channels, **flags):
-    rows, idx, slots = (points, channels), randint(points, count, neighbors), (count, neighbors)
+    rows, idx, slots = (points, channels), randint(points + 1, count, neighbors) - 1, (count, neighbors)
     for function, inputs, plain in [
-        ("grouping", {"input": rows}, lambda input, idx: input[idx]),
+        ("grouping", {"input": rows}, gathered),
         (
             "subtraction",
             {"input1": (count, channels), "input2": rows},
-            lambda input1, input2, idx: input1[:, None] - input2[idx],
+            lambda input1, input2, idx: input1[:, None] - gathered(input2, idx),
         ),
         (
             "aggregation",
@@ -138,6 +154,7 @@ def over_neighbors(name, points, count, neighbors, channels, weight_channels, **
             plain,
             inputs,
             unchecked=UNCHECKED,
+            autocast="float32" if function == "aggregation" else "keep",
             **flags,
         )
 
@@ -168,7 +185,7 @@ def between_clouds():
         "offset": torch.tensor([5, 13]),
         "new_offset": torch.tensor([4, 7]),
     }
-    flags = {"thorough": True, "unchecked": UNCHECKED, "geometry": ("xyz", "new_xyz")}
+    flags = {"thorough": True, "unchecked": UNCHECKED, "geometry": ("xyz", "new_xyz"), "autocast": "float32"}
     yield Case(
         "interpolation",
         package.interpolation,
@@ -238,6 +255,7 @@ CASES = [
     search("tiny", [9, 0, 2, 0], [3, 2, 2, 1], 4, "general", thorough=True),
     search("tree", [1500, 0, 20, 2500], [20, 1, 3, 20], 32, "tree", large=True),
     search("many", [2600, 60], [9, 2], 70, "tree"),
+    search("long-lists", [2600, 0, 290], [9, 1, 2], 300, "tree", large=True),
 ]
 
 ENDS = "offset must hold each cloud's end"
@@ -272,6 +290,7 @@ BAD = [
     Bad("attention_step2-tiny", {"num_queries": 3}, IndexError, r"index0 must be in \[0, 3\)"),
     Bad("dot_prod_with_idx_v3-tiny", {"rel_idx": torch.full((9, 3), -2)}, IndexError, "rel_idx must be in"),
     Bad("grouping-tiny", {"idx": torch.full((4, 3), 5)}, IndexError, "idx must be in"),
+    Bad("grouping-tiny", {"idx": torch.full((4, 3), -2)}, IndexError, r"idx must be in \[-1, 5\)"),
     Bad("aggregation-tiny", {"weight": torch.ones(4, 2, 3)}, ValueError, "weight must have shape"),
     Bad("sample-tiny", {"offset": torch.tensor([9, 0, 4, 0])}, ValueError, ENDS + ".*not its count"),
     Bad("sample-tiny", {"offset": torch.tensor([9, 9, 12, 12])}, ValueError, ENDS + ".*up to 13"),
@@ -282,6 +301,10 @@ BAD = [
     Bad("sample-tiny", {"xyz": torch.ones(13, 2)}, ValueError, "xyz must have shape"),
     Bad("knn-tiny", {"query_xyz": torch.full((8, 3), torch.inf)}, ValueError, "query_xyz must be finite"),
     Bad("knn-tiny", {"query_offset": torch.tensor([3, 2, 2, 1])}, ValueError, "query_" + ENDS),
+    Bad(
+        "knn-tiny", {"offset": torch.tensor([0] * 9 + [2] * 2)}, ValueError, ENDS + ".*not each point's cloud"
+    ),
+    Bad("sample-tiny", {"offset": torch.tensor([0, 9, 9, 11])}, ValueError, ENDS + ".*not its start"),
     Bad("knn-tiny", {"query_offset": None}, ValueError, "both be given"),
     Bad("knn-tiny", {"k": 0}, ValueError, "k must be at least 1"),
 ]

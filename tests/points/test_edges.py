@@ -134,6 +134,31 @@ def test_constructors_agree(device):
         Edges.from_neighbors(index - 1, 4)
 
 
+@pytest.mark.parametrize("check", [False, True])
+def test_edges_keep_their_own_indices(device, check):
+    own, other, offsets = (torch.tensor(x, device=device) for x in ([0, 0, 2], [1, 2, 0], [0, 2, 2, 3]))
+    built = Edges(own, other, 3, 3, check=check), Edges.from_offsets(offsets, other, 3, check=check)
+    x = torch.randn(3, 2, 4, device=device)
+    expected = points.edge_attention(x, x, x, built[0])
+    for index in (own, other, offsets):
+        index.fill_(1)
+    assert_all_close([points.edge_attention(x, x, x, edges) for edges in built], [expected] * 2)
+
+
+def test_torch_load_takes_edges_by_default(tmp_path):
+    edges = Edges([2, 0, 2], [1, 2, 0], 3, 4)
+    torch.save({"edges": edges}, tmp_path / "edges.pt")
+    loaded = torch.load(tmp_path / "edges.pt")["edges"]
+    torch.testing.assert_close(vars(loaded), vars(edges))
+
+
+def test_the_padding_of_knn_is_no_neighbour(device):
+    xyz, feat = torch.rand(2, 3, device=device), torch.randn(2, 4, device=device)
+    index = points.knn(xyz, xyz, 3)[0]
+    grouped = points.queryandgroup(3, xyz, None, feat, index, [2], [2])
+    assert not grouped[:, 2].any() and torch.equal(grouped[:, :2, 3:], feat[index[:, :2]])
+
+
 def test_edges_pass_into_compiled_and_exported_code(device):
     class Model(torch.nn.Module):
         def forward(self, x, edges):

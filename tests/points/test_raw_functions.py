@@ -1,5 +1,7 @@
 """pointops2_cuda, against the recorded vectors."""
 
+import pickle
+
 import pytest
 import torch
 
@@ -82,7 +84,41 @@ def test_sampling_search_and_interpolation(device):
 
 def test_names():
     assert len([name for name in dir(raw) if "_cuda" in name]) == 28
-    assert all(getattr(pointops, name) is getattr(points, name) for name in pointops.__all__)
+    classes = [name for name in pointops.__all__ if isinstance(getattr(pointops, name), type)]
+    functions = {name: getattr(pointops, name) for name in pointops.__all__ if name not in classes}
+    assert len(classes) == 15 and all(getattr(pointops, name).apply in functions.values() for name in classes)
+    assert all(
+        function in (getattr(points, name), pointops.grouping, pointops.subtraction)
+        for name, function in functions.items()
+    )
+    assert pickle.loads(pickle.dumps(functions)) == functions
+
+
+def test_the_original_names_give_float32_under_autocast(device):
+    q, index = torch.full((1, 1, 16), 70.0, device=device).half(), torch.zeros(1, device=device).int()
+    out = torch.zeros(1, 1, device=device)
+    with torch.autocast(device, torch.float16):
+        raw.attention_step1_forward_cuda(1, 1, 1, 16, q, q, index, index, out)
+        assert pointops.AttentionStep1.apply(q, q, index, index).item() == out.item() == 78_400
+        assert pointops.grouping(q[0], index[None]).dtype == torch.float32
+        assert pointops.subtraction(q[0], -1000 * q[0].float() / 2, index[None]).unique().item() == 35_070
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "name"),
+    [
+        ((torch.int32, torch.int32), "dist2"),
+        ((torch.int32, torch.float16), "dist2"),
+        ((torch.int8, torch.float32), "idx"),
+        ((torch.float32, torch.float32), "idx"),
+    ],
+)
+def test_buffers_that_cannot_hold_the_result(device, dtypes, name):
+    xyz, offset = torch.rand(300, 3, device=device), torch.tensor([300], device=device)
+    buffers = [torch.full((300, 2), 7, device=device, dtype=dtype) for dtype in dtypes]
+    with pytest.raises(TypeError, match=f"{name} must be"):
+        raw.knnquery_cuda(300, 2, xyz, xyz, offset, offset, *buffers)
+    assert all((buffer == 7).all() for buffer in buffers)
 
 
 def test_bad_input_leaves_the_output_alone(device):

@@ -16,6 +16,8 @@ def psa(function, name, psa_type, image, mask=None, batch=2, options=None, paths
         **dict(zip(["mask_H_", "mask_W_"], mask or (), strict=False)),
         **(options or {}),
     }
+    flags["autocast"] = "product" if function == "psa_attention" else "keep"
+    flags |= {"logit_terms": ("input",), "editable": False} if function == "psa_softmax" else {}
     functions = getattr(package, function), getattr(reference, function)
     return Case(
         f"{function}-{name}-{psa_type}", *functions, inputs, options, tuple(inputs), paths=paths, **flags
@@ -45,6 +47,12 @@ BAD = [
     Bad("psa_mask-tiny-0", {"mask_W_": 5}, ValueError, "input must have.*3x5 mask, 15, got 12"),
     Bad("psa_mask-tiny-0", {"mask_H_": None, "mask_W_": None}, ValueError, "input must have.*3x5"),
     Bad("psa_mask-tiny-0", {"mask_W_": None}, ValueError, "mask_H_ and mask_W_ must both"),
+    Bad(
+        "psa_mask-tiny-0",
+        {"input": torch.ones(2, 0, 0, 0), "mask_H_": None, "mask_W_": None},
+        ValueError,
+        "map is empty, 0x0",
+    ),
     Bad("psa_softmax-tiny-0", {"psa_type": 2}, ValueError, "psa_type.*got 2"),
     Bad("psa_softmax-tiny-0", {"psa_type": "gather"}, ValueError, "psa_type.*gather"),
     Bad("psa_attention-tiny-1", {"features": torch.ones(2, 3, 2, 3)}, ValueError, "features must have shape"),

@@ -31,6 +31,8 @@ def cells(name, batch, units, ibias=(), hbias=(), **flags):
             inputs,
             {},
             batched,
+            autocast="state",
+            keeps_state=("cpu", "cuda"),
             **flags,
         )
 
@@ -109,6 +111,8 @@ def sequences(
             inputs | weights,
             paths=paths,
             parameters=tuple(weights),
+            autocast="state",
+            keeps_state=("cpu",),
             **(flags or {}),
         )
 
@@ -162,6 +166,13 @@ BAD = [
     Bad("gru_cell-tiny", {"hbias": torch.ones(3, 15)}, ValueError, "hbias must have shape"),
     Bad("LSTM-both-ways", {"reset": torch.zeros(6, 5).bool()}, ValueError, "reset needs.*one direction"),
     Bad("LSTM-both-ways", {"lengths": torch.ones(4).long()}, ValueError, "lengths must have shape"),
+    Bad(
+        "LSTM-both-ways",
+        {"lengths": [1, 2, 2.5, 3, 3]},
+        ValueError,
+        "lengths must hold whole numbers, got 2.5",
+    ),
+    Bad("GRU-tiny", {"reset": [[0, 1], [2, 0], [0, 0]]}, ValueError, "reset must hold bools.*got 2"),
     Bad("GRU-tiny", {"reset": torch.zeros(2, 3).bool()}, ValueError, "reset must have shape"),
     Bad("GRU-tiny", {"input": torch.ones(3, 2, 4)}, ValueError, "input must have.*input_size = 5"),
     Bad("LSTM-tiny", {"hx1": torch.ones(1, 3, 3)}, ValueError, r"hx\[1\] must have shape"),

@@ -1,5 +1,6 @@
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -281,3 +282,56 @@ def test_a_nan_does_not_reach_the_weights_through_idle_steps(device):
     out = module(x, (h, c), lengths=[3, 1])[0]
     (grad,) = torch.autograd.grad(out, module.weight_hh_l0, torch.ones_like(out))
     assert grad.isnan().any(1).tolist() == [row % 6 == 4 for row in range(24)]
+
+
+def counter(kind, units, device, dtype=None):
+    """An LSTM whose gates are open, and whose cell state grows by 1/512 a step."""
+    module = getattr(rnn, kind)(1, units, device=device, dtype=dtype).requires_grad_(False)
+    for parameter in module.parameters():
+        parameter.zero_()
+    parameter.copy_(torch.tensor([30, 30, 1 / 512, 30]).repeat_interleave(units))
+    return module
+
+
+def test_a_cell_state_is_not_rounded_under_autocast(device):
+    cell, x, state = counter("LSTMCell", 4, device), torch.zeros(2, 1, device=device), None
+    with torch.autocast(device, torch.bfloat16):
+        for _ in range(512):
+            state = cell(x, state)
+    torch.testing.assert_close(state[1], torch.ones(2, 4, device=device), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("general", [False, True], ids=["tuned", "general"])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_sequence_carries_its_state_in_float32(device, general, autocast):
+    dtype = torch.float32 if autocast else torch.bfloat16
+    module, x = counter("LSTM", 8, device, dtype), torch.zeros(512, 2, 1, device=device, dtype=dtype)
+    first = torch.zeros(1, 2, 8, device=device, dtype=dtype, requires_grad=True)
+    with rnn.general_kernels(general):
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            out, (_, c) = module(x, (first.detach(), first))
+        (grad,) = torch.autograd.grad(out.sum(), first)
+    assert (c - 1).abs().max() < 2**-8
+    slope = (1 - (torch.arange(1, 513) / 512).tanh() ** 2).sum()  # the gradient's own sum is carried too
+    assert (grad.cpu() / slope - 1).abs().max() < 2**-7
+
+
+@pytest.mark.parametrize("convert", [np.array, np.float32, np.uint8, torch.Tensor, torch.ShortTensor, list])
+def test_lengths_and_resets_of_other_types(device, convert):
+    module, x = rnn.GRU(5, 6, device=device), torch.randn(2, 3, 5, device=device)
+    lengths, reset = [2, 0, 1], [[0, 0, 1], [1, 0, 0]]
+    expected = module(x, lengths=torch.tensor(lengths), reset=torch.tensor(reset, device=device).bool())
+    flags = convert(reset).to(device) if torch.is_tensor(convert(reset)) else convert(reset)
+    assert_all_close(module(x, lengths=convert(lengths), reset=flags), expected)
+
+
+def test_a_compiled_module_follows_the_tf32_switch(monkeypatch):
+    monkeypatch.setattr(rnn.modules, "_uses_tf32", lambda x: rnn.modules._allows_tf32())  # on the CPU too
+    graphs = []
+    module = torch.compile(
+        rnn.GRU(5, 6), fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    for allowed in (False, True, False):
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
+        module(torch.ones(2, 3, 5))
+    assert ["tf32_product" in graph.code for graph in graphs] == [False, True]
