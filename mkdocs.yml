@@ -14,6 +14,7 @@ nav:
   - psa.md
   - points.md
   - rnn.md
+  - mixed-precision.md
   - migrating.md
   - limits.md
   - benchmarks.md
