@@ -19,4 +19,5 @@ nav:
   - limits.md
   - benchmarks.md
   - architecture.md
+  - kernels.md
   - api.md

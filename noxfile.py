@@ -15,6 +15,7 @@ PACKAGES = sorted(path.parent for path in Path("packages").glob("*/pyproject.tom
 TORCH = os.environ.get("NEAROPS_TORCH", "torch")  # a requirement, such as torch==2.13.0
 TEST_TOOLS = nox.project.load_toml("pyproject.toml")["project"]["optional-dependencies"]["test"]
 BUILD_TOOLS = ["scikit-build-core>=1.0", "cmake>=3.26", "ninja"]
+SPILLS = Path("tests/native/spills.py").resolve()
 
 # Each torch, with a Python that conda-forge has built it for.
 TORCHES = {"2.10": "3.10", "2.11": "3.12", "2.12": "3.11", "2.13": "3.12", "2.14": "3.13"}
@@ -55,7 +56,8 @@ def build_wheels(
 def install_project(session: nox.Session, *tools: str) -> None:
     """Install torch, some tools, and the packages as they are in the checkout."""
     session.install(TORCH, *tools)
-    session.install("--force-reinstall", "--no-deps", *build_wheels(session, "default"))
+    env = {"SKBUILD_CMAKE_DEFINE": f"CMAKE_CUDA_COMPILER_LAUNCHER={SPILLS}"}
+    session.install("--force-reinstall", "--no-deps", *build_wheels(session, "default", env=env))
 
 
 @nox.session
@@ -71,6 +73,23 @@ def gpu(session: nox.Session) -> None:
     install_project(session, *TEST_TOOLS)
     session.run("pytest", "-q", "-n", "8", "-m", "cuda and not large")
     session.run("pytest", "-q", "-m", "large")
+
+
+@nox.session
+def other_cards(session: nox.Session) -> None:
+    """Run the CUDA tests as on a 99 KB card without clusters, then on the code that an A100 runs."""
+    tests = ["pytest", "-q", "-n", "8", "-m", "cuda and not large"]
+    install_project(session, *TEST_TOOLS)
+    session.run(*tests, "--card", "4090")
+    wheels = build_wheels(session, "sm80", env={"TORCH_CUDA_ARCH_LIST": "8.0+PTX"})
+    session.install("--force-reinstall", "--no-deps", *wheels)
+    session.run(*tests)
+
+
+@nox.session(python=False)
+def spills(session: nox.Session) -> None:
+    """Check the spills of the kernels that `tests` built. `nox -s spills -- --record` accepts them."""
+    session.run(SPILLS, "build/default", *session.posargs)
 
 
 @nox.session

@@ -1,8 +1,11 @@
+import contextlib
 import os
 
 import hypothesis
 import pytest
 import torch
+
+from .contract import cards
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
@@ -18,6 +21,21 @@ def device(request):
     return request.param
 
 
+def pytest_addoption(parser):
+    parser.addoption("--card", choices=list(cards.CARDS), help="take the GPU to be no more than this one")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def card(request):
+    """The GPU as the kernels see it, or None."""
+    if not torch.cuda.is_available():
+        yield None
+        return
+    card = cards.running_card(cards.CARDS.get(request.config.getoption("card")))
+    with cards.described(card) if request.config.getoption("card") else contextlib.nullcontext():
+        yield card
+
+
 @pytest.fixture(autouse=True)
 def _seeded_and_exact(monkeypatch):
     torch.manual_seed(0)
@@ -25,7 +43,8 @@ def _seeded_and_exact(monkeypatch):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Leaves out the CUDA tests where there is no GPU."""
-    if not torch.cuda.is_available():
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("cuda")])
-        items[:] = [item for item in items if not item.get_closest_marker("cuda")]
+    """Leaves out the tests that need a GPU, or a build for CUDA, where there is none."""
+    has = {"cuda": torch.cuda.is_available(), "cuda_build": cards.is_built_for_cuda()}
+    absent = {item for item in items for name in has if not has[name] and item.get_closest_marker(name)}
+    config.hook.pytest_deselected(items=list(absent))
+    items[:] = [item for item in items if item not in absent]

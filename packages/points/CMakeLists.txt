@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.26)
 project(nearops_points LANGUAGES CXX)
-find_package(nearops-shared 0.1 CONFIG REQUIRED HINTS "${PROJECT_SOURCE_DIR}/shared" "${PROJECT_SOURCE_DIR}/../../shared")
+find_package(nearops-shared 0.2 CONFIG REQUIRED HINTS "${PROJECT_SOURCE_DIR}/shared" "${PROJECT_SOURCE_DIR}/../../shared")
 nearops_add_package(points)
 
 # Distances must round as on the GPU, so that both give the same indices.

@@ -6,15 +6,18 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-Batched: TypeAlias = Sequence[int] | Callable[..., Sequence[int]]
+from .derivatives import Call
+
+Batched: TypeAlias = Sequence[str] | Callable[[Call], Sequence[str]]
 
 
-def rule(op: Callable[..., Any], batched: Batched) -> Callable[..., Any]:
+def rule(op: Callable[..., Any], call_type: Callable[..., Call], batched: Batched) -> Callable[..., Any]:
     """Fold the mapped axis into the operator's own batch axis where it has one, and loop otherwise."""
 
     def apply(info: Any, axes: Sequence[int | None], *args: Any) -> Any:
         size = info.batch_size
-        foldable = batched(*args) if callable(batched) else batched
+        call = call_type(*args)
+        foldable = [call._fields.index(name) for name in (batched(call) if callable(batched) else batched)]
         if all(axis is None or i in foldable for i, axis in enumerate(axes)):
             result = op(*[_fold(x, axes[i], size) if i in foldable else x for i, x in enumerate(args)])
             outputs = [x.unflatten(0, (size, x.shape[0] // size)) for x in _as_tuple(result)]

@@ -1,6 +1,6 @@
 """Derivatives that follow from an operator's linearity, or from its composite form."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -9,7 +9,9 @@ from torch.autograd import forward_ad
 
 from .torch_internals import set_forward_mode
 
-Linear: TypeAlias = Sequence[int | tuple[int, ...]]
+Call: TypeAlias = Any
+"""An operator's arguments, as a named tuple."""
+Linear: TypeAlias = Sequence[str | tuple[str, ...]]
 
 
 def any_tangent(tensors: Sequence[Tensor | None]) -> bool:
@@ -18,19 +20,21 @@ def any_tangent(tensors: Sequence[Tensor | None]) -> bool:
 
 
 def linear_dual(
-    function: Callable[..., Tensor], tangent_of: Callable[..., Tensor], linear: Linear, args: Sequence[Any]
+    function: Callable[..., Tensor], tangent_of: Callable[[Call], Tensor], linear: Linear, call: Call
 ) -> Tensor:
     """Apply the product rule to a function that is linear in each entry of `linear`."""
-    duals = {i: forward_ad.unpack_dual(x) for i, x in enumerate(args) if isinstance(x, Tensor)}
-    primals = [duals[i].primal if i in duals else x for i, x in enumerate(args)]
+    duals = {name: forward_ad.unpack_dual(x) for name, x in call._asdict().items() if isinstance(x, Tensor)}
+    primals = call._replace(**{name: dual.primal for name, dual in duals.items()})
     terms = []
     for entry in linear:
-        tangents = {i: duals[i].tangent for i in ([entry] if isinstance(entry, int) else entry) if i in duals}
-        if any(tangent is not None for tangent in tangents.values()):
-            moved = {i: torch.zeros_like(primals[i]) if t is None else t for i, t in tangents.items()}
-            terms.append(tangent_of(*[moved.get(i, x) for i, x in enumerate(primals)]))
+        together = {
+            name: duals[name] for name in ([entry] if isinstance(entry, str) else entry) if name in duals
+        }
+        if any(dual.tangent is not None for dual in together.values()):
+            moved = {name: torch.zeros_like(x) if t is None else t for name, (x, t) in together.items()}
+            terms.append(tangent_of(primals._replace(**moved)))
     with set_forward_mode(False):  # the backward pass must find the tangents on what it saved
-        result = function(*args)
+        result = function(*call)
     return forward_ad.make_dual(result, sum(terms[1:], terms[0])) if terms else result
 
 
@@ -54,19 +58,32 @@ def pull_back(
     return [found.get(i) for i in range(len(needs))]
 
 
-def backward_composite(
-    forward: Callable[..., Any], *, grads: int, inputs: int, outputs: int, needs: int
-) -> Callable[..., tuple[Tensor, ...]]:
+def needs_of(call: Call) -> dict[str, bool]:
+    """Give a backward operator's flags `need_x`, each under the name `x`."""
+    return {name.removeprefix("need_"): x for name, x in call._asdict().items() if name.startswith("need_")}
+
+
+def pull_back_call(
+    function: Callable[[Call], Any], call: Call, needs: Mapping[str, bool], grads: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """Differentiate `function(call)` by the arguments that `needs` names."""
+
+    def varied(*values: Tensor) -> Any:
+        return function(call._replace(**dict(zip(needs, values, strict=True))))
+
+    return pull_back(varied, [getattr(call, name) for name in needs], list(needs.values()), grads)
+
+
+def backward_composite(forward: Callable[[Call], Any]) -> Callable[[Call], tuple[Tensor, ...]]:
     """Make the composite form of a fused backward operator from that of its forward.
 
-    The operator's arguments must be, in order: `grads` incoming gradients, the forward's `inputs` tensors,
-    `outputs` of its results, its options, and `needs` flags that say which leading gradients are wanted.
+    The operator must take the forward's arguments under their own names, the incoming gradients under names
+    that begin with `grad`, and a flag `need_x` for each argument `x` whose gradient it gives.
     """
 
-    def composite(*args: Any) -> tuple[Tensor, ...]:
-        tensors = args[grads : grads + inputs]
-        options = args[grads + inputs + outputs : -needs]
-        results = pull_back(forward, (*tensors, *options), args[-needs:], args[:grads])
-        return tuple(tensors[0].new_empty(0) if result is None else result for result in results)
+    def composite(call: Call) -> tuple[Tensor, ...]:
+        grads = [x for name, x in call._asdict().items() if name.startswith("grad")]
+        results = pull_back_call(forward, call, needs_of(call), grads)
+        return tuple(grads[0].new_empty(0) if result is None else result for result in results)
 
     return composite

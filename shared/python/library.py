@@ -6,7 +6,7 @@ import dataclasses
 import threading
 from collections.abc import Callable, Iterator
 from importlib import resources
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -20,6 +20,7 @@ NAMESPACE = PACKAGE.replace(".", "_")
 
 _native = ctypes.CDLL(str(resources.files(PACKAGE) / "_native.so"))
 _native.nearops_build_info.restype = ctypes.c_char_p
+_native.nearops_path_names.restype = ctypes.c_char_p
 _native.nearops_take_trace.restype = ctypes.c_char_p
 _native.nearops_register()
 
@@ -75,14 +76,59 @@ class _Blocks(Generic[_T]):
                 self._apply(list(self._values.values()))
 
 
-_general_only = _Blocks[bool](lambda flags: _native.nearops_set_general_only(bool(flags and flags[-1])))
+_forced = _Blocks[str](lambda names: _native.nearops_force_path(names[-1].encode() if names else b""))
+
+
+@contextlib.contextmanager
+def force_path(name: str) -> Iterator[None]:
+    """Take the path of this name wherever an operator has one, on every thread, while the block lasts.
+
+    Another path may have been quicker. A call that the path cannot serve raises an error, and an operator
+    without such a path chooses as usual.
+
+    Args:
+        name: As `trace_kernels()` reports it after the slash, such as `"tensor_core"`.
+    """
+    names = _native.nearops_path_names().decode().split()
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, got {type(name).__name__}")
+    if name not in names:
+        raise ValueError(f"name must be one of this build's paths, {', '.join(names)}; got {name!r}")
+    with _forced.open(name):
+        yield
 
 
 @contextlib.contextmanager
 def general_kernels(enabled: bool = True) -> Iterator[None]:
     """Run only this package's general kernels, on every thread, while the block lasts."""
-    with _general_only.open(checks.flag("enabled", enabled)):
+    with _forced.open("general" if checks.flag("enabled", enabled) else ""):
         yield
+
+
+class Card(NamedTuple):
+    """What paths and tile plans know of a GPU. It mirrors the Card of core/switches.h."""
+
+    architecture: int
+    multiprocessors: int
+    shared_bytes: int
+    l2_bytes: int
+
+
+def _describe(cards: list[tuple[Card, bool]]) -> None:
+    card, planning = cards[-1] if cards else (None, False)
+    _native.nearops_describe_card(card and (ctypes.c_int * len(card))(*card), planning)
+
+
+_cards = _Blocks[tuple[Card, bool]](_describe)
+
+
+def describe_card(card: Card, *, planning: bool = False) -> contextlib.AbstractContextManager[None]:
+    """For tests: take the GPU to be no more than `card`.
+
+    With `planning` no GPU is needed. Calls on CPU tensors then compute nothing, and trace the launches that
+    they would make on that card, as "name,blocks,threads,shared bytes,cluster,cooperative".
+    """
+    return _cards.open((card, planning))
 
 
 _listeners: list[list[str]] = []

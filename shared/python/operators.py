@@ -6,8 +6,9 @@ gets an Autograd kernel of the kind that torch's own have: it handles one level 
 the dispatcher calls it once per level.
 """
 
+import collections
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from torch.compiler import is_compiling
 from torch.overrides import has_torch_function
 
 from . import batching, compile_cache, derivatives, failures, torch_internals
+from .derivatives import Call
 from .library import NAMESPACE
 from .torch_internals import below_autograd, in_forward_mode, set_forward_mode, transforms_active
 
@@ -25,20 +27,26 @@ _LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
 class Saved(NamedTuple):
     """What a backward formula gets beside the incoming gradients."""
 
-    inputs: Sequence[Any]
-    """The tensor arguments; None for those that the operator does not save."""
-    options: Sequence[Any]
-    """The other arguments."""
+    inputs: Any
+    """The tensor arguments, as a named tuple; None for those that the operator does not save."""
+    options: Any
+    """The other arguments, as a named tuple."""
     outputs: Sequence[Any]
     """The results, if the operator saves them."""
-    needs: Sequence[bool]
-    """For each tensor argument, whether its gradient is wanted."""
-    shapes: Sequence[Any]
+    needs: Any
+    """For each tensor argument, whether its gradient is wanted, as a named tuple."""
+    shapes: Mapping[str, torch.Size]
     """The shapes of the arguments that are not saved."""
+
+
+def _named_tuple(fields: Sequence[str]) -> Callable[..., Call]:
+    return collections.namedtuple("Call", fields)
 
 
 class Operator:
     """A registered operator. Its schema lists the tensors first.
+
+    The functions below get a call's arguments as one named tuple, with the schema's names.
 
     Args:
         schema: The name and signature, which the function in `ops.cpp` mirrors.
@@ -54,19 +62,19 @@ class Operator:
         editable: Whether the caller may still edit the first result in place, at the price of a second
             forward pass. The derivatives of `backward` must not pass through that result.
         batched: The tensor arguments whose first axis is a batch that all results share, or a function of
-            the arguments that gives them. vmap folds its axis into that one, or else loops.
+            the call that gives them. vmap folds its axis into that one, or else loops.
     """
 
     def __init__(
         self,
         schema: str,
         *,
-        fake: Callable[..., Any],
+        fake: Callable[[Call], Any],
         backward: Callable[..., Sequence[Tensor | None]] | None = None,
-        composite: Callable[..., Any] | None = None,
+        composite: Callable[[Call], Any] | None = None,
         linear: derivatives.Linear = (),
-        tangent: Callable[..., Tensor] | None = None,
-        unsaved: Sequence[int] = (),
+        tangent: Callable[[Call], Tensor] | None = None,
+        unsaved: Sequence[str] = (),
         saves_outputs: bool = False,
         editable: bool = False,
         batched: batching.Batched = (),
@@ -74,15 +82,21 @@ class Operator:
         name = _LIBRARY.define(schema, tags=torch.Tag.pt2_compliant_tag)
         self.op = getattr(getattr(torch.ops, NAMESPACE), name).default
         self._direct_call = torch_internals.direct_call(self.op)
-        self.composite = composite
+        names = re.findall(r" (\w+)[,)]", schema.partition("->")[0])
         self._tensors = len(re.findall(r"Tensor\?? \w", schema))
+        self._call_type, self._inputs_type, self._options_type = map(
+            _named_tuple, (names, names[: self._tensors], names[self._tensors :])
+        )
+        self.composite = None if composite is None else self._positional(composite)
         self._linear = linear
-        self._tangent = tangent or self.op
+        self._tangent = tangent or (lambda call: self.op(*call))
         self._differentiable = backward is not None or composite is not None
         self._formula = backward or self._composite_backward
-        self._unsaved, self._saves_outputs, self._editable = unsaved, saves_outputs, editable
-        torch.library.register_fake(self.op, compile_cache.tagging(fake), lib=_LIBRARY)
-        torch.library.register_vmap(self.op, batching.rule(self.op, batched), lib=_LIBRARY)
+        self._unsaved = {argument: names.index(argument) for argument in unsaved}
+        self._saves_outputs = saves_outputs
+        self._editable = editable
+        torch.library.register_fake(self.op, compile_cache.tagging(self._positional(fake)), lib=_LIBRARY)
+        torch.library.register_vmap(self.op, batching.rule(self.op, self._call_type, batched), lib=_LIBRARY)
         if torch_internals.HAS_AUTOGRAD_KERNELS:
             _LIBRARY.impl(name, self._autograd_kernel, "Autograd")
         methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
@@ -99,6 +113,9 @@ class Operator:
         if self._needs_graph(args):
             return self._function.apply(*args[: self._tensors], args[self._tensors :])
         return self._run(self._direct_call, args)
+
+    def _positional(self, function: Callable[[Call], Any]) -> Callable[..., Any]:
+        return lambda *args: function(self._call_type(*args))
 
     def _needs_graph(self, args: Sequence[Any]) -> bool:
         if self._differentiable and torch.is_grad_enabled():
@@ -123,7 +140,9 @@ class Operator:
         if in_forward_mode() and derivatives.any_tangent(args[: self._tensors]):
             if self.composite is not None:
                 return self.composite(*args)
-            return derivatives.linear_dual(self._reverse_mode, self._tangent, self._linear, args)
+            return derivatives.linear_dual(
+                self._reverse_mode, self._tangent, self._linear, self._call_type(*args)
+            )
         return self._reverse_mode(*args)
 
     def _reverse_mode(self, *args: Any) -> Any:
@@ -151,8 +170,9 @@ class Operator:
         else:
             result = self._run(self._direct_call, (*tensors, *ctx.options))
         ctx.set_materialize_grads(False)
-        ctx.shapes = [None if tensors[i] is None else tensors[i].shape for i in self._unsaved]
-        for i in self._unsaved:
+        ctx.shapes = {}
+        for argument, i in self._unsaved.items():
+            ctx.shapes[argument] = tensors[i].shape
             tensors[i] = None
         if self._saves_outputs:
             tensors += result if isinstance(result, tuple) else (result,)
@@ -175,7 +195,14 @@ class Operator:
         inputs, outputs = kept[:count], kept[count:]
         if ctx.was_edited is not None and ctx.was_edited():
             outputs = self._run(self._direct_call, (*inputs, *ctx.options))
-        results = self._formula(Saved(inputs, ctx.options, outputs, needs, ctx.shapes), *grads)
+        saved = Saved(
+            self._inputs_type(*inputs),
+            self._options_type(*ctx.options),
+            outputs,
+            self._inputs_type(*needs),
+            ctx.shapes,
+        )
+        results = self._formula(saved, *grads)
         wanted = [result if need else None for result, need in zip(results, needs, strict=False)]
         return (*wanted, *[None] * (count + 1 - len(wanted)))
 
@@ -185,3 +212,10 @@ def empty_like_if(wanted: bool, like: Tensor | None, other: Tensor | None = None
     source = like if like is not None else other
     assert source is not None
     return source.new_empty(source.shape if wanted and like is not None else (0,))
+
+
+def fake_gradients(call: Call) -> tuple[Tensor, ...]:
+    """Fake a backward operator that gives the gradient of each argument `x` for which it has a `need_x`."""
+    needs = derivatives.needs_of(call)
+    first = getattr(call, next(iter(needs)))
+    return tuple(empty_like_if(need, getattr(call, name), first) for name, need in needs.items())

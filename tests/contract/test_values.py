@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from .cards import expected_paths, paths_in
 from .case import DTYPES, as_tuple
 from .compare import assert_close, assert_correct, magnitude
 from .families import FAMILIES, every_case, for_cases, for_dtypes
@@ -50,7 +51,7 @@ def test_recorded_vectors(family, name, device, general):
 @pytest.mark.parametrize("general", [False, True], ids=["tuned", "general"])
 @for_dtypes(*DTYPES)
 @every_case
-def test_against_reference(case, device, dtype, general):
+def test_against_reference(case, device, dtype, general, card):
     inputs = case.make(device, dtype)
     with case.package.general_kernels(general), case.package.trace_kernels() as kernels:
         actual = case.run(inputs)
@@ -59,7 +60,7 @@ def test_against_reference(case, device, dtype, general):
     if general:
         assert ran == {"general"}, kernels
     elif device == "cuda":
-        assert ran and (ran - {"general"} or ran) == set(case.paths.get(dtype, "general").split()), kernels
+        assert paths_in(kernels) == expected_paths(case, dtype, card), kernels
     else:
         assert ran and ran <= CPU_PATHS.get(torch.backends.cpu.get_cpu_capability(), {"general"}), kernels
     for name, x in case.make(device, dtype).items():

@@ -96,12 +96,10 @@ def test_random_windows(device, dtype, border, depth, data):
     ],
     ids=str,
 )
-def test_blocks_that_take_several_batches(case, form):
+def test_blocks_that_take_several_batches(case, form, card):
     """That needs work for many waves, so the case is repeated along its batch, with values of its own."""
     inputs = case.make("cpu", torch.float16)
-    copies = (
-        4000 * torch.cuda.get_device_properties().multi_processor_count // inputs["query"][..., 0].numel() | 1
-    )
+    copies = 4000 * card.multiprocessors // inputs["query"][..., 0].numel() | 1
     factors = 2.0 ** (torch.arange(copies) % 5)
     many = {name: x.repeat(copies, 1, 1, 1, 1) if x.dim() == 5 else x for name, x in inputs.items()}
     many["value"].view(copies, -1).mul_(factors[:, None])

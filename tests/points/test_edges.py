@@ -77,9 +77,9 @@ def test_unchecked_index_out_of_range_contributes_nothing(device, name, index, w
 @pytest.mark.cuda
 @pytest.mark.kernels
 @pytest.mark.parametrize("shuffled", [False, True])
-def test_keys_that_overflow_l2(shuffled):
+def test_keys_that_overflow_l2(shuffled, card):
     """The backward pass then takes the queries in an order of its own."""
-    keys = torch.cuda.get_device_properties().L2_cache_size // (4 * 4 * 128) + 77
+    keys = card.l2_bytes // (4 * 4 * 128) + 77
     queries, count = keys - 1000, 8 * keys + 5
     own = torch.randint(queries // 2, (count,), device="cuda") * 2  # the odd ones have no edge
     own[:3000], own[3000:3050] = 6, queries + 3
@@ -109,9 +109,9 @@ def test_keys_that_overflow_l2(shuffled):
 
 @pytest.mark.cuda
 @pytest.mark.kernels
-def test_grouping_rows_that_overflow_l2():
+def test_grouping_rows_that_overflow_l2(card):
     """Their channels then go in two halves."""
-    count = torch.cuda.get_device_properties().L2_cache_size // (2 * 4 * 64) + 3
+    count = card.l2_bytes // (2 * 4 * 64) + 3
     rows, index = torch.randn(count, 64, device="cuda"), torch.randint(count, (count, 9), device="cuda")
     assert torch.equal(points.grouping(rows, index), rows[index])
 

@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
 
 from nearops import rnn
+from tests.contract.cards import paths_in
 from tests.contract.case import output_grad
 from tests.contract.compare import assert_all_close, assert_as_good, assert_close, assert_runs_correctly
 from tests.contract.families import for_dtypes
@@ -124,10 +125,15 @@ def test_saturated_gates_and_unused_outputs(device, dtype):
     )
 
 
+def is_persistent(card, batch, units):
+    """The rule of docs/limits.md."""
+    return card.architecture >= 80 and batch <= 64 * (card.multiprocessors // -(-units // 16))
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize(("batch", "units"), [(16, 256), (64, 512), (5, 100)])
 @every_kind
-def test_tf32_follows_the_switch(monkeypatch, kind, batch, units):
+def test_tf32_follows_the_switch(monkeypatch, kind, batch, units, card):
     ours, theirs = twins(kind, units, units, device="cuda")
     x = torch.randn(40, batch, units, device="cuda")
     expected = with_gradients(theirs, theirs.double()(x.double()))
@@ -137,7 +143,9 @@ def test_tf32_follows_the_switch(monkeypatch, kind, batch, units):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     with rnn.trace_kernels() as kernels:
         actual = with_gradients(ours, ours(x))
-    assert [name.partition("/")[2] for name in kernels] == ["persistent"] * 2
+    assert [name.endswith("/persistent") for name in kernels].count(True) == 2 * is_persistent(
+        card, batch, units
+    )
     for results in zip(actual, expected, with_gradients(theirs, theirs.float()(x)), strict=True):
         assert_as_good(*results, eps=2**-10)
 
@@ -206,7 +214,7 @@ def test_tf32_product(device, sizes):
     ("batch", "units"), [(3, 13), (5, 32), (11, 40), (3, 64), (300, 40), (11, 72), (75, 264), (37, 512)]
 )
 @pytest.mark.parametrize("gates", [3, 4])
-def test_persistent_kernels_match_the_cpu(gates, batch, units, dtype):
+def test_persistent_kernels_match_the_cpu(gates, batch, units, dtype, card):
     """The bare operators, so that a sanitizer meets no cuBLAS."""
     shapes = (
         (4, batch, gates * units),
@@ -232,7 +240,7 @@ def test_persistent_kernels_match_the_cpu(gates, batch, units, dtype):
 
     with rnn.trace_kernels() as kernels:
         actual = run("cuda", dtype)
-    assert all(name.endswith("/persistent") for name in kernels)
+    assert (paths_in(kernels) == {"persistent"}) == is_persistent(card, batch, units)
     torch.testing.assert_close(actual, run("cpu", torch.float32), rtol=0.01, atol=0.02)
 
 

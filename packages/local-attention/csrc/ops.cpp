@@ -9,29 +9,51 @@ using torch::on_device_of;
 using torch::OptionalTensor;
 using torch::Tensor;
 
-enum Border { kMask, kZero, kShift };
+// The options of a window, as the operators take them.
+struct WindowOptions {
+  int64_t kh, kw;
+  int64_t dh = 1;
+  int64_t dw = 1;
+  bool causal;
+  int64_t border = int64_t(Border::Mask);
+};
 
-Window make_window(const Map& fine, const Map& coarse, int64_t kh, int64_t kw, bool causal, int64_t dh = 1,
-                   int64_t dw = 1, bool shift = false) {
-  const int64_t batch = fine.size[kBatch], key_batch = coarse.size[kBatch];
+Window make_window(const Map& fine, const Map& coarse, const WindowOptions& o) {
+  const int64_t batch = fine.size[kBatch];
+  const int64_t key_batch = coarse.size[kBatch];
   require(batch == 0 || (key_batch > 0 && batch % key_batch == 0), "the query's batch, ", batch,
           ", must be a whole multiple of the key's, ", key_batch);
   require(batch >> 31 == 0, "the batch must be below 2^31, got ", batch);
-  require(!causal || (kh % 2 && kw % 2 && !shift), "a causal window must have odd sizes and cannot shift");
-  return {make_axis(fine.size[kY], coarse.size[kY], kh, dh, shift),
-          make_axis(fine.size[kX], coarse.size[kX], kw, dw, shift), causal, batch ? batch / key_batch : 1};
+  require(o.border >= int(Border::Mask) && o.border <= int(Border::Shift), "unknown border ", o.border);
+  const Border border = Border(o.border);
+  require(!o.causal || (o.kh % 2 && o.kw % 2 && border != Border::Shift),
+          "a causal window must have odd sizes and cannot shift");
+  return {.y = Axis({.queries = fine.size[kY],
+                     .keys = coarse.size[kY],
+                     .size = o.kh,
+                     .dilation = o.dh,
+                     .border = border,
+                     .halved = o.causal}),
+          .x = Axis({.queries = fine.size[kX],
+                     .keys = coarse.size[kX],
+                     .size = o.kw,
+                     .dilation = o.dw,
+                     .border = border}),
+          .halved = o.causal,
+          .batch_ratio = batch ? batch / key_batch : 1};
 }
 
 Map taps_map(const Tensor& taps) {
   const View<4> v = taps.view<4>();
-  const auto &n = v.size, &s = v.stride;
+  const auto& n = v.size;
+  const auto& s = v.stride;
   return {v.data, v.dtype, {n[0], n[1], n[2], 1, n[3]}, {s[0], s[1], s[2], 0, s[3]}};
 }
 
 Bilinear make_bilinear(const Tensor& fine, const Tensor& coarse, int64_t kh, int64_t kw, bool causal) {
   coarse.expect("the key map", {-1, fine.size(1), -1, -1}, fine.floating("the query map"));
-  Bilinear p{as_map(fine.view<4>()), as_map(coarse.view<4>())};
-  p.window = make_window(p.fine, p.coarse, kh, kw, causal);
+  Bilinear p{.fine = as_map(fine.view<4>()), .coarse = as_map(coarse.view<4>())};
+  p.window = make_window(p.fine, p.coarse, {.kh = kh, .kw = kw, .causal = causal});
   return p;
 }
 
@@ -64,7 +86,11 @@ Tensor spread_op(const Tensor& taps, const Tensor& fine, const Tensor& like, int
   Bilinear p = make_bilinear(fine, coarse, kh, kw, causal);
   taps.expect("the weights", taps_shape(p), fine.dtype());
   p.taps = taps_map(taps);
-  fine.numel() ? on_device_of(taps, [&](auto& device) { spread(device, p); }) : coarse.zero();
+  if (fine.numel()) {
+    on_device_of(taps, [&](auto& device) { spread(device, p); });
+  } else {
+    coarse.zero();
+  }
   return coarse;
 }
 
@@ -77,22 +103,22 @@ Tensor new_map(const Tensor& like, int64_t channels, bool planar, bool wanted = 
 }
 
 WindowAttention make_attention(const Tensor& query, const Tensor& key, const Tensor& value,
-                               const Tensor& bias, int64_t kh, int64_t kw, int64_t dh, int64_t dw,
-                               bool causal, int64_t border, double scale) {
+                               const Tensor& bias, const WindowOptions& options, double scale) {
   const DType dtype = query.floating("query");
   key.expect("key", {-1, -1, -1, -1, query.size(4)}, dtype);
   value.expect("value", {key.size(0), key.size(1), key.size(2), key.size(3), -1}, dtype);
-  const int64_t heads = query.size(3), key_heads = key.size(3);
+  const int64_t heads = query.size(3);
+  const int64_t key_heads = key.size(3);
   require(key_heads > 0 && heads > 0 && heads % key_heads == 0, "key's heads must divide query's");
   require(query.size(4) > 0 && value.size(4) > 0, "query and value must have at least one channel");
-  require(border >= kMask && border <= kShift, "unknown border ", border);
-  WindowAttention p{query.view<5>(), key.view<5>(), value.view<5>()};
-  p.window = make_window(p.query, p.key, kh, kw, causal, dh, dw, border == kShift);
-  bias.expect("bias", {heads, p.window.y.bias_size(), p.window.x.bias_size()}, accumulator(dtype));
+
+  WindowAttention p{.query = query.view<5>(), .key = key.view<5>(), .value = value.view<5>()};
+  p.window = make_window(p.query, p.key, options);
+  bias.expect("bias", {heads, p.window.y.bias_size, p.window.x.bias_size}, accumulator(dtype));
   p.bias = bias.data();
   p.head_ratio = heads / key_heads;
   p.scale = scale;
-  p.padded = border == kZero;
+
   return p;
 }
 
@@ -100,7 +126,9 @@ std::array<Tensor, 2> attention_op(const Tensor& query, const Tensor& key, const
                                    const OptionalTensor& any_bias, int64_t kh, int64_t kw, int64_t dh,
                                    int64_t dw, bool causal, int64_t border, double scale, bool planar) {
   const Tensor bias = any_bias.contiguous();
-  WindowAttention p = make_attention(query, key, value, bias, kh, kw, dh, dw, causal, border, scale);
+  WindowAttention p =
+      make_attention(query, key, value, bias,
+                     {.kh = kh, .kw = kw, .dh = dh, .dw = dw, .causal = causal, .border = border}, scale);
   const Tensor out = new_map(query, value.size(4), planar);
   const Tensor lse =
       query.new_empty(torch::Shape(p.query.size, p.query.size + 4), accumulator(query.dtype()));
@@ -117,8 +145,12 @@ std::array<Tensor, 4> attention_backward_op(const Tensor& grad_out, const Option
                                             int64_t dw, bool causal, int64_t border, double scale,
                                             bool planar, bool need_query, bool need_key, bool need_value,
                                             bool need_bias) {
-  const Tensor bias = any_bias.contiguous(), lse = any_lse.contiguous(), grad_lse = any_grad_lse.contiguous();
-  WindowAttention p = make_attention(query, key, value, bias, kh, kw, dh, dw, causal, border, scale);
+  const Tensor bias = any_bias.contiguous();
+  const Tensor lse = any_lse.contiguous();
+  const Tensor grad_lse = any_grad_lse.contiguous();
+  WindowAttention p =
+      make_attention(query, key, value, bias,
+                     {.kh = kh, .kw = kw, .dh = dh, .dw = dw, .causal = causal, .border = border}, scale);
   torch::Shape shape(p.query.size, p.query.size + 4);
   lse.expect("lse", shape, accumulator(query.dtype()));
   grad_lse.expect("grad_lse", shape, lse.dtype());
@@ -132,9 +164,12 @@ std::array<Tensor, 4> attention_backward_op(const Tensor& grad_out, const Option
   const std::array grads{
       new_map(query, query.size(4), planar, need_query), new_map(key, key.size(4), planar, need_key),
       new_map(value, value.size(4), planar, need_value), (need_bias ? bias : query).empty_like(need_bias)};
-  const WindowAttentionGrads g{grad_out.view<5>(),        grad_lse.data(),
-                               grads[0].result_view<5>(), grads[1].result_view<5>(),
-                               grads[2].result_view<5>(), grads[3].data()};
+  const WindowAttentionGrads g{.out = grad_out.view<5>(),
+                               .lse = grad_lse.data(),
+                               .query = grads[0].result_view<5>(),
+                               .key = grads[1].result_view<5>(),
+                               .value = grads[2].result_view<5>(),
+                               .bias = grads[3].data()};
   if (p.rows()) {
     on_device_of(query, [&](auto& device) { attention_backward(device, p, g); });
   } else {
@@ -154,18 +189,19 @@ struct MergeInputs {
       part[i].expect("each output", shape, part[0].floating("each output"));
       lse[i].expect("each lse", lse[0].shape(), accumulator(part[0].dtype()));
     }
-    return {lse[0].numel(),
-            shape.back(),
-            part[0].dtype(),
-            {part[0].data(), part[1].data()},
-            {lse[0].data(), lse[1].data()}};
+    return {.rows = lse[0].numel(),
+            .channels = shape.back(),
+            .dtype = part[0].dtype(),
+            .part = {part[0].data(), part[1].data()},
+            .part_lse = {lse[0].data(), lse[1].data()}};
   }
 };
 
 std::array<Tensor, 2> merge_op(const Tensor& a, const Tensor& b, const Tensor& lse_a, const Tensor& lse_b) {
   const MergeInputs inputs{{a.contiguous(), b.contiguous()}, {lse_a.contiguous(), lse_b.contiguous()}};
   Merge p = inputs.problem();
-  const Tensor out = a.empty_like(), lse = lse_a.empty_like();
+  const Tensor out = a.empty_like();
+  const Tensor lse = lse_a.empty_like();
   p.out = out.data();
   p.lse = lse.data();
   on_device_of(a, [&](auto& device) { merge(device, p); });
@@ -178,15 +214,16 @@ std::array<Tensor, 4> merge_backward_op(const Tensor& any_grad_out, const Option
                                         bool need_lse_b) {
   const MergeInputs inputs{{a.contiguous(), b.contiguous()}, {lse_a.contiguous(), lse_b.contiguous()}};
   const Merge p = inputs.problem();
-  const Tensor grad_out = any_grad_out.contiguous(), grad_lse = any_grad_lse.contiguous();
+  const Tensor grad_out = any_grad_out.contiguous();
+  const Tensor grad_lse = any_grad_lse.contiguous();
   grad_out.expect("grad_out", a.shape(), a.dtype());
   grad_lse.expect("grad_lse", lse_a.shape(), lse_a.dtype());
   const std::array grads{a.empty_like(need_a), b.empty_like(need_b), lse_a.empty_like(need_lse_a),
                          lse_b.empty_like(need_lse_b)};
-  const MergeGrads g{grad_out.data(),
-                     grad_lse.data(),
-                     {grads[0].data(), grads[1].data()},
-                     {grads[2].data(), grads[3].data()}};
+  const MergeGrads g{.out = grad_out.data(),
+                     .lse = grad_lse.data(),
+                     .part = {grads[0].data(), grads[1].data()},
+                     .part_lse = {grads[2].data(), grads[3].data()}};
   on_device_of(a, [&](auto& device) { merge_backward(device, p, g); });
   return grads;
 }

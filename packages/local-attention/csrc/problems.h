@@ -1,8 +1,8 @@
-// The problems that this package's kernels solve. Fused attention is in nearops/core/window_attention.h.
+// The problems that this package's kernels solve. Fused attention is in nearops/window/problem.h.
 #pragma once
 
 #include "nearops/core/device.h"
-#include "nearops/core/window_attention.h"
+#include "nearops/window/problem.h"
 
 namespace nearops::local_attention {
 
@@ -34,21 +34,24 @@ struct MergeGrads {
 
 // The softmax over the two parts of one row.
 template <class A>
-struct Shares {
+struct MergeWeights {
   A weight[2], lse;
 
-  NEAROPS_HD Shares(const Merge& p, int64_t row) {
-    const A a = static_cast<const A*>(p.part_lse[0])[row], b = static_cast<const A*>(p.part_lse[1])[row];
-    const A top = softmax_shift(greater(a, b)), first = std::exp(a - top), second = std::exp(b - top);
+  NEAROPS_HD MergeWeights(const Merge& p, int64_t row) {
+    const A a = static_cast<const A*>(p.part_lse[0])[row];
+    const A b = static_cast<const A*>(p.part_lse[1])[row];
+    const A shift = softmax_shift(max(a, b));
+    const A first = std::exp(a - shift);
+    const A second = std::exp(b - shift);
     weight[0] = first * softmax_scale(first + second);
     weight[1] = second * softmax_scale(first + second);
-    lse = top + std::log(first + second);
+    lse = shift + std::log(first + second);
   }
 
   // Stores the gradients of the parts' lse, given grad_out . (part[0] - part[1]).
   NEAROPS_HD void store_grads(const MergeGrads& g, int64_t row, A contrast) const {
-    const A incoming = g.lse ? static_cast<const A*>(g.lse)[row] : 0,
-            moved = weight[0] * weight[1] * contrast;
+    const A incoming = g.lse ? static_cast<const A*>(g.lse)[row] : 0;
+    const A moved = weight[0] * weight[1] * contrast;
     if (g.part_lse[0]) static_cast<A*>(g.part_lse[0])[row] = weight[0] * incoming + moved;
     if (g.part_lse[1]) static_cast<A*>(g.part_lse[1])[row] = weight[1] * incoming - moved;
   }

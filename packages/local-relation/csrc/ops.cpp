@@ -16,7 +16,8 @@ Relation make_relation(const Tensor& query, const Tensor& key, const Tensor& val
                        int64_t dilation_x, double scale, double pad_logit, int64_t method) {
   const DType dtype = query.floating("query");
   prior.expect("pos_weight", {-1, -1, -1}, accumulator(dtype));
-  const int64_t batch = query.size(0), groups = prior.size(0);
+  const int64_t batch = query.size(0);
+  const int64_t groups = prior.size(0);
   key.expect("key", {batch, query.size(1), -1, -1}, dtype);
   value.expect("value", {batch, -1, key.size(2), key.size(3)}, dtype);
   saliency.expect("saliency", {batch, groups, key.size(2), key.size(3)}, dtype);
@@ -24,18 +25,16 @@ Relation make_relation(const Tensor& query, const Tensor& key, const Tensor& val
     require(groups > 0 && channels > 0 && channels % groups == 0, "groups must divide the channels");
   }
   require(method >= int(Method::None) && method <= int(Method::L2), "unknown sim_method ", method);
-  return {grouped(query, groups),
-          grouped(key, groups),
-          grouped(value, groups),
-          grouped(saliency, groups),
-          {},
-          {},
-          prior.data(),
-          make_axis(query.size(2), key.size(2), prior.size(1), stride_y, dilation_y),
-          make_axis(query.size(3), key.size(3), prior.size(2), stride_x, dilation_x),
-          Method(method),
-          scale,
-          pad_logit};
+  return {.query = grouped(query, groups),
+          .key = grouped(key, groups),
+          .value = grouped(value, groups),
+          .saliency = grouped(saliency, groups),
+          .prior = prior.data(),
+          .y = make_axis(query.size(2), key.size(2), prior.size(1), stride_y, dilation_y),
+          .x = make_axis(query.size(3), key.size(3), prior.size(2), stride_x, dilation_x),
+          .method = Method(method),
+          .scale = scale,
+          .pad_logit = pad_logit};
 }
 
 torch::Shape query_shape(const Tensor& query, int64_t channels) {
@@ -87,12 +86,12 @@ std::array<Tensor, 5> relation_backward_op(const Tensor& grad_out, const Tensor&
     for (const Tensor& grad : grads) grad.zero();
     return grads;
   }
-  const RelationGrads g{grouped(grad_out, p.groups()),
-                        target(grads[0], reads_query(p.method)),
-                        target(grads[1], reads_key(p.method)),
-                        target(grads[2]),
-                        target(grads[4]),
-                        grads[3].data()};
+  const RelationGrads g{.out = grouped(grad_out, p.groups()),
+                        .query = target(grads[0], reads_query(p.method)),
+                        .key = target(grads[1], reads_key(p.method)),
+                        .value = target(grads[2]),
+                        .saliency = target(grads[4]),
+                        .prior = grads[3].data()};
   on_device_of(query, [&](auto& device) { relation_backward(device, p, g); });
   return grads;
 }

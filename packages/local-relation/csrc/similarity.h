@@ -38,11 +38,14 @@ NEAROPS_HD Similarity<V> similarity(Method method, V q, V k) {
     case Method::L1:
       return {-magnitude(gap), -sign(gap), sign(gap)};
     case Method::RelativeL1: {
-      const V inverse = 1 / (magnitude(q) + magnitude(k) + 1), value = -magnitude(gap) * inverse;
+      const V inverse = 1 / (magnitude(q) + magnitude(k) + 1);
+      const V value = -magnitude(gap) * inverse;
       return {value, (-sign(gap) - value * sign(q)) * inverse, (sign(gap) - value * sign(k)) * inverse};
     }
     case Method::RelativeL2: {
-      const V inverse = 1 / (magnitude(q * k) + 1), value = -gap * gap * inverse, pull = value * sign(q * k);
+      const V inverse = 1 / (magnitude(q * k) + 1);
+      const V value = -gap * gap * inverse;
+      const V pull = value * sign(q * k);
       return {value, (-2 * gap - pull * k) * inverse, (2 * gap - pull * q) * inverse};
     }
     case Method::L2:

@@ -1,9 +1,9 @@
 // Checks the tensors of an operator, and makes them dense.
 #pragma once
 
-#include "indices.h"
 #include "nearops/torch/dense_arguments.h"
 #include "nearops/torch/devices.h"
+#include "problems.h"
 
 namespace nearops::points {
 

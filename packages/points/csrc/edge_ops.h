@@ -1,12 +1,12 @@
-// Turns tensors into the problems of edges.h, and allocates the results.
+// Turns tensors into the problems over edges, and allocates the results.
 #pragma once
 
 #include "arguments.h"
-#include "edges.h"
+#include "problems.h"
 
 namespace nearops::points {
 
-// Reads an operator's graph; `rows` is any tensor whose last two sizes are the heads and their depth.
+// Reads an operator's graph; `rows` is any tensor whose last two sizes are the heads and their head_dim.
 struct GraphArguments : Arguments {
   Graph graph;
 
@@ -17,13 +17,13 @@ struct GraphArguments : Arguments {
     graph.order = indices("the order", order, {graph.edges});
     graph.own_count = count_of(own_count);
     graph.heads = count_of(rows.size(rows.rank() - 2));
-    graph.depth = count_of(rows.size(rows.rank() - 1));
+    graph.head_dim = count_of(rows.size(rows.rank() - 1));
     graph.dtype = rows.dtype();
     count_of(graph.width() * bytes_of(graph.dtype));
   }
 
   void* own_rows(const Tensor& rows) {
-    return numbers("the query's rows", rows, {graph.own_count, graph.heads, graph.depth});
+    return numbers("the query's rows", rows, {graph.own_count, graph.heads, graph.head_dim});
   }
   void* per_own(const Tensor& tensor) {
     return numbers("a number per query", tensor, {graph.own_count, graph.heads});
@@ -36,7 +36,7 @@ struct GraphArguments : Arguments {
     require(bool(rows) == bool(other), "rows and their index must come together");
     if (rows && !graph.other) graph.other_count = count_of(rows.size(0));
     graph.other = indices("the key index", other, {graph.edges});
-    return numbers("the key's rows", rows, {graph.other_count, graph.heads, graph.depth});
+    return numbers("the key's rows", rows, {graph.other_count, graph.heads, graph.head_dim});
   }
 
   void use_tables(const Tensor& table_rows, int64_t length) {
@@ -49,7 +49,7 @@ struct GraphArguments : Arguments {
   void* table(const Tensor& table, const Tensor& table_rows) {
     if (!table) return nullptr;
     require(bool(table_rows), "a table needs its index");
-    return numbers("a table", table, {3, graph.table_length, graph.heads, graph.depth});
+    return numbers("a table", table, {3, graph.table_length, graph.heads, graph.head_dim});
   }
 };
 
@@ -59,8 +59,8 @@ inline Tensor edge_dot_op(const Tensor& own_rows, const OptionalTensor& rows, co
   GraphArguments in(own_rows, own_rows.size(0), own);
   in.use_tables(table_rows, length);
   const Tensor out = own_rows.new_empty({in.graph.edges, in.graph.heads});
-  const FarEnd far{in.other_rows(rows, other), in.table(table, table_rows)};
-  const Trilinear p{in.graph, out.data(), in.own_rows(own_rows), far};
+  const FarEnd far{.rows = in.other_rows(rows, other), .table = in.table(table, table_rows)};
+  const Trilinear p{.graph = in.graph, .scalars = out.data(), .own_rows = in.own_rows(own_rows), .far = far};
   if (p.scalars && p.graph.has_ends()) {
     on_device_of(out, [&](auto& device) { edge_dot(device, p); });
   } else {
@@ -75,9 +75,13 @@ inline Tensor edge_sum_op(const Tensor& scalars, const OptionalTensor& rows, con
   require(rows || table, "edge_sum needs rows or a table");
   GraphArguments in(rows ? rows : table, own_count, own, order);
   in.use_tables(table_rows, length);
-  const Tensor out = scalars.new_empty({own_count, in.graph.heads, in.graph.depth});
-  const FarEnd far{in.other_rows(rows, other), in.table(table, table_rows)};
-  const Trilinear p{in.graph, in.per_edge(scalars), out.data(), far, sorted};
+  const Tensor out = scalars.new_empty({own_count, in.graph.heads, in.graph.head_dim});
+  const FarEnd far{.rows = in.other_rows(rows, other), .table = in.table(table, table_rows)};
+  const Trilinear p{.graph = in.graph,
+                    .scalars = in.per_edge(scalars),
+                    .own_rows = out.data(),
+                    .far = far,
+                    .sorted = sorted};
   out.zero();
   if (p.scalars && p.graph.has_ends()) on_device_of(out, [&](auto& device) { edge_sum(device, p); });
   return out;
@@ -90,8 +94,11 @@ inline Tensor table_sum_op(const Tensor& scalars, const Tensor& own_rows, const 
   in.graph.other = in.indices("the key index", other, {in.graph.edges});
   in.graph.other_count = count_of(other_count);
   in.use_tables(table_rows, length);
-  const Tensor out = scalars.new_empty({3, length, in.graph.heads, in.graph.depth});
-  const Trilinear p{in.graph, in.per_edge(scalars), in.own_rows(own_rows), {nullptr, out.data()}};
+  const Tensor out = scalars.new_empty({3, length, in.graph.heads, in.graph.head_dim});
+  const Trilinear p{.graph = in.graph,
+                    .scalars = in.per_edge(scalars),
+                    .own_rows = in.own_rows(own_rows),
+                    .far = {.table = out.data()}};
   if (p.scalars && p.far.table && p.own_rows) {
     on_device_of(out, [&](auto& device) { table_sum(device, p); });
   } else {
@@ -109,8 +116,8 @@ inline Attention make_attention(GraphArguments& in, const Tensor& query, const T
   }
   Attention p{};
   p.query = in.own_rows(query);
-  p.key = {in.other_rows(key, other), in.table(query_table, table_rows)};
-  p.value = {in.other_rows(value, other), in.table(value_table, table_rows)};
+  p.key = {.rows = in.other_rows(key, other), .table = in.table(query_table, table_rows)};
+  p.value = {.rows = in.other_rows(value, other), .table = in.table(value_table, table_rows)};
   p.key_table = in.table(key_table, table_rows);
   p.bias = in.per_edge(bias);
   p.offsets = in.indices("the offsets", offsets, {query.size(0) + 1});
@@ -128,13 +135,15 @@ inline std::array<Tensor, 2> attention_op(const Tensor& query, const Tensor& key
   GraphArguments in(query, query.size(0), own, order);
   Attention p = make_attention(in, query, key, value, bias, query_table, key_table, value_table, other,
                                table_rows, offsets, scale);
-  const Tensor out = query.empty_like(), lse = query.new_empty({query.size(0), query.size(1)});
+  const Tensor out = query.empty_like();
+  const Tensor lse = query.new_empty({query.size(0), query.size(1)});
   p.out = out.data();
   p.lse = lse.data();
   if (p.graph.edges && p.graph.has_ends()) {
     on_device_of(out, [&](auto& device) { attention(device, p); });
   } else {
-    out.zero(), lse.zero();
+    out.zero();
+    lse.zero();
   }
   return {out, lse};
 }
@@ -149,19 +158,28 @@ inline std::array<Tensor, 5> attention_backward_op(
   GraphArguments in(query, query.size(0), own, order);
   Attention p = make_attention(in, query, key, value, bias, query_table, key_table, value_table, other,
                                table_rows, offsets, scale);
-  p.out = in.own_rows(out), p.lse = in.per_own(lse);
+  p.out = in.own_rows(out);
+  p.lse = in.per_own(lse);
   const auto per_edge = [&](bool wanted) {
     return wanted ? query.new_empty({p.graph.edges, p.graph.heads}) : query.empty_like(false);
   };
   const std::array grads{query.empty_like(need_query), key.empty_like(need_key), value.empty_like(need_value),
                          per_edge(need_weights), per_edge(need_logits)};
-  const AttentionGrads g{in.own_rows(grad_out), in.per_own(grad_lse), grads[0].data(), grads[1].data(),
-                         grads[2].data(),       grads[3].data(),      grads[4].data()};
-  grads[1].zero(), grads[2].zero();
+  const AttentionGrads g{.grad_out = in.own_rows(grad_out),
+                         .grad_lse = in.per_own(grad_lse),
+                         .query = grads[0].data(),
+                         .key = grads[1].data(),
+                         .value = grads[2].data(),
+                         .weights = grads[3].data(),
+                         .logits = grads[4].data()};
+  grads[1].zero();
+  grads[2].zero();
   if (p.graph.edges && p.graph.has_ends()) {
     on_device_of(query, [&](auto& device) { attention_backward(device, p, g); });
   } else {
-    grads[0].zero(), grads[3].zero(), grads[4].zero();
+    grads[0].zero();
+    grads[3].zero();
+    grads[4].zero();
   }
   return grads;
 }
@@ -171,15 +189,15 @@ inline Tensor softmax_backward_op(const Tensor& grad, const Tensor& weights, con
   Arguments in(wide_floating(grad));
   const Shape shape{grad.size(0), grad.size(1)};
   const Tensor out = grad.empty_like();
-  const Softmax p{shape[0],
-                  count_of(offsets.size(0) - 1),
-                  shape[1],
-                  grad.dtype(),
-                  in.indices("the offsets", offsets, {-1}),
-                  in.indices("the order", order, {shape[0]}),
-                  in.numbers("the scores", grad, shape),
-                  in.numbers("the weights", weights, shape),
-                  out.data()};
+  const Softmax p{.edges = shape[0],
+                  .queries = count_of(offsets.size(0) - 1),
+                  .heads = shape[1],
+                  .dtype = grad.dtype(),
+                  .offsets = in.indices("the offsets", offsets, {-1}),
+                  .order = in.indices("the order", order, {shape[0]}),
+                  .in = in.numbers("the scores", grad, shape),
+                  .weights = in.numbers("the weights", weights, shape),
+                  .out = out.data()};
   out.zero();
   if (p.out) on_device_of(out, [&](auto& device) { softmax(device, p); });
   return out;
@@ -205,8 +223,10 @@ inline std::array<Tensor, 2> sort_edges_op(const Tensor& own, int64_t queries) {
 inline Tensor expand_op(const Tensor& offsets, int64_t edges) {
   Arguments in(DType::Int32);
   const Tensor out = offsets.new_empty({edges}, DType::Int32);
-  const Expansion p{edges, count_of(offsets.size(0) - 1), in.indices("the offsets", offsets, {-1}),
-                    out.data<int>()};
+  const Expansion p{.edges = edges,
+                    .queries = count_of(offsets.size(0) - 1),
+                    .offsets = in.indices("the offsets", offsets, {-1}),
+                    .out = out.data<int>()};
   on_device_of(out, [&](auto& device) { expand(device, p); });
   return out;
 }

@@ -1,23 +1,26 @@
-// Turns tensors into the problems of clouds.h and neighbors.h, and registers every operator.
-#include "clouds.h"
+// Turns tensors into the problems over coordinates and neighbour lists, and registers every operator.
 #include "edge_ops.h"
 #include "nearops/torch/library.h"
-#include "neighbors.h"
+#include "problems.h"
 
 namespace nearops::points {
 namespace {
 
 Clouds make_clouds(Arguments& in, const Tensor& xyz, int64_t points, const Tensor& ends, int64_t count) {
   require(ends || count == 1, "both sets of points need offsets, or neither");
-  return {in.numbers("the coordinates", xyz, {points, 3}), count_of(points), count_of(count),
-          in.indices("an offset", ends, {count})};
+  return {.xyz = in.numbers("the coordinates", xyz, {points, 3}),
+          .points = count_of(points),
+          .count = count_of(count),
+          .ends = in.indices("an offset", ends, {count})};
 }
 
 Tensor sample_op(const Tensor& xyz, const Tensor& ends, const Tensor& sample_ends, int64_t samples) {
   Arguments in(wide_floating(xyz));
   const Tensor out = xyz.new_empty({samples}, DType::Int32);
-  const Sampling p{make_clouds(in, xyz, xyz.size(0), ends, ends.size(0)),
-                   make_clouds(in, {}, samples, sample_ends, ends.size(0)), xyz.dtype(), out.data<int>()};
+  const Sampling p{.clouds = make_clouds(in, xyz, xyz.size(0), ends, ends.size(0)),
+                   .samples = make_clouds(in, {}, samples, sample_ends, ends.size(0)),
+                   .dtype = xyz.dtype(),
+                   .out = out.data<int>()};
   if (p.out) on_device_of(xyz, [&](auto& device) { sample(device, p); });
   return out;
 }
@@ -25,16 +28,17 @@ Tensor sample_op(const Tensor& xyz, const Tensor& ends, const Tensor& sample_end
 std::array<Tensor, 2> knn_op(const Tensor& xyz, const Tensor& query_xyz, const OptionalTensor& ends,
                              const OptionalTensor& query_ends, int64_t k) {
   Arguments in(wide_floating(xyz));
-  const int64_t count = ends ? ends.size(0) : 1, queries = query_xyz.size(0);
+  const int64_t count = ends ? ends.size(0) : 1;
+  const int64_t queries = query_xyz.size(0);
   require(count > 0 || queries == 0, "there are queries but no clouds");
-  const Tensor index = xyz.new_empty({queries, count_of(k)}, DType::Int32),
-               distance = xyz.new_empty({queries, k});
-  const Search p{make_clouds(in, xyz, xyz.size(0), ends, count),
-                 make_clouds(in, query_xyz, queries, query_ends, count),
-                 xyz.dtype(),
-                 int(k),
-                 index.data<int>(),
-                 distance.data()};
+  const Tensor index = xyz.new_empty({queries, count_of(k)}, DType::Int32);
+  const Tensor distance = xyz.new_empty({queries, k});
+  const Search p{.clouds = make_clouds(in, xyz, xyz.size(0), ends, count),
+                 .queries = make_clouds(in, query_xyz, queries, query_ends, count),
+                 .dtype = xyz.dtype(),
+                 .k = int(k),
+                 .index = index.data<int>(),
+                 .distance = distance.data()};
   if (p.index) on_device_of(xyz, [&](auto& device) { knn(device, p); });
   return {index, distance};
 }
@@ -42,13 +46,13 @@ std::array<Tensor, 2> knn_op(const Tensor& xyz, const Tensor& query_xyz, const O
 Tensor gather_op(const Tensor& rows, const Tensor& index) {
   Arguments in(rows.floating("input"));
   const Tensor out = rows.new_empty({index.size(0), index.size(1), rows.size(1)});
-  const Gather p{in.numbers("input", rows, {-1, -1}),
-                 in.indices("idx", index, {-1, -1}),
-                 index.numel(),
-                 count_of(rows.size(1)),
-                 count_of(rows.size(0)),
-                 rows.dtype(),
-                 out.data()};
+  const Gather p{.rows = in.numbers("input", rows, {-1, -1}),
+                 .index = in.indices("idx", index, {-1, -1}),
+                 .count = index.numel(),
+                 .channels = count_of(rows.size(1)),
+                 .row_count = count_of(rows.size(0)),
+                 .dtype = rows.dtype(),
+                 .out = out.data()};
   if (p.out) on_device_of(rows, [&](auto& device) { gather(device, p); });
   return out;
 }
@@ -56,13 +60,13 @@ Tensor gather_op(const Tensor& rows, const Tensor& index) {
 Tensor scatter_op(const Tensor& slots, const Tensor& index, int64_t count) {
   Arguments in(wide_floating(slots));
   const Tensor rows = slots.new_empty({count_of(count), slots.size(2)});
-  const Gather p{rows.data(),
-                 in.indices("idx", index, {-1, -1}),
-                 index.numel(),
-                 count_of(slots.size(2)),
-                 int(count),
-                 slots.dtype(),
-                 in.numbers("the slots", slots, {index.size(0), index.size(1), -1})};
+  const Gather p{.rows = rows.data(),
+                 .index = in.indices("idx", index, {-1, -1}),
+                 .count = index.numel(),
+                 .channels = count_of(slots.size(2)),
+                 .row_count = int(count),
+                 .dtype = slots.dtype(),
+                 .out = in.numbers("the slots", slots, {index.size(0), index.size(1), -1})};
   rows.zero();
   if (p.rows && p.out) on_device_of(rows, [&](auto& device) { scatter(device, p); });
   return rows;
@@ -70,18 +74,20 @@ Tensor scatter_op(const Tensor& slots, const Tensor& index, int64_t count) {
 
 Aggregation make_aggregation(Arguments& in, const Tensor& rows, const Tensor& position, const Tensor& weight,
                              const Tensor& index) {
-  const int64_t points = index.size(0), neighbors = index.size(1), channels = rows.size(1);
+  const int64_t points = index.size(0);
+  const int64_t neighbors = index.size(1);
+  const int64_t channels = rows.size(1);
   require(weight.size(2) > 0, "weight must have at least one channel");
-  return {in.numbers("input", rows, {-1, -1}),
-          in.numbers("position", position, {points, neighbors, channels}),
-          in.numbers("weight", weight, {points, neighbors, -1}),
-          in.indices("idx", index, {-1, -1}),
-          points,
-          count_of(neighbors),
-          count_of(channels),
-          count_of(weight.size(2)),
-          count_of(rows.size(0)),
-          rows.dtype()};
+  return {.rows = in.numbers("input", rows, {-1, -1}),
+          .position = in.numbers("position", position, {points, neighbors, channels}),
+          .weight = in.numbers("weight", weight, {points, neighbors, -1}),
+          .index = in.indices("idx", index, {-1, -1}),
+          .points = points,
+          .neighbors = count_of(neighbors),
+          .channels = count_of(channels),
+          .weight_channels = count_of(weight.size(2)),
+          .row_count = count_of(rows.size(0)),
+          .dtype = rows.dtype()};
 }
 
 Tensor aggregate_op(const Tensor& rows, const Tensor& position, const Tensor& weight, const Tensor& index) {
@@ -101,8 +107,11 @@ std::array<Tensor, 3> aggregate_backward_op(const Tensor& grad, const Tensor& ro
   p.out = in.numbers("grad", grad, {p.points, p.channels});
   const std::array grads{rows.empty_like(need_rows), position.empty_like(need_position),
                          weight.empty_like(need_weight)};
-  const AggregationGrads g{grads[0].data(), grads[1].data(), grads[2].data()};
-  if (need_rows) wide_floating(rows), grads[0].zero();
+  const AggregationGrads g{.rows = grads[0].data(), .position = grads[1].data(), .weight = grads[2].data()};
+  if (need_rows) {
+    wide_floating(rows);
+    grads[0].zero();
+  }
   on_device_of(rows, [&](auto& device) { aggregate_backward(device, p, g); });
   return grads;
 }

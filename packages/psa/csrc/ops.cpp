@@ -14,8 +14,13 @@ Psa make_problem(const Tensor& map, bool distribute, int64_t mask_height, int64_
     require(side >= 0 && side < kMost, "the sides of the map and of the mask must be below ", kMost, ", got ",
             side);
   }
-  return {nullptr,           nullptr,          map.floating("input"), view.size[0], int(view.size[2]),
-          int(view.size[3]), int(mask_height), int(mask_width),       distribute};
+  return {.dtype = map.floating("input"),
+          .batch = view.size[0],
+          .height = int(view.size[2]),
+          .width = int(view.size[3]),
+          .mask_height = int(mask_height),
+          .mask_width = int(mask_width),
+          .distribute = distribute};
 }
 
 torch::Shape shape_with(const Psa& p, int64_t channels) { return {p.batch, channels, p.height, p.width}; }
@@ -24,7 +29,8 @@ template <bool kSoftmax>
 Tensor to_matrix_op(const Tensor& input, bool distribute, int64_t mask_height, int64_t mask_width) {
   Psa p = make_problem(input, distribute, mask_height, mask_width);
   input.expect("input", shape_with(p, mask_height * mask_width), p.dtype);
-  const Tensor masks = input.contiguous(), matrix = input.new_empty(shape_with(p, p.pixels()));
+  const Tensor masks = input.contiguous();
+  const Tensor matrix = input.new_empty(shape_with(p, p.pixels()));
   p.masks = masks.data();
   p.matrix = matrix.data();
   if (p.matrix) torch::on_device_of(input, [&](auto& device) { to_matrix(device, p, kSoftmax); });
@@ -36,11 +42,13 @@ Tensor softmax_backward_op(const Tensor& grad, const Tensor& out, bool distribut
   Psa p = make_problem(grad, distribute, mask_height, mask_width);
   grad.expect("grad", shape_with(p, p.pixels()), p.dtype);
   out.expect("out", grad.shape(), p.dtype);
-  const Tensor matrix = grad.contiguous(), weights = out.contiguous();
+  const Tensor matrix = grad.contiguous();
+  const Tensor weights = out.contiguous();
   const Tensor masks = grad.new_empty(shape_with(p, mask_height * mask_width));
   p.masks = masks.data();
   p.matrix = matrix.data();
-  if (p.masks) torch::on_device_of(grad, [&](auto& device) { to_masks(device, p, weights.data()); });
+  p.weights = weights.data();
+  if (p.masks) torch::on_device_of(grad, [&](auto& device) { to_masks(device, p); });
   return masks;
 }
 

@@ -10,6 +10,8 @@ namespace nearops::psa {
 //   matrix  (batch, row, column): p' is the row and p the column, or the reverse if `distribute`
 struct Psa {
   void *masks, *matrix;
+  const void*
+      weights;  // in the softmax's backward pass, whose incoming gradient is `matrix`: its output. Else null.
   DType dtype;
   int64_t batch;
   int height, width, mask_height, mask_width;
@@ -30,12 +32,9 @@ struct Psa {
   }
 };
 
-// For the backward pass of the softmax, whose incoming gradient is `matrix`: its output. Otherwise null.
-using Weights = const void*;
-
 #define NEAROPS_LAUNCHERS(Device)                    \
   void to_matrix(Device&, const Psa&, bool softmax); \
-  void to_masks(Device&, const Psa&, Weights);
+  void to_masks(Device&, const Psa&);
 NEAROPS_LAUNCHERS(Cpu)
 NEAROPS_LAUNCHERS(Cuda)
 #undef NEAROPS_LAUNCHERS

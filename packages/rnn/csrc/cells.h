@@ -6,6 +6,16 @@
 
 namespace nearops::rnn {
 
+enum class Kind { Gru, Lstm };
+
+NEAROPS_HD constexpr int gates_of(Kind kind) { return kind == Kind::Lstm ? 4 : 3; }
+
+// Calls f.operator()<kind>().
+template <class F>
+void with_kind(Kind kind, F f) {
+  kind == Kind::Lstm ? f.template operator()<Kind::Lstm>() : f.template operator()<Kind::Gru>();
+}
+
 template <class Math, class V>
 NEAROPS_HD V sigmoid(V x) {
   return Math::reciprocal(1 + Math::exp(-x));
@@ -22,9 +32,11 @@ NEAROPS_HD V hyperbolic_tangent(V x) {
 
 // What enters a cell, or the gradients of that. The biases are in the gates; `state` is the LSTM's c or the
 // GRU's h.
-template <int Gates, class V>
+template <Kind kKind, class V>
 struct CellInput {
-  V input[Gates], hidden[Gates], state;
+  V input[gates_of(kKind)];
+  V hidden[gates_of(kKind)];
+  V state;
 };
 
 // What leaves it, or the gradients of that. The GRU has no c.
@@ -37,7 +49,7 @@ template <class Math, class V>
 struct LstmCell {
   V i, f, g, o, old_c, c, tanh_c;
 
-  NEAROPS_HD explicit LstmCell(const CellInput<4, V>& in)
+  NEAROPS_HD explicit LstmCell(const CellInput<Kind::Lstm, V>& in)
       : i(sigmoid<Math>(in.input[0] + in.hidden[0])),
         f(sigmoid<Math>(in.input[1] + in.hidden[1])),
         g(hyperbolic_tangent<Math>(in.input[2] + in.hidden[2])),
@@ -48,10 +60,12 @@ struct LstmCell {
 
   NEAROPS_HD CellOutput<V> forward() const { return {o * tanh_c, c}; }
 
-  NEAROPS_HD CellInput<4, V> backward(const CellOutput<V>& grad) const {
+  NEAROPS_HD CellInput<Kind::Lstm, V> backward(const CellOutput<V>& grad) const {
     const V by_c = grad.c + grad.h * o * (1 - tanh_c * tanh_c);
-    const V by_i = by_c * g * i * (1 - i), by_f = by_c * old_c * f * (1 - f);
-    const V by_g = by_c * i * (1 - g * g), by_o = grad.h * tanh_c * o * (1 - o);
+    const V by_i = by_c * g * i * (1 - i);
+    const V by_f = by_c * old_c * f * (1 - f);
+    const V by_g = by_c * i * (1 - g * g);
+    const V by_o = grad.h * tanh_c * o * (1 - o);
     return {{by_i, by_f, by_g, by_o}, {by_i, by_f, by_g, by_o}, by_c * f};
   }
 };
@@ -60,7 +74,7 @@ template <class Math, class V>
 struct GruCell {
   V r, z, hidden_n, n, old_h;
 
-  NEAROPS_HD explicit GruCell(const CellInput<3, V>& in)
+  NEAROPS_HD explicit GruCell(const CellInput<Kind::Gru, V>& in)
       : r(sigmoid<Math>(in.input[0] + in.hidden[0])),
         z(sigmoid<Math>(in.input[1] + in.hidden[1])),
         hidden_n(in.hidden[2]),
@@ -69,41 +83,44 @@ struct GruCell {
 
   NEAROPS_HD CellOutput<V> forward() const { return {n + z * (old_h - n), V{}}; }
 
-  NEAROPS_HD CellInput<3, V> backward(const CellOutput<V>& grad) const {
+  NEAROPS_HD CellInput<Kind::Gru, V> backward(const CellOutput<V>& grad) const {
     const V by_n = grad.h * (1 - z) * (1 - n * n);
-    const V by_r = by_n * hidden_n * r * (1 - r), by_z = grad.h * (old_h - n) * z * (1 - z);
+    const V by_r = by_n * hidden_n * r * (1 - r);
+    const V by_z = grad.h * (old_h - n) * z * (1 - z);
     return {{by_r, by_z, by_n}, {by_r, by_z, by_n * r}, grad.h * z};
   }
 };
 
-template <int Gates, class Math, class V>
-using Cell = std::conditional_t<Gates == 4, LstmCell<Math, V>, GruCell<Math, V>>;
+template <Kind kKind, class Math, class V>
+using Cell = std::conditional_t<kKind == Kind::Lstm, LstmCell<Math, V>, GruCell<Math, V>>;
 
 // One step of a sequence for one unit. After a reset, the cell sees a state of zero; past the sequence's
 // length it is idle, and hands its state on. `in.hidden` is the recurrent product alone.
-template <int Gates, class Math, class V>
+template <Kind kKind, class Math, class V>
 struct Transition {
   bool idle, reset;
 
-  NEAROPS_HD Cell<Gates, Math, V> cell(CellInput<Gates, V> in, const V (&hidden_bias)[Gates]) const {
-    for (int k = 0; k < Gates; ++k) in.hidden[k] = (reset ? V{} : in.hidden[k]) + hidden_bias[k];
+  NEAROPS_HD Cell<kKind, Math, V> cell(CellInput<kKind, V> in,
+                                       const V (&hidden_bias)[gates_of(kKind)]) const {
+    for (int k = 0; k < gates_of(kKind); ++k) in.hidden[k] = (reset ? V{} : in.hidden[k]) + hidden_bias[k];
     in.state = reset ? V{} : in.state;
-    return Cell<Gates, Math, V>(in);
+    return Cell<kKind, Math, V>(in);
   }
 
-  NEAROPS_HD CellOutput<V> forward(const CellInput<Gates, V>& in, const V (&hidden_bias)[Gates],
+  NEAROPS_HD CellOutput<V> forward(const CellInput<kKind, V>& in, const V (&hidden_bias)[gates_of(kKind)],
                                    V old_h) const {
     return idle ? CellOutput<V>{old_h, in.state} : cell(in, hidden_bias).forward();
   }
 
-  // Turns `carry` from the gradient of the new state into that of the old, but for the share that passes
-  // through the recurrent product. Returns the gates' gradients.
-  NEAROPS_HD CellInput<Gates, V> backward(const CellInput<Gates, V>& in, const V (&hidden_bias)[Gates],
+  // Turns `carry` from the gradient of the new state into that of the old, but for the share that
+  // passes through the recurrent product. Returns the gates' gradients.
+  NEAROPS_HD CellInput<kKind, V> backward(const CellInput<kKind, V>& in,
+                                          const V (&hidden_bias)[gates_of(kKind)],
                                           CellOutput<V>& carry) const {
-    if (idle) return CellInput<Gates, V>{{V{}}, {V{}}, V{}};
-    const CellInput<Gates, V> grads = cell(in, hidden_bias).backward(carry);
+    if (idle) return CellInput<kKind, V>{{V{}}, {V{}}, V{}};
+    const CellInput<kKind, V> grads = cell(in, hidden_bias).backward(carry);
     const V by_state = reset ? V{} : grads.state;
-    carry = Gates == 4 ? CellOutput<V>{V{}, by_state} : CellOutput<V>{by_state, V{}};
+    carry = kKind == Kind::Lstm ? CellOutput<V>{V{}, by_state} : CellOutput<V>{by_state, V{}};
     return grads;
   }
 };

@@ -1,7 +1,8 @@
 // Turns tensors into the problems of problems.h, and allocates the results.
 #include "nearops/torch/dense_arguments.h"
 #include "nearops/torch/library.h"
-#include "time_loop.h"
+#include "nearops/torch/matrix_product.h"
+#include "problems.h"
 
 namespace nearops::rnn {
 namespace {
@@ -14,19 +15,22 @@ using torch::Tensor;
 
 Sizes make_sizes(const Tensor& state, bool lstm) {
   require(state.size(1) >> 29 == 0, "the hidden size must be below 2^29");
-  return {state.size(0), state.size(1), lstm ? 4 : 3, state.floating("the state")};
+  return {.batch = state.size(0),
+          .units = state.size(1),
+          .kind = lstm ? Kind::Lstm : Kind::Gru,
+          .dtype = state.floating("the state")};
 }
 
 Step make_step(DenseArguments& in, const Tensor& input, const Tensor& hidden, const Tensor& state,
                const Tensor& input_bias, const Tensor& hidden_bias, bool lstm) {
-  const Sizes sizes = make_sizes(state, lstm);
-  const int64_t width = sizes.gates * sizes.units;
-  return {sizes,
-          in.numbers("input_gate", input, {sizes.batch, width}),
-          in.numbers("hidden_gate", hidden, {sizes.batch, width}),
-          in.numbers("ibias", input_bias, {width}),
-          in.numbers("hbias", hidden_bias, {width}),
-          in.numbers("the state", state, {-1, -1})};
+  Step p{make_sizes(state, lstm)};
+  const int64_t width = p.gates() * p.units;
+  p.input = in.numbers("input_gate", input, {p.batch, width});
+  p.hidden = in.numbers("hidden_gate", hidden, {p.batch, width});
+  p.input_bias = in.numbers("ibias", input_bias, {width});
+  p.hidden_bias = in.numbers("hbias", hidden_bias, {width});
+  p.state = in.numbers("the state", state, {-1, -1});
+  return p;
 }
 
 std::array<Tensor, 2> cell_op(const Tensor& input, const Tensor& hidden, const Tensor& state,
@@ -34,7 +38,8 @@ std::array<Tensor, 2> cell_op(const Tensor& input, const Tensor& hidden, const T
                               bool lstm) {
   DenseArguments in(state.dtype());
   Step p = make_step(in, input, hidden, state, input_bias, hidden_bias, lstm);
-  const Tensor h = state.empty_like(), c = state.empty_like(lstm);
+  const Tensor h = state.empty_like();
+  const Tensor c = state.empty_like(lstm);
   p.h = h.data();
   p.c = c.data();
   on_device_of(h, [&](auto& device) { step(device, p); });
@@ -55,7 +60,11 @@ std::array<Tensor, 4> cell_backward_op(const Tensor& input, const Tensor& hidden
               .hidden = grads[1].data(),
               .sums = grads[3].data()};
   (lstm ? g.old_c : g.old_h) = grads[2].data();
-  state.numel() ? on_device_of(state, [&](auto& device) { step_backward(device, p, g); }) : grads[3].zero();
+  if (state.numel()) {
+    on_device_of(state, [&](auto& device) { step_backward(device, p, g); });
+  } else {
+    grads[3].zero();
+  }
   return grads;
 }
 
@@ -75,11 +84,6 @@ Tensor aligned(const Tensor& tensor) {
   return copy;
 }
 
-// A float32 copy of a half-precision state, or else None.
-Tensor widened(const Tensor& state) {
-  return is_half(state.dtype()) ? state.contiguous(DType::Float32) : Tensor();
-}
-
 struct SequenceArguments : DenseArguments {
   const Tensor weight, first_h;
   Sequence p;
@@ -92,9 +96,9 @@ struct SequenceArguments : DenseArguments {
         first_h(aligned(any_h)),
         p{make_sizes(first_h, bool(first_c)), input.size(0), reverse, allow_tf32} {
     require(p.steps > 0 && p.units > 0, "a sequence needs at least one step and one unit");
-    weight.expect("the weight", {p.gates * p.units, p.units}, input.dtype());
-    p.input = numbers("the input's gates", input, {-1, p.batch, p.gates * p.units});
-    p.hidden_bias = numbers("the bias", bias, {p.gates * p.units});
+    weight.expect("the weight", {p.gates() * p.units, p.units}, input.dtype());
+    p.input = numbers("the input's gates", input, {-1, p.batch, p.gates() * p.units});
+    p.hidden_bias = numbers("the bias", bias, {p.gates() * p.units});
     p.first_h = numbers("h", first_h, {p.batch, p.units});
     p.first_c = numbers("c", first_c, {p.batch, p.units});
     p.idle = take("idle", idle, {p.steps, p.batch}, DType::Bool).data<bool>();
@@ -104,23 +108,58 @@ struct SequenceArguments : DenseArguments {
   Shape states() const { return {p.steps, p.batch, p.units}; }
 };
 
+// `gates` is Sequence::hidden in the forward pass, and SequenceGrads::hidden in the backward pass.
+class TorchWeight final : public RecurrentWeight {
+ public:
+  TorchWeight(const SequenceArguments& in, const Tensor& h, const Tensor& gates)
+      : in_(in), p_(in.p), h_(h), gates_(gates) {}
+
+  const void* dense() const override { return in_.weight.data(); }
+
+  const void* transposed() const override {
+    kept_ = torch::transposed(in_.weight).contiguous();
+    return kept_.data();
+  }
+
+  void multiply_state(int64_t step) const override {
+    if (!kept_) kept_ = torch::transposed(in_.weight);
+    set_to_product(at(gates_, step), step == 0 ? in_.first_h : at(h_, step - 1), kept_, p_.allow_tf32);
+  }
+
+  const void* multiply_grads(int64_t step) const override {
+    if (!kept_) kept_ = in_.first_h.empty_like();
+    set_to_product(kept_, at(gates_, step), in_.weight, p_.allow_tf32);
+    return kept_.data();
+  }
+
+ private:
+  Tensor at(const Tensor& over_time, int64_t step) const {
+    const int64_t width = over_time.size(2);
+    return over_time.strided({p_.batch, width}, {width, 1}, p_.time(step) * p_.batch * width);
+  }
+
+  const SequenceArguments& in_;
+  const Sequence& p_;
+  const Tensor &h_, &gates_;
+  mutable Tensor kept_;  // a path calls only one of the three functions that use it
+};
+
 std::array<Tensor, 5> sequence_op(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
                                   const Tensor& first_h, const OptionalTensor& first_c,
                                   const OptionalTensor& idle, const OptionalTensor& reset, bool reverse,
                                   bool allow_tf32) {
   SequenceArguments in(input, weight, bias, first_h, first_c, idle, reset, reverse, allow_tf32);
   Sequence& p = in.p;
-  const Tensor h = input.new_empty(in.states()), c = h.empty_like(p.is_lstm()), hidden = input.empty_like();
-  p.h = h.data(), p.c = c.data(), p.hidden = hidden.data();
-  const Tensor last_h = first_h.empty_like(), last_c = first_h.empty_like(p.is_lstm());
+  const Tensor h = input.new_empty(in.states());
+  const Tensor c = h.empty_like(p.is_lstm());
+  const Tensor hidden = input.empty_like();
+  p.h = h.data();
+  p.c = c.data();
+  p.hidden = hidden.data();
+  const Tensor last_h = first_h.empty_like();
+  const Tensor last_c = first_h.empty_like(p.is_lstm());
   if (p.batch == 0) return {h, last_h, last_c, c, hidden};
-  on_device_of(input, [&]<class Device>(Device& device) {
-    if constexpr (kIsCuda<Device>) {
-      if (persistent::fits(device, p)) return persistent::forward(device, p, in.weight.data());
-    }
-    const Tensor wide = widened(p.is_lstm() ? first_c : first_h);
-    TimeLoop(p).forward(device, in.weight, in.first_h, hidden, h, wide.data<float>());
-  });
+  on_device_of(input, [&](auto& device) { sequence(device, p, TorchWeight(in, h, hidden)); });
   const auto last = [&](const Tensor& all) {
     return all.strided({p.batch, p.units}, {p.units, 1}, p.time(p.steps - 1) * p.batch * p.units);
   };
@@ -139,28 +178,28 @@ std::array<Tensor, 4> sequence_backward_op(const Tensor& input, const Tensor& we
   SequenceArguments in(input, weight, bias, first_h, first_c, idle, reset, reverse, allow_tf32);
   Sequence& p = in.p;
   require(bool(c) == p.is_lstm() && (p.is_lstm() || !grad_last_c), "an LSTM, and only an LSTM, has c");
-  p.h = in.numbers("h", h, in.states()), p.c = in.numbers("c", c, in.states()),
+  p.h = in.numbers("h", h, in.states());
+  p.c = in.numbers("c", c, in.states());
   p.hidden = in.numbers("hidden", hidden, input.shape());
   const auto carry = [&](const Tensor& incoming, bool wanted) {
     const Tensor result = first_h.empty_like(wanted);
     incoming.expect("the last state's gradient", first_h.shape(), p.dtype);
-    incoming ? result.copy_from(incoming) : result.zero();
+    if (incoming) {
+      result.copy_from(incoming);
+    } else {
+      result.zero();
+    }
     return result;
   };
   const std::array grads{input.empty_like(!p.is_lstm()), input.empty_like(), carry(grad_last_h, true),
                          carry(grad_last_c, p.is_lstm())};
-  const SequenceGrads g{in.numbers("grad_h", grad_h, in.states()), grads[p.is_lstm()].data(), grads[1].data(),
-                        grads[2].data(), grads[3].data()};
+  const SequenceGrads g{.h = in.numbers("grad_h", grad_h, in.states()),
+                        .input = grads[p.is_lstm()].data(),
+                        .hidden = grads[1].data(),
+                        .carried_h = grads[2].data(),
+                        .carried_c = grads[3].data()};
   if (p.batch == 0) return grads;
-  on_device_of(input, [&]<class Device>(Device& device) {
-    if constexpr (kIsCuda<Device>) {
-      if (persistent::fits(device, p)) {
-        return persistent::backward(device, p, g, transposed(in.weight).contiguous().data());
-      }
-    }
-    const Tensor wide = widened(grads[p.is_lstm() ? 3 : 2]);
-    TimeLoop(p).backward(device, g, in.weight, grads[1], wide.data<float>());
-  });
+  on_device_of(input, [&](auto& device) { sequence_backward(device, p, g, TorchWeight(in, h, grads[1])); });
   return grads;
 }
 

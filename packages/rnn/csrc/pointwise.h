@@ -10,34 +10,36 @@
 
 namespace nearops::rnn {
 
-template <int Gates, class Units>
+template <Kind kKind, class Units>
 class Pointwise {
  public:
+  static constexpr int kGates = gates_of(kKind);
   NEAROPS_HD Pointwise(const Step& p, Units units, int64_t row, int64_t unit)
       : p_(p),
         units_(units),
         row_(row),
         in_state_(row * p.units + unit),
-        in_gates_(row * Gates * p.units + unit),
+        in_gates_(row * kGates * p.units + unit),
         transition_{p.idle && p.idle[row], p.reset && p.reset[row]} {
     NEAROPS_UNROLL
-    for (int k = 0; k < Gates; ++k) {
+    for (int k = 0; k < kGates; ++k) {
       in_.input[k] = units.load_once(p.input, in_gates_ + k * p.units);
       in_.hidden[k] = units.load_once(p.hidden, in_gates_ + k * p.units);
       input_bias_[k] = units.load(p.input_bias, unit + k * p.units);
       hidden_bias_[k] = units.load(p.hidden_bias, unit + k * p.units);
     }
-    in_.state = load_carried(p.state, p.wide_state);
+    in_.state = load_carried(p.state, p.is_first ? nullptr : p.wide_state);
   }
 
   NEAROPS_HD void forward() const {
-    Block h = units_.load(transition_.idle ? p_.old_h : nullptr, in_state_), c;
+    Block h = units_.load(transition_.idle ? p_.old_h : nullptr, in_state_);
+    Block c;
     for_each_value([&](int i, const auto& in, const auto& bias) {
       const CellOutput<V> out = transition_.forward(in, bias, h[i]);
-      h[i] = Gates == 3 && transition_.idle ? in.state : out.h;
+      h[i] = kKind == Kind::Gru && transition_.idle ? in.state : out.h;
       c[i] = out.c;
     });
-    store_wide(p_.wide_state, Gates == 4 ? c : h);
+    store_wide(p_.wide_state, kKind == Kind::Lstm ? c : h);
     units_.store(p_.h, in_state_, h);
     units_.store(p_.c, in_state_, c);
   }
@@ -46,28 +48,34 @@ class Pointwise {
   template <class Add>
   NEAROPS_HD void backward(const StepGrads& g, Add add) const {
     const bool cut = (g.next_reset && g.next_reset[row_]) || (g.next_idle && g.next_idle[row_]);
-    const Block carried = load_carried(g.carried_h, Gates == 3 ? g.wide_carry : nullptr);
+    const Block carried =
+        load_carried(g.carried_h, kKind == Kind::Gru && !g.is_last ? g.wide_carry : nullptr);
     const Block recurrent = units_.load(cut ? nullptr : g.recurrent_h, in_state_);
     Block h = units_.load(g.h, in_state_);
-    Block c = load_carried(g.c, Gates == 4 ? g.wide_carry : nullptr);
-    Block input[Gates], hidden[Gates];
+    Block c = load_carried(g.c, kKind == Kind::Lstm && !g.is_last ? g.wide_carry : nullptr);
+    Block input[kGates];
+    Block hidden[kGates];
     for_each_value([&](int i, const auto& in, const auto& bias) {
       CellOutput<V> carry{h[i] + carried[i] + recurrent[i], c[i]};
-      const CellInput<Gates, V> grads = transition_.backward(in, bias, carry);
+      const CellInput<kKind, V> grads = transition_.backward(in, bias, carry);
       NEAROPS_UNROLL
-      for (int k = 0; k < Gates; ++k) input[k][i] = grads.input[k], hidden[k][i] = grads.hidden[k];
-      h[i] = carry.h, c[i] = carry.c;
+      for (int k = 0; k < kGates; ++k) {
+        input[k][i] = grads.input[k];
+        hidden[k][i] = grads.hidden[k];
+      }
+      h[i] = carry.h;
+      c[i] = carry.c;
     });
     NEAROPS_UNROLL
-    for (int k = 0; k < Gates; ++k) {
+    for (int k = 0; k < kGates; ++k) {
       units_.store(g.input, in_gates_ + k * p_.units, input[k]);
       units_.store(g.hidden, in_gates_ + k * p_.units, hidden[k]);
       add(k, input[k]);
-      if (Gates == 3) add(Gates + k, hidden[k]);
+      if (kKind == Kind::Gru) add(kGates + k, hidden[k]);
     }
     units_.store(g.old_h, in_state_, h);
     units_.store(g.old_c, in_state_, c);
-    store_wide(g.wide_carry, Gates == 4 ? c : h);
+    store_wide(g.wide_carry, kKind == Kind::Lstm ? c : h);
   }
 
  private:
@@ -92,10 +100,10 @@ class Pointwise {
   NEAROPS_HD void for_each_value(F f) const {
     NEAROPS_UNROLL
     for (int i = 0; i < Units::kCount; ++i) {
-      CellInput<Gates, V> in;
-      V bias[Gates];
+      CellInput<kKind, V> in;
+      V bias[kGates];
       NEAROPS_UNROLL
-      for (int k = 0; k < Gates; ++k) {
+      for (int k = 0; k < kGates; ++k) {
         in.input[k] = in_.input[k][i] + input_bias_[k][i];
         in.hidden[k] = in_.hidden[k][i];
         bias[k] = hidden_bias_[k][i];
@@ -108,16 +116,17 @@ class Pointwise {
   const Step& p_;
   const Units units_;
   const int64_t row_, in_state_, in_gates_;
-  const Transition<Gates, Units, V> transition_;
-  CellInput<Gates, Block> in_;
-  Block input_bias_[Gates], hidden_bias_[Gates];
+  const Transition<kKind, Units, V> transition_;
+  CellInput<kKind, Block> in_;
+  Block input_bias_[kGates];
+  Block hidden_bias_[kGates];
 };
 
-// Calls f.operator()<T, Gates>().
+// Calls f.operator()<T, kKind>().
 template <class F>
 void with_cell(const Sizes& p, F f) {
   with_floating(p.dtype, [&]<class T>() {
-    p.is_lstm() ? f.template operator()<T, 4>() : f.template operator()<T, 3>();
+    with_kind(p.kind, [&]<Kind kKind>() { f.template operator()<T, kKind>(); });
   });
 }
 

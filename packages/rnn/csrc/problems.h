@@ -7,15 +7,16 @@
 namespace nearops::rnn {
 
 // The LSTM's two biases have equal gradients, and the GRU's do not.
-NEAROPS_HD constexpr int bias_blocks(int gates) { return gates == 4 ? 4 : 6; }
+NEAROPS_HD constexpr int bias_blocks(Kind kind) { return (kind == Kind::Lstm ? 1 : 2) * gates_of(kind); }
 
 struct Sizes {
   int64_t batch, units;
-  int gates;  // 4 for the LSTM, 3 for the GRU
+  Kind kind;
   DType dtype;
 
-  NEAROPS_HD bool is_lstm() const { return gates == 4; }
-  NEAROPS_HD int64_t bias_sums() const { return bias_blocks(gates) * units; }
+  NEAROPS_HD bool is_lstm() const { return kind == Kind::Lstm; }
+  NEAROPS_HD int gates() const { return gates_of(kind); }
+  NEAROPS_HD int64_t bias_sums() const { return bias_blocks(kind) * units; }
 };
 
 // One step of a cell. Gates are (batch, gates * units). What is marked ? may be null.
@@ -29,6 +30,7 @@ struct Step : Sizes {
   // ? In a half-precision sequence, `state` in float32, which the step replaces. Rounding it at every step
   // would lose each change that is small beside it.
   float* wide_state;
+  bool is_first;  // so that wide_state has still to be written
 };
 
 struct StepGrads {
@@ -40,6 +42,7 @@ struct StepGrads {
   void *input, *hidden;  // ? the LSTM's are equal
   void *old_h, *old_c;   // ? they may be carried_h and c
   float* wide_carry;  // ? likewise, the state's gradient: `c` and old_c, or for the GRU carried_h and old_h
+  bool is_last;       // so that wide_carry has still to be written
   void* sums;         // ? of `input` and then, for the GRU, of `hidden`, over the batch
 };
 
@@ -61,33 +64,29 @@ struct SequenceGrads {
   void *carried_h, *carried_c;  // in: of the last state; out: of the first
 };
 
-// out (rows, outputs) = in (rows, inputs) times the weights (inputs, outputs), for the few rows at which a
-// general matrix product spends most of its time on preparation. They come as panels: (panel, inputs,
-// panel_width()).
-struct ThinProduct {
-  const void *in, *panels;
-  void* out;
-  int64_t rows, inputs, outputs;
-  DType dtype;
-  bool from_end;  // steps alternate, so that each begins with the weights that the last one left in the cache
+// A sequence's recurrent weight. Large matrix products are the host's to make, as is any copy in another
+// layout.
+class RecurrentWeight {
+ public:
+  virtual const void* dense() const = 0;       // (gates * units, units), aligned to 16 bytes
+  virtual const void* transposed() const = 0;  // (units, gates * units), alike
 
-  static int panel_width(int64_t outputs, DType dtype);
-  static bool suits(const Sizes& p) { return p.batch <= 8 && p.units % 8 == 0 && !is_half(p.dtype); }
+  // Sets Sequence::hidden at a step to the state before that step, times the transposed weight.
+  virtual void multiply_state(int64_t step) const = 0;
+  // Gives SequenceGrads::hidden at a step, times the weight. It lasts until the next call.
+  virtual const void* multiply_grads(int64_t step) const = 0;
+
+ protected:
+  ~RecurrentWeight() = default;
 };
 
-void multiply(Cpu&, const ThinProduct&);
-
-void step(Cpu&, const Step&);
-void step(Cuda&, const Step&);
-void step_backward(Cpu&, const Step&, const StepGrads&);
-void step_backward(Cuda&, const Step&, const StepGrads&);
-
-// A whole sequence in one kernel, where fits() allows. `weight` is (gates * units, units) forward, and the
-// transpose of that backward.
-namespace persistent {
-bool fits(Cuda&, const Sequence&);
-void forward(Cuda&, const Sequence&, const void* weight);
-void backward(Cuda&, const Sequence&, const SequenceGrads&, const void* weight);
-}  // namespace persistent
+#define NEAROPS_LAUNCHERS(Device)                                  \
+  void step(Device&, const Step&);                                 \
+  void step_backward(Device&, const Step&, const StepGrads&);      \
+  void sequence(Device&, const Sequence&, const RecurrentWeight&); \
+  void sequence_backward(Device&, const Sequence&, const SequenceGrads&, const RecurrentWeight&);
+NEAROPS_LAUNCHERS(Cpu)
+NEAROPS_LAUNCHERS(Cuda)
+#undef NEAROPS_LAUNCHERS
 
 }  // namespace nearops::rnn

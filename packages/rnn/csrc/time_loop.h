@@ -2,109 +2,96 @@
 #pragma once
 
 #include "problems.h"
-#include "product.h"
 
 namespace nearops::rnn {
 
 class TimeLoop {
  public:
-  explicit TimeLoop(const Sequence& p) : p_(p), state_(p.batch * p.units), gates_(state_ * p.gates) {}
+  explicit TimeLoop(const Sequence& p) : p_(p), state_(p.batch * p.units), gates_(state_ * p.gates()) {}
 
-  template <class Device>
-  void forward(Device& device, const torch::Tensor& weight, const torch::Tensor& first_h,
-               const torch::Tensor& hidden, const torch::Tensor& h, float* wide_state) const {
-    auto multiply = multiplier(device, transposed(weight));
+  // multiply(step) does as RecurrentWeight::multiply_state().
+  template <class Device, class Multiply>
+  void forward(Device& device, Multiply multiply) const {
+    float* const wide_state = wide_buffer(device);
     for (int64_t i = 0; i < p_.steps; ++i) {
-      multiply(i == 0 ? first_h : matrix(h, state_, p_.time(i - 1)), matrix(hidden, gates_, p_.time(i)));
+      multiply(i);
       Step current = step_at(i);
       current.wide_state = wide_state;
+      current.is_first = i == 0;
       step(device, current);
     }
   }
 
-  template <class Device>
-  void backward(Device& device, const SequenceGrads& g, const torch::Tensor& weight,
-                const torch::Tensor& grad_hidden, float* wide_carry) const {
-    auto multiply = multiplier(device, weight);
-    const torch::Tensor recurrent = weight.new_empty({p_.batch, p_.units});
+  // multiply(step) does as RecurrentWeight::multiply_grads().
+  template <class Device, class Multiply>
+  void backward(Device& device, const SequenceGrads& g, Multiply multiply) const {
+    float* const wide_carry = wide_buffer(device);
     for (int64_t i = p_.steps - 1; i >= 0; --i) {
-      const int64_t time = p_.time(i);
-      StepGrads grads{at(g.h, state_, time),
-                      g.carried_h,
-                      nullptr,
-                      nullptr,
-                      nullptr,
-                      g.carried_c,
-                      p_.is_lstm() ? nullptr : at(g.input, gates_, time),
-                      at(g.hidden, gates_, time),
-                      g.carried_h,
-                      g.carried_c,
-                      wide_carry};
-      if (i + 1 < p_.steps) {
-        multiply(matrix(grad_hidden, gates_, p_.time(i + 1)), recurrent);
-        grads.recurrent_h = recurrent.data();
-        grads.next_idle = flags(p_.idle, p_.time(i + 1));
-        grads.next_reset = flags(p_.reset, p_.time(i + 1));
-      }
+      const bool is_last = i + 1 == p_.steps;
+      const StepGrads grads{.h = states_at(g.h, i),
+                            .carried_h = g.carried_h,
+                            .recurrent_h = is_last ? nullptr : multiply(i + 1),
+                            .next_reset = is_last ? nullptr : flags_at(p_.reset, i + 1),
+                            .next_idle = is_last ? nullptr : flags_at(p_.idle, i + 1),
+                            .c = g.carried_c,
+                            .input = p_.is_lstm() ? nullptr : gates_at(g.input, i),
+                            .hidden = gates_at(g.hidden, i),
+                            .old_h = g.carried_h,
+                            .old_c = g.carried_c,
+                            .wide_carry = wide_carry,
+                            .is_last = is_last};
       step_backward(device, step_at(i), grads);
     }
   }
 
+  // A step's part of an array over time; null if the array is.
+  void* states_at(const void* array, int64_t step) const { return at(array, state_, step); }
+  void* gates_at(const void* array, int64_t step) const { return at(array, gates_, step); }
+
+  const void* h_before(int64_t step) const { return step == 0 ? p_.first_h : states_at(p_.h, step - 1); }
+
  private:
-  static torch::Tensor in_panels(const torch::Tensor& matrix) {
-    const View<2> v = matrix.view<2>();
-    const int width = ThinProduct::panel_width(v.size[1], v.dtype);
-    return matrix
-        .strided({v.size[1] / width, v.size[0], width}, {width * v.stride[1], v.stride[0], v.stride[1]})
-        .contiguous();
+  void* at(const void* array, int64_t size, int64_t step) const {
+    return array ? static_cast<char*>(const_cast<void*>(array)) + p_.time(step) * size * bytes_of(p_.dtype)
+                 : nullptr;
+  }
+  const bool* flags_at(const bool* array, int64_t step) const {
+    return array ? array + p_.time(step) * p_.batch : nullptr;
   }
 
-  // Gives a function that sets its second argument to its first times `right`.
-  template <class Device>
-  auto multiplier(Device& device, const torch::Tensor& right) const {
-    const torch::Tensor panels =
-        !kIsCuda<Device> && ThinProduct::suits(p_) ? in_panels(right) : torch::Tensor();
-    return [&device, right, panels, tf32 = p_.allow_tf32, odd = false](const torch::Tensor& in,
-                                                                       const torch::Tensor& out) mutable {
-      odd = !odd;
-      if constexpr (!kIsCuda<Device>) {
-        if (panels)
-          return multiply(device, {in.data(), panels.data(), out.data(), in.size(0), in.size(1), out.size(1),
-                                   in.dtype(), odd});
-      }
-      set_to_product(out, in, right, tf32);
-    };
-  }
-
-  void* at(const void* array, int64_t size, int64_t time) const {
-    return array ? static_cast<char*>(const_cast<void*>(array)) + time * size * bytes_of(p_.dtype) : nullptr;
-  }
-  const bool* flags(const bool* array, int64_t time) const {
-    return array ? array + time * p_.batch : nullptr;
-  }
-  torch::Tensor matrix(const torch::Tensor& tensor, int64_t size, int64_t time) const {
-    return tensor.strided({p_.batch, size / p_.batch}, {size / p_.batch, 1}, time * size);
+  float* wide_buffer(Device& device) const {
+    return is_half(p_.dtype) && p_.steps > 1 ? device.scratch<float>(state_) : nullptr;
   }
 
   Step step_at(int64_t i) const {
-    const int64_t time = p_.time(i);
-    const void* old_h = i == 0 ? p_.first_h : at(p_.h, state_, p_.time(i - 1));
-    const void* old_c = i == 0 ? p_.first_c : at(p_.c, state_, p_.time(i - 1));
-    return {p_,
-            at(p_.input, gates_, time),
-            at(p_.hidden, gates_, time),
-            nullptr,
-            p_.hidden_bias,
-            p_.is_lstm() ? old_c : old_h,
-            old_h,
-            flags(p_.idle, time),
-            flags(p_.reset, time),
-            at(p_.h, state_, time),
-            at(p_.c, state_, time)};
+    const void* old_c = i == 0 ? p_.first_c : states_at(p_.c, i - 1);
+    Step result{Sizes(p_)};
+    result.input = gates_at(p_.input, i);
+    result.hidden = gates_at(p_.hidden, i);
+    result.hidden_bias = p_.hidden_bias;
+    result.state = p_.is_lstm() ? old_c : h_before(i);
+    result.old_h = h_before(i);
+    result.idle = flags_at(p_.idle, i);
+    result.reset = flags_at(p_.reset, i);
+    result.h = states_at(p_.h, i);
+    result.c = states_at(p_.c, i);
+    return result;
   }
 
   const Sequence& p_;
   const int64_t state_, gates_;  // elements per step
 };
+
+// The general path of either device.
+template <class Device>
+void sequence_by_steps(Device& device, const Sequence& p, const RecurrentWeight& weight) {
+  TimeLoop(p).forward(device, [&](int64_t step) { weight.multiply_state(step); });
+}
+
+template <class Device>
+void sequence_backward_by_steps(Device& device, const Sequence& p, const SequenceGrads& g,
+                                const RecurrentWeight& weight) {
+  TimeLoop(p).backward(device, g, [&](int64_t step) { return weight.multiply_grads(step); });
+}
 
 }  // namespace nearops::rnn

@@ -14,28 +14,33 @@ struct Worker {
 
   const WindowAttention& p;
   Column<A, Bytes> column{p.window};
-  Patch<A> query{p.query, kLanes}, key{p.key, kLanes}, value{p.value, kLanes};
+  Patch<A> query{p.query, kLanes};
+  Patch<A> key{p.key, kLanes};
+  Patch<A> value{p.value, kLanes};
 
   // Rows of a number per tap, with room for a vector that begins at any of them.
   Rows<A> per_tap(cpu::Buffer<A>& buffer) const {
     const int64_t step = round_up(p.window.taps(), kLanes) + kLanes;
-    buffer.reserve(lesser(p.query.size[kY], kMostBlockRows) * step);
+    buffer.reserve(min(p.query.size[kY], kMostBlockRows) * step);
     return {buffer.data(), step};
   }
 
   // The taps that a query's softmax goes over.
-  Span taps_of(int i) const { return p.padded ? Span{0, p.window.taps()} : column.taps_inside_rows(i); }
+  Span taps_of(int i) const {
+    return p.window.padded() ? Span{0, p.window.taps()} : column.taps_inside_rows(i);
+  }
 
   // Calls f(tap, its index in the bias) on those of them that count. Window::for_each_key() would work out
   // the column's geometry again for each query, which slows small windows.
   template <class F>
   void for_each_bias(int i, F f) const {
     const Window& window = p.window;
-    const Span rows = p.padded ? Span{0, window.tap_rows()} : column.rows(i).inside;
-    const Span columns = p.padded ? Span{0, window.x.size} : column.columns().inside;
+    const Span rows = column.rows(i).counted;
+    const Span columns = column.columns().counted;
     for (int row = rows.begin; row < rows.end; ++row) {
-      const int tap = row * window.x.size, end = lesser(columns.end, window.taps_in_row(row));
-      const int bias = (column.rows(i).bias + row) * window.x.bias_size() + column.columns().bias;
+      const int tap = row * window.x.size;
+      const int end = min(columns.end, window.taps_in_row(row));
+      const int bias = (column.rows(i).bias + row) * window.x.bias_size + column.columns().bias;
       for (int j = columns.begin; j < end; ++j) f(tap + j, bias + j);
     }
   }
@@ -44,7 +49,7 @@ struct Worker {
     column.dot(query.column(x), key, A(p.scale), logits);
     for (int i = 0; i < column.height(); ++i) {
       A* const mine = logits[i];
-      column.fill_outside(i, taps_of(i), p.padded ? A(p.pad_logit) : -infinity<A>(), mine);
+      column.fill_outside(i, taps_of(i), p.window.padded() ? A(p.pad_logit) : -infinity<A>(), mine);
       if (!p.bias) continue;
       const A* bias = static_cast<const A*>(p.bias) + int64_t(head) * p.window.bias_size();
       for_each_bias(i, [&](int tap, int index) { mine[tap] += bias[index]; });
@@ -61,9 +66,11 @@ class Forward : Worker<A, Bytes> {
   explicit Forward(const WindowAttention& problem) : Base{problem} {}
 
   void run(const Tile& tile) {
-    key.read(tile.seen), value.read(tile.seen);
+    key.read(tile.seen);
+    value.read(tile.seen);
     tile.for_each_block(p.window, p.head_ratio.value, [&](const Region& block) {
-      query.read(block), out_.clear(block);
+      query.read(block);
+      out_.clear(block);
       column.walk(block, [&](int x) { attend(block, x); });
       out_.write();
     });
@@ -72,23 +79,24 @@ class Forward : Worker<A, Bytes> {
  private:
   // Each step goes over the whole column, so that the queries' latencies overlap.
   void attend(const Region& block, int x) {
-    A tops[kMostBlockRows], totals[kMostBlockRows];
+    A row_max[kMostBlockRows], row_sum[kMostBlockRows];
     const int height = column.height();
     this->compute_logits(x, block.head, weights_);
     for (int i = 0; i < height; ++i) {
       const Span taps = this->taps_of(i);
-      tops[i] = cpu::largest<Bytes>(weights_[i] + taps.begin, taps.size());
+      row_max[i] = cpu::largest<Bytes>(weights_[i] + taps.begin, taps.size());
     }
     for (int i = 0; i < height; ++i) {
       const Span taps = this->taps_of(i);
-      totals[i] = cpu::exponentiate<Bytes>(weights_[i] + taps.begin, taps.size(), tops[i]);
+      row_sum[i] = cpu::exponentiate<Bytes>(weights_[i] + taps.begin, taps.size(), row_max[i]);
     }
     const Rows<A> out = out_.column(x);
     column.mix(weights_, value, out);
-    for (int i = 0; i < height; ++i) cpu::multiply<Bytes>(out[i], out_.depth(), softmax_scale(totals[i]));
+    for (int i = 0; i < height; ++i)
+      cpu::multiply<Bytes>(out[i], out_.padded_channels(), softmax_scale(row_sum[i]));
     for (int i = 0; i < height; ++i)
       static_cast<A*>(p.lse)[p.row(block.batch, block.y.begin + i, x, block.head)] =
-          tops[i] + std::log(totals[i]);
+          row_max[i] + std::log(row_sum[i]);
   }
 
   Patch<A> out_{p.out, Base::kLanes};
@@ -108,12 +116,15 @@ class Backward : Worker<A, Bytes> {
   void run(const Tile& tile, A* bias_sums) {
     for (Patch<A>* patch : {&key, &value, &grad_key_, &grad_value_}) patch->read(tile.seen);
     tile.for_each_block(p.window, p.head_ratio.value, [&](const Region& block) {
-      query.read(block), grad_out_.read(block), grad_query_.clear(block);
+      query.read(block);
+      grad_out_.read(block);
+      grad_query_.clear(block);
       A* sums = g_.bias ? bias_sums + int64_t(block.head % p.head_ratio) * p.window.bias_size() : nullptr;
       column.walk(block, [&](int x) { pull_back(block, x, sums); });
       grad_query_.write();
     });
-    grad_key_.write(), grad_value_.write();
+    grad_key_.write();
+    grad_value_.write();
   }
 
  private:
@@ -144,18 +155,21 @@ class Backward : Worker<A, Bytes> {
   }
 
   const WindowAttentionGrads& g_;
-  Patch<A> grad_out_{g_.out, kLanes}, grad_query_{g_.query, kLanes}, grad_key_{g_.key, kLanes},
-      grad_value_{g_.value, kLanes};
+  Patch<A> grad_out_{g_.out, kLanes};
+  Patch<A> grad_query_{g_.query, kLanes};
+  Patch<A> grad_key_{g_.key, kLanes};
+  Patch<A> grad_value_{g_.value, kLanes};
   cpu::Buffer<A> buffers_[2];
-  const Rows<A> weights_ = this->per_tap(buffers_[0]), grads_ = this->per_tap(buffers_[1]);
+  const Rows<A> weights_ = this->per_tap(buffers_[0]);
+  const Rows<A> grads_ = this->per_tap(buffers_[1]);
 };
 
-int64_t depth_of(const WindowAttention& p) { return greater(p.key.size[kChannel], p.value.size[kChannel]); }
+int64_t head_dim_of(const WindowAttention& p) { return max(p.key.size[kChannel], p.value.size[kChannel]); }
 
 }  // namespace
 
 void attention(Cpu& device, const WindowAttention& p) {
-  with_vectors(p.query.dtype, depth_of(p), [&]<class A, int Bytes>() {
+  with_vectors(p.query.dtype, head_dim_of(p), [&]<class A, int Bytes>() {
     const auto visit = [](auto& worker, const Tile& tile) { worker.run(tile); };
     Tiling(p.window, p.key).run<Bytes, Forward<A, Bytes>>(device, "attention", false, visit, p);
   });
@@ -163,8 +177,9 @@ void attention(Cpu& device, const WindowAttention& p) {
 
 void attention_backward(Cpu& device, const WindowAttention& p, const WindowAttentionGrads& grads) {
   WindowAttentionGrads g = grads;
-  g.key = begin_sums(device, grads.key), g.value = begin_sums(device, grads.value);
-  with_vectors(p.query.dtype, depth_of(p), [&]<class A, int Bytes>() {
+  g.key = begin_sums(device, grads.key);
+  g.value = begin_sums(device, grads.value);
+  with_vectors(p.query.dtype, head_dim_of(p), [&]<class A, int Bytes>() {
     const Tiling tiling(p.window, p.key);
     const int64_t per_tile = g.bias ? int64_t(p.head_ratio.value) * p.window.bias_size() : 0;
     A* sums = device.scratch<A>(tiling.count() * per_tile);
@@ -177,7 +192,8 @@ void attention_backward(Cpu& device, const WindowAttention& p, const WindowAtten
     cpu::sum_partials(device, sums, tiling.count() / key_heads, key_heads * per_tile,
                       static_cast<A*>(g.bias));
   });
-  finish_sums(device, g.key, grads.key), finish_sums(device, g.value, grads.value);
+  finish_sums(device, g.key, grads.key);
+  finish_sums(device, g.value, grads.value);
 }
 
 }  // namespace nearops::local_attention

@@ -67,8 +67,9 @@ class Column {
         Small{window_, rows_[i], columns_, keys}.dot(own[i], scale, numbers[i]);
       return;
     }
-    constexpr int kKeys = cpu::kLanes<A>, kQueries = kLanes / kKeys;  // whose sums make one vector
-    const int64_t depth = keys.depth();
+    constexpr int kKeys = cpu::kLanes<A>;
+    constexpr int kQueries = kLanes / kKeys;  // whose sums make one vector
+    const int64_t padded_channels = keys.padded_channels();
     for_each_key_row(
         keys, [&](Rows<A> row, int count, const Viewer* viewers, int viewer_count, int first_tap) {
           // A store runs on into later taps, which are written afterwards.
@@ -76,9 +77,9 @@ class Column {
             with_count<kKeys>(count - j, [&]<int Keys>(std::integral_constant<int, Keys>) {
               for (int i = 0; i < viewer_count; i += kQueries) {
                 Viewer taken[kQueries];
-                for (int q = 0; q < kQueries; ++q) taken[q] = viewers[lesser(i + q, viewer_count - 1)];
+                for (int q = 0; q < kQueries; ++q) taken[q] = viewers[min(i + q, viewer_count - 1)];
                 V sums[kLanes] = {};
-                for (int64_t c = 0; c < depth; c += kLanes) {
+                for (int64_t c = 0; c < padded_channels; c += kLanes) {
                   V mine[kQueries];
                   for (int q = 0; q < kQueries; ++q) mine[q] = cpu::load<Bytes>(own[taken[q].query] + c);
                   const A* from = row[j] + c;
@@ -139,7 +140,7 @@ class Column {
     int query, tap;
   };
 
-  // A causal window's last row is short, so a row of keys can have two entries.
+  // A halved window's last row is short, so a row of keys can have two entries.
   struct KeyRow {
     int y, taps;
     Span viewers;
@@ -148,11 +149,12 @@ class Column {
   // Merges the windows' rows, from the top down.
   void list_key_rows(Span y) {
     y_ = y;
-    viewers_.clear(), key_rows_.clear();
+    viewers_.clear();
+    key_rows_.clear();
     int next[kMostBlockRows];
     for (int query = 0; query < height(); ++query) {
       rows_[query] = window_.y.taps(y.begin + query);
-      rows_[query].inside.end = lesser(rows_[query].inside.end, window_.tap_rows());
+
       next[query] = rows_[query].inside.begin;
     }
     const auto upcoming = [&](int query) {
@@ -181,18 +183,20 @@ class Column {
     const Span inside = columns_.inside;
     const int x = columns_.first + inside.begin * dilation;
     for (const KeyRow& row : key_rows_) {
-      f(Rows<A>{keys.at(row.y, x), dilation * keys.depth()}, lesser(inside.end, row.taps) - inside.begin,
-        viewers_.data() + row.viewers.begin, row.viewers.size(), inside.begin);
+      f(Rows<A>{keys.at(row.y, x), dilation * keys.padded_channels()},
+        min(inside.end, row.taps) - inside.begin, viewers_.data() + row.viewers.begin, row.viewers.size(),
+        inside.begin);
     }
   }
 
   // Six rows of these many vectors fill three quarters of the registers.
-  static constexpr int kMostRows = 6, kMostVectors = Bytes / 16;
+  static constexpr int kMostRows = 6;
+  static constexpr int kMostVectors = Bytes / 16;
 
   // Calls f(first channel, number of vectors as a constant).
   template <class F>
   static void for_each_slice(const Patch<A>& keys, F f) {
-    cpu::for_each_run<kMostVectors>(keys.depth() / kLanes,
+    cpu::for_each_run<kMostVectors>(keys.padded_channels() / kLanes,
                                     [&](int64_t first, auto vectors) { f(first * kLanes, vectors); });
   }
 
@@ -241,16 +245,18 @@ class Column {
 
   const Window& window_;
   Span y_{};
-  Axis::Taps rows_[kMostBlockRows], columns_{};
+  Axis::Taps rows_[kMostBlockRows];
+  Axis::Taps columns_{};
   std::vector<Viewer> viewers_;
   std::vector<KeyRow> key_rows_;
 };
 
-// Calls f.operator()<A, Bytes>() for rows of at least `depth` channels.
+// Calls f.operator()<A, Bytes>() for rows of at least `padded_channels` channels.
 template <class F>
-void with_vectors(DType dtype, int64_t depth, F f) {
+void with_vectors(DType dtype, int64_t padded_channels, F f) {
   with_accumulator(dtype, [&]<class A>() {
-    cpu::with_vector_size<A>(depth > cpu::kLanes<A>, [&]<int Bytes>() { f.template operator()<A, Bytes>(); });
+    cpu::with_vector_size<A>(padded_channels > cpu::kLanes<A>,
+                             [&]<int Bytes>() { f.template operator()<A, Bytes>(); });
   });
 }
 

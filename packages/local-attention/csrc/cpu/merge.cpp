@@ -21,10 +21,10 @@ void for_each_vector(const Merge& p, int64_t row, F f) {
 void merge(Cpu& device, const Merge& p) {
   with_floating(p.dtype, [&]<class T>() {
     cpu::for_each(device, "merge", p.rows, p.channels, [&](int64_t row) {
-      const Shares<Acc<T>> shares(p, row);
-      static_cast<Acc<T>*>(p.lse)[row] = shares.lse;
+      const MergeWeights<Acc<T>> weights(p, row);
+      static_cast<Acc<T>*>(p.lse)[row] = weights.lse;
       for_each_vector<T>(p, row, [&](int64_t i, int64_t count, auto a, auto b) {
-        cpu::store_some(static_cast<T*>(p.out) + i, shares.weight[0] * a + shares.weight[1] * b, count);
+        cpu::store_some(static_cast<T*>(p.out) + i, weights.weight[0] * a + weights.weight[1] * b, count);
       });
     });
   });
@@ -33,17 +33,17 @@ void merge(Cpu& device, const Merge& p) {
 void merge_backward(Cpu& device, const Merge& p, const MergeGrads& g) {
   with_floating(p.dtype, [&]<class T>() {
     cpu::for_each(device, "merge_grads", p.rows, p.channels, [&](int64_t row) {
-      const Shares<Acc<T>> shares(p, row);
+      const MergeWeights<Acc<T>> weights(p, row);
       cpu::Vec<Acc<T>> contrast = {};
       for_each_vector<T>(p, row, [&](int64_t i, int64_t count, auto a, auto b) {
         const auto grad = cpu::load_some(static_cast<const T*>(g.out) + i, count);
         contrast += grad * (a - b);
         for (int part = 0; part < 2; ++part) {
           if (g.part[part])
-            cpu::store_some(static_cast<T*>(g.part[part]) + i, shares.weight[part] * grad, count);
+            cpu::store_some(static_cast<T*>(g.part[part]) + i, weights.weight[part] * grad, count);
         }
       });
-      shares.store_grads(g, row, cpu::sum_of(contrast));
+      weights.store_grads(g, row, cpu::sum_of(contrast));
     });
   });
 }

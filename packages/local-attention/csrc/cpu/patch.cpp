@@ -16,7 +16,7 @@ class Copy {
   Copy(const Map& map, const Region& region, const Patch<A>& patch)
       : plain_(map.at<T>(region.batch, region.y.begin, region.x.begin, region.head)),
         rows_(patch.column(region.x.begin)),
-        depth_(patch.depth()),
+        padded_channels_(patch.padded_channels()),
         height_(region.y.size()),
         width_(region.x.size()),
         channels_(map.size[kChannel]),
@@ -25,7 +25,7 @@ class Copy {
         channel_step_(map.stride[kChannel]) {}
 
   void run() const {
-    for (int64_t c = channels_ / kSide * kSide; kRead && c < depth_; c += kSide)
+    for (int64_t c = channels_ / kSide * kSide; kRead && c < padded_channels_; c += kSide)
       for_each_pixel([&](T*, A* pixel) { cpu::store(pixel + c, cpu::Vec<A>{}); });
     if (x_step_ == 1 && width_ >= kSide) {
       int64_t c = 0;
@@ -47,7 +47,8 @@ class Copy {
   template <class F>
   void for_each_pixel(F f) const {
     for (int64_t y = 0; y < height_; ++y) {
-      for (int64_t x = 0; x < width_; ++x) f(plain_ + y * y_step_ + x * x_step_, rows_[y] + x * depth_);
+      for (int64_t x = 0; x < width_; ++x)
+        f(plain_ + y * y_step_ + x * x_step_, rows_[y] + x * padded_channels_);
     }
   }
 
@@ -65,7 +66,7 @@ class Copy {
     for (int64_t y = 0; y < height_; ++y) {
       cpu::for_each_overlapping(width_, kSide, [&](int64_t x) {
         cpu::Vec<A> square[kSide];
-        A* pixel = rows_[y] + x * depth_ + c;
+        A* pixel = rows_[y] + x * padded_channels_ + c;
         T* plane = plain_ + c * channel_step_ + y * y_step_ + x;
         if constexpr (kRead) {
           for (int i = 0; i < kSide; ++i, cpu::advance(plane, channel_step_)) {
@@ -73,9 +74,9 @@ class Copy {
             __builtin_prefetch(plane + 2 * y_step_);
           }
           cpu::transpose(square);
-          for (int i = 0; i < kSide; ++i, cpu::advance(pixel, depth_)) cpu::store(pixel, square[i]);
+          for (int i = 0; i < kSide; ++i, cpu::advance(pixel, padded_channels_)) cpu::store(pixel, square[i]);
         } else {
-          for (int i = 0; i < kSide; ++i, cpu::advance(pixel, depth_)) square[i] = cpu::load(pixel);
+          for (int i = 0; i < kSide; ++i, cpu::advance(pixel, padded_channels_)) square[i] = cpu::load(pixel);
           cpu::transpose(square);
           NEAROPS_UNROLL
           for (int i = 0; i < kSide; ++i, cpu::advance(plane, channel_step_)) {
@@ -89,7 +90,7 @@ class Copy {
 
   T* const plain_;
   const Rows<A> rows_;
-  const int64_t depth_, height_, width_, channels_, y_step_, x_step_, channel_step_;
+  const int64_t padded_channels_, height_, width_, channels_, y_step_, x_step_, channel_step_;
 };
 
 template <bool kRead, class A>
@@ -106,10 +107,11 @@ void Patch<A>::cover(const Region& region) {
   if (!map_) return;
   region_ = region;
   if (in_place_) {
-    pitch_ = map_.stride[kY], first_ = map_.at<A>(region.batch, region.y.begin, region.x.begin, region.head);
+    pitch_ = map_.stride[kY];
+    first_ = map_.at<A>(region.batch, region.y.begin, region.x.begin, region.head);
     return;
   }
-  pitch_ = (region.x.size() | 1) * depth_;  // which spreads a column over the cache's sets
+  pitch_ = (region.x.size() | 1) * padded_channels_;  // which spreads a column over the cache's sets
   buffer_.reserve(region.y.size() * pitch_);
   first_ = buffer_.data();
 }
@@ -118,7 +120,7 @@ template <class A>
 void Patch<A>::clear(const Region& region) {
   cover(region);
   for (int y = region.y.begin; map_ && y < region.y.end; ++y)
-    std::memset(at(y, region.x.begin), 0, region.x.size() * depth_ * sizeof(A));
+    std::memset(at(y, region.x.begin), 0, region.x.size() * padded_channels_ * sizeof(A));
 }
 
 template <class A>
@@ -138,7 +140,10 @@ template class Patch<double>;
 Map begin_sums(Cpu& device, const Map& map) {
   if (!map) return map;
   Map sums = map;
-  if (is_half(map.dtype)) sums.dtype = DType::Float32, sums.data = device.scratch<float>(map.numel());
+  if (is_half(map.dtype)) {
+    sums.dtype = DType::Float32;
+    sums.data = device.scratch<float>(map.numel());
+  }
   cpu::launch(device, "zero", sums.numel() * bytes_of(sums.dtype), 1,
               [&](int64_t begin, int64_t end) { std::memset(sums.at<char>() + begin, 0, end - begin); });
   return sums;

@@ -30,9 +30,9 @@ class Patch {
   // A pixel has room for `spare` more numbers than channels, and then for a multiple of `lanes`.
   Patch(const Map& map, int lanes, int spare = 0)
       : map_(map),
-        depth_(round_up(map.size[kChannel] + spare, lanes)),
-        in_place_(bytes_of(map.dtype) == sizeof(A) && map.size[kChannel] == depth_ &&
-                  map.stride[kChannel] == 1 && map.stride[kX] == depth_) {}
+        padded_channels_(round_up(map.size[kChannel] + spare, lanes)),
+        in_place_(bytes_of(map.dtype) == sizeof(A) && map.size[kChannel] == padded_channels_ &&
+                  map.stride[kChannel] == 1 && map.stride[kX] == padded_channels_) {}
 
   // Each of these moves the patch to a region, with unspecified numbers, zeros, or those of the map. They do
   // nothing if the map is absent, and neither does write().
@@ -41,15 +41,15 @@ class Patch {
   void read(const Region& region);
   void write() const;
 
-  int64_t depth() const { return depth_; }
+  int64_t padded_channels() const { return padded_channels_; }
   A* at(int y, int x) const {
-    return first_ + (y - region_.y.begin) * pitch_ + (x - region_.x.begin) * depth_;
+    return first_ + (y - region_.y.begin) * pitch_ + (x - region_.x.begin) * padded_channels_;
   }
   Rows<A> column(int x) const { return {at(region_.y.begin, x), pitch_}; }
 
  private:
   const Map& map_;
-  const int64_t depth_;
+  const int64_t padded_channels_;
   const bool in_place_;
   Region region_{};
   int64_t pitch_ = 0;

@@ -1,19 +1,23 @@
-#include "cpu/planar.h"
-
+// weighting() for NCHW maps and small windows, where transposing the maps into patches would cost as much as
+// the products. A vector holds neighbouring pixels instead of channels, so only the weights are transposed.
+// Every sum takes its taps in the order of column.h, and so has the same bits.
 #include <algorithm>
 
+#include "cpu/kernels.h"
 #include "cpu/patch.h"
 #include "nearops/cpu/launch.h"
 #include "nearops/cpu/shuffles.h"
 
-namespace nearops::local_attention {
+namespace nearops::local_attention::planar {
 namespace {
 
 using V = cpu::Vec<float>;
 constexpr int kLanes = cpu::kLanes<float>;
 constexpr int kChannels = 4;  // in two rows, they make eight sums in flight
-constexpr int kTileRows = 16, kTileColumns = 128;
-constexpr int kMostTaps = 256, kWidestWindow = 2 * kLanes + 1;  // whose margins are one vector each
+constexpr int kTileRows = 16;
+constexpr int kTileColumns = 128;
+constexpr int kMostTaps = 256;
+constexpr int kWidestWindow = 2 * kLanes + 1;  // whose margins are one vector each
 
 // One thread's kernel. A cell is a vector of pixels in each of two rows, which share most of their keys.
 class Planes {
@@ -61,8 +65,10 @@ class Planes {
       cpu::transpose(square);
       for (int i = 0; i < kLanes; ++i) cpu::store(to + (tap + i) * kLanes, square[i]);
     });
-    const int top = y - rows_ / 2, left = x - columns_ / 2, height = p_.window.y.keys,
-              width = p_.window.x.keys;
+    const int top = y - rows_ / 2;
+    const int left = x - columns_ / 2;
+    const int height = p_.window.y.keys;
+    const int width = p_.window.x.keys;
     if (top >= 0 && top + rows_ <= height && left >= 0 && left + columns_ + kLanes - 1 <= width) return;
     const V lanes = cpu::lane_numbers<float>();
     for (int i = 0; i < rows_; ++i) {
@@ -75,8 +81,10 @@ class Planes {
 
   // As [y][channel][x], with zeros outside the image.
   void read_keys(int64_t c) {
-    const int top = tile_.y.begin - rows_ / 2, left = tile_.x.begin - columns_ / 2;
-    const int height = tile_.y.size() + rows_ - 1, width = tile_.x.size() + columns_ - 1;
+    const int top = tile_.y.begin - rows_ / 2;
+    const int left = tile_.x.begin - columns_ / 2;
+    const int height = tile_.y.size() + rows_ - 1;
+    const int width = tile_.x.size() + columns_ - 1;
     const Span inside = Span{left, left + width}.within({0, p_.window.x.keys});
     const int64_t batch = tile_.batch / p_.window.batch_ratio.value;
     keys_.reserve(height * kChannels * kPitch);
@@ -87,7 +95,8 @@ class Planes {
           std::fill_n(to, width, 0.0f);
           continue;
         }
-        cpu::store(to, V{}), cpu::store(to + width - kLanes, V{});
+        cpu::store(to, V{});
+        cpu::store(to + width - kLanes, V{});
         const float* from = p_.coarse.at<float>(batch, top + y, inside.begin, 0, c + k);
         to += inside.begin - left;
         cpu::for_each_overlapping(inside.size(), kLanes, [&](int x) {
@@ -106,8 +115,14 @@ class Planes {
     const auto add_key_row = [&]<bool kUpper, bool kLower>() {
       for (int j = 0; j < columns_; ++j) {
         V upper, lower;
-        if constexpr (kUpper) upper = cpu::load(upper_weights), upper_weights += kLanes;
-        if constexpr (kLower) lower = cpu::load(lower_weights), lower_weights += kLanes;
+        if constexpr (kUpper) {
+          upper = cpu::load(upper_weights);
+          upper_weights += kLanes;
+        }
+        if constexpr (kLower) {
+          lower = cpu::load(lower_weights);
+          lower_weights += kLanes;
+        }
         NEAROPS_UNROLL
         for (int k = 0; k < kChannels; ++k) {
           const V key = cpu::load_shared(keys + k * kPitch + j);
@@ -121,10 +136,13 @@ class Planes {
     for (int i = 1; i < rows_; ++i) add_key_row.template operator()<true, true>();
     add_key_row.template operator()<false, true>();
     float* out = p_.fine.at<float>(tile_.batch, tile_.y.begin + y, tile_.x.begin + x, 0, c);
-    const int64_t row_step = p_.fine.stride[kY], channel_step = p_.fine.stride[kChannel];
+    const int64_t row_step = p_.fine.stride[kY];
+    const int64_t channel_step = p_.fine.stride[kChannel];
     NEAROPS_UNROLL
-    for (int k = 0; k < kChannels; ++k, out += channel_step)
-      cpu::store(out, sums[0][k]), cpu::store(out + row_step, sums[1][k]);
+    for (int k = 0; k < kChannels; ++k, out += channel_step) {
+      cpu::store(out, sums[0][k]);
+      cpu::store(out + row_step, sums[1][k]);
+    }
   }
 
   static constexpr int kPitch = kTileColumns + kWidestWindow - 1;
@@ -140,28 +158,34 @@ Span piece(int64_t size, int count, int i) { return {int(size * i / count), int(
 
 }  // namespace
 
-bool suits_planar_weighting(const Bilinear& p) {
+bool accepts(const Card&, const Bilinear& p) {
   const Window& w = p.window;
   const bool layout = p.fine.stride[kX] == 1 && p.coarse.stride[kX] == 1 && p.taps.stride[kChannel] == 1;
   const bool fills_cells = w.y.keys >= 2 && w.x.keys >= kLanes && p.fine.size[kChannel] >= kChannels;
-  const bool slides = !w.causal && w.y.ratio.value == 1 && w.x.ratio.value == 1;
+  const auto plain = [](const Axis& axis) {
+    return axis.slides() && axis.ratio.value == 1 && axis.dilation.value == 1;
+  };
+  const bool slides = w.is_flat() && !w.halved && plain(w.y) && plain(w.x);
   const bool small = w.taps() >= kLanes && w.taps() <= kMostTaps && w.x.size <= kWidestWindow;
   return p.fine.dtype == DType::Float32 && layout && fills_cells && slides && small;
 }
 
-void planar_weighting(Cpu& device, const Bilinear& p) {
-  const int height = p.window.y.keys, width = p.window.x.keys;
-  const int rows = ceil_div(height, kTileRows), columns = ceil_div(width, kTileColumns);
+void weighting(Cpu& device, const Bilinear& p) {
+  const int height = p.window.y.keys;
+  const int width = p.window.x.keys;
+  const int rows = ceil_div(height, kTileRows);
+  const int columns = ceil_div(width, kTileColumns);
   const int64_t count = p.fine.size[kBatch] * rows * columns;
   const int64_t cost = p.fine.numel() / count * p.window.taps() / kLanes;
   cpu::launch(device, "planar_weighting", count, cost, [&](int64_t begin, int64_t end) {
     Planes planes(p);
     for (int64_t i = begin; i < end; ++i) {
       int64_t batch = i;
-      const int column = peel(batch, columns), row = peel(batch, rows);
+      const int column = pop_coordinate(batch, columns);
+      const int row = pop_coordinate(batch, rows);
       planes.weighting({batch, 0, piece(height, rows, row), piece(width, columns, column)});
     }
   });
 }
 
-}  // namespace nearops::local_attention
+}  // namespace nearops::local_attention::planar

@@ -3,15 +3,16 @@
 #pragma once
 
 #include "cpu/patch.h"
-#include "nearops/core/window.h"
 #include "nearops/cpu/shuffles.h"
+#include "nearops/window/geometry.h"
 
 namespace nearops::local_attention {
 
 template <class A, int Bytes>
 struct SmallWindow {
   using V = cpu::Vec<A, Bytes>;
-  static constexpr int kLanes = cpu::kLanes<A, Bytes>, kMostTaps = 64;
+  static constexpr int kLanes = cpu::kLanes<A, Bytes>;
+  static constexpr int kMostTaps = 64;
 
   const Window& window;
   const Axis::Taps rows, columns;
@@ -19,7 +20,7 @@ struct SmallWindow {
 
   // Fewer than four vectors leave too few sums in flight. With AVX-512's registers, column.h is as quick.
   static bool suits(const Window& window, const Patch<A>& keys) {
-    const int64_t vectors = keys.depth() / kLanes;
+    const int64_t vectors = keys.padded_channels() / kLanes;
     return Bytes == 32 && window.taps() <= kMostTaps && (vectors == 4 || vectors == 8);
   }
 
@@ -55,7 +56,7 @@ struct SmallWindow {
   // Calls f(the channels, as an array of vectors).
   template <class F>
   void in_registers(const A* channels, F f) const {
-    with_ceiling<4, 8>(keys.depth() / kLanes, [&](auto count) {
+    with_ceiling<4, 8>(keys.padded_channels() / kLanes, [&](auto count) {
       V vectors[count];
       constexpr int kCount = count;
       NEAROPS_UNROLL
@@ -67,14 +68,17 @@ struct SmallWindow {
   // Calls f(tap, its key) on the taps inside the image.
   template <class F>
   void for_each_key(F f) const {
-    const int width = window.x.size, taps = window.taps(), dy = window.y.dilation.value,
-              dx = window.x.dilation.value;
+    const int width = window.x.size;
+    const int taps = window.taps();
+    const int dy = window.y.dilation.value;
+    const int dx = window.x.dilation.value;
     const Span inside = columns.inside;
     const int x = columns.first + inside.begin * dx;
-    const int64_t step = dx * keys.depth(), row_step = dy * keys.column(x).step;
+    const int64_t step = dx * keys.padded_channels();
+    const int64_t row_step = dy * keys.column(x).step;
     const A* first = keys.at(rows.first + rows.inside.begin * dy, x);
     for (int row = rows.inside.begin; row < rows.inside.end; ++row, first += row_step) {
-      const int end = lesser(row * width + inside.end, taps);
+      const int end = min(row * width + inside.end, taps);
       const A* key = first;
       for (int tap = row * width + inside.begin; tap < end; ++tap, key += step) f(tap, key);
     }

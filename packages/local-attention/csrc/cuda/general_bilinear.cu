@@ -1,5 +1,5 @@
 // similar, weighting and spread for any dtype, size and window. They gather, so they need no atomics.
-#include "cuda/paths.h"
+#include "cuda/kernels.h"
 #include "cuda/pixel.cuh"
 #include "nearops/cuda/launch.cuh"
 
@@ -13,10 +13,11 @@ template <class T>
 __global__ void similar_kernel(Bilinear p) {
   const Pixel query = pixel_of(p.fine, thread_item());
   if (query.batch >= p.fine.size[kBatch]) return;
-  p.window.for_each_key(query.y, query.x, true, [&](const Tap& tap) {
-    const Pixel key{int(query.batch) / p.window.batch_ratio, tap.y, tap.x, 0};
-    Acc<T> sum = tap.inside ? 0 : p.fill;
-    for (int64_t c = 0; tap.inside && c < p.fine.size[kChannel]; ++c)
+  for (int tap = 0; tap < p.window.taps(); ++tap) *query.in<T>(p.taps, tap) = T(Acc<T>(p.fill));
+  p.window.for_each_key(query.position(), [&](const Tap& tap) {
+    const Pixel key{.batch = int(query.batch) / p.window.batch_ratio, .y = tap.y, .x = tap.x};
+    Acc<T> sum = 0;
+    for (int64_t c = 0; c < p.fine.size[kChannel]; ++c)
       sum += Acc<T>(*query.in<T>(p.fine, c)) * Acc<T>(*key.in<T>(p.coarse, c));
     *query.in<T>(p.taps, tap.index) = T(sum);
   });
@@ -27,19 +28,20 @@ template <class T, bool kSpread>
 __global__ void weighted_sum_kernel(Bilinear p) {
   const Map& result = kSpread ? p.coarse : p.fine;
   int64_t batch = thread_item();
-  const int x = peel(batch, result.size[kX]), y = peel(batch, result.size[kY]);
-  const int c = peel(batch, result.size[kChannel]);
+  const int x = pop_coordinate(batch, result.size[kX]);
+  const int y = pop_coordinate(batch, result.size[kY]);
+  const int c = pop_coordinate(batch, result.size[kChannel]);
   if (batch >= result.size[kBatch]) return;
   Acc<T> sum = 0;
   if constexpr (kSpread) {
     for (int64_t b = batch * p.window.batch_ratio.value; b < (batch + 1) * p.window.batch_ratio.value; ++b) {
-      p.window.for_each_query(y, x, [&](const Tap& tap) {
+      p.window.for_each_query({.y = y, .x = x}, [&](const Tap& tap) {
         sum += Acc<T>(*p.taps.at<T>(b, tap.y, tap.x, 0, tap.index)) *
                Acc<T>(*p.fine.at<T>(b, tap.y, tap.x, 0, c));
       });
     }
   } else {
-    p.window.for_each_key(y, x, false, [&](const Tap& tap) {
+    p.window.for_each_key({.y = y, .x = x}, [&](const Tap& tap) {
       sum += Acc<T>(*p.taps.at<T>(batch, y, x, 0, tap.index)) *
              Acc<T>(*p.coarse.at<T>(int(batch) / p.window.batch_ratio, tap.y, tap.x, 0, c));
     });

@@ -1,56 +1,64 @@
-// Tries the CUDA paths from the fastest to the most general.
-#include "cuda/paths.h"
+// The CUDA paths of each operator, from the fastest to the most general.
+#include "nearops/window/paths.h"
 
-#include "nearops/cuda/window_fma/attention.cuh"
-#include "nearops/cuda/window_mma/launch.cuh"
+#include "cuda/kernels.h"
 
 namespace nearops::local_attention {
-
-namespace fma = cuda::window_fma;
-namespace mma = cuda::window_mma;
-
 namespace {
 
-using BilinearPath = bool(Cuda&, const Bilinear&);
+using namespace cuda;
 
-// Runs a float32 path, on copies if the problem is in half precision.
-bool in_float32(Cuda& device, const Bilinear& p, Map Bilinear::* result, BilinearPath path) {
-  if (!is_half(p.fine.dtype) || !cuda::may_run_tuned(device)) return path(device, p);
-  Bilinear wide = p;
-  for (const auto map : {&Bilinear::fine, &Bilinear::coarse, &Bilinear::taps})
-    wide.*map = (map == result ? cuda::wide_staging : cuda::widened)(device, p.*map);
-  if (!path(device, wide)) return false;
-  cuda::narrow_into(device, wide.*result, p.*result);
-  return true;
-}
+const PathTable<Cuda, Bilinear> kSimilarPaths(
+    "similar",
+    {
+        {.name = "tensor_core", .accepts = tensor_core::accepts_similar, .run = tensor_core::similar},
+        {.name = "tiled", .accepts = tiled::accepts_similar, .run = tiled::similar},
+        {.name = "general", .run = general::similar},
+    });
+
+const PathTable<Cuda, Bilinear> kWeightingPaths(
+    "weighting",
+    {
+        {.name = "tensor_core", .accepts = tensor_core::accepts_weighting, .run = tensor_core::weighting},
+        {.name = "tiled", .accepts = tiled::accepts_weighting, .run = tiled::weighting},
+        {.name = "general", .run = general::weighting},
+    });
+
+const PathTable<Cuda, Bilinear> kSpreadPaths(
+    "spread", {
+                  {.name = "tensor_core", .accepts = tensor_core::accepts_spread, .run = tensor_core::spread},
+                  {.name = "tiled", .accepts = tiled::accepts_spread, .run = tiled::spread},
+                  {.name = "general", .run = general::spread},
+              });
+
+template <bool kBias>
+const PathTable<Cuda, WindowAttention> kAttentionPaths("attention",
+                                                       {
+                                                           kTensorCoreForward<kBias>,
+                                                           kTiledForward,
+                                                           {.name = "general", .run = general::attention},
+                                                       });
+
+template <bool kBias>
+const PathTable<Cuda, WindowAttention, WindowAttentionGrads> kAttentionBackwardPaths(
+    "attention_backward", {
+                              kTensorCoreBackward<kBias>,
+                              kTiledBackward,
+                              {.name = "general", .run = general::attention_backward},
+                          });
 
 }  // namespace
 
-void similar(Cuda& device, const Bilinear& p) {
-  if (!tensor_core::similar(device, p) && !in_float32(device, p, &Bilinear::taps, tiled::similar))
-    general::similar(device, p);
-}
-
-void weighting(Cuda& device, const Bilinear& p) {
-  if (!tensor_core::weighting(device, p) && !in_float32(device, p, &Bilinear::fine, tiled::weighting))
-    general::weighting(device, p);
-}
-
-void spread(Cuda& device, const Bilinear& p) {
-  if (!tensor_core::spread(device, p) && !in_float32(device, p, &Bilinear::coarse, tiled::spread))
-    general::spread(device, p);
-}
+void similar(Cuda& device, const Bilinear& p) { kSimilarPaths.run(device, p); }
+void weighting(Cuda& device, const Bilinear& p) { kWeightingPaths.run(device, p); }
+void spread(Cuda& device, const Bilinear& p) { kSpreadPaths.run(device, p); }
 
 void attention(Cuda& device, const WindowAttention& p) {
-  const auto on_tensor_cores = p.bias ? mma::forward<true> : mma::forward<false>;
-  if (!on_tensor_cores(device, p) && !fma::forward(device, p)) general::attention(device, p);
+  (p.bias ? kAttentionPaths<true> : kAttentionPaths<false>).run(device, p);
 }
 
 void attention_backward(Cuda& device, const WindowAttention& p, const WindowAttentionGrads& g) {
-  const auto on_tensor_cores = p.bias ? mma::backward<true> : mma::backward<false>;
-  if (!on_tensor_cores(device, p, g) && !fma::backward(device, p, g)) {
-    general::attention_backward(device, p, g);
-  }
+  (p.bias ? kAttentionBackwardPaths<true> : kAttentionBackwardPaths<false>).run(device, p, g);
 }
 
 }  // namespace nearops::local_attention

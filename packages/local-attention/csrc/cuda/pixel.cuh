@@ -2,7 +2,7 @@
 #pragma once
 
 #include "nearops/core/view.h"
-#include "nearops/core/window.h"
+#include "nearops/window/geometry.h"
 
 namespace nearops::local_attention::general {
 
@@ -12,6 +12,8 @@ struct Pixel {
   int64_t batch;
   int y, x, head;
 
+  NEAROPS_D Window::Position position() const { return {.z = 0, .y = y, .x = x}; }
+
   template <class T>
   NEAROPS_D T* in(const Map& map, int64_t channel = 0) const {
     return map.at<T>(batch, y, x, head, channel);
@@ -20,7 +22,9 @@ struct Pixel {
 
 // The pixel with this number, which is past the last batch if the number is too large.
 NEAROPS_D Pixel pixel_of(const Map& map, int64_t index) {
-  const int head = peel(index, map.size[kHead]), x = peel(index, map.size[kX]), y = peel(index, map.size[kY]);
+  const int head = pop_coordinate(index, map.size[kHead]);
+  const int x = pop_coordinate(index, map.size[kX]);
+  const int y = pop_coordinate(index, map.size[kY]);
   return {index, y, x, head};
 }
 

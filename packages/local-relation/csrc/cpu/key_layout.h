@@ -20,8 +20,8 @@ class AxisLayout {
   };
 
   // `queries` may be more than the axis has, to fill vectors.
-  AxisLayout(const StridedAxis& axis, int64_t queries) : first_slots_(axis.size) {
-    const int stride = axis.stride.value;
+  AxisLayout(const Axis& axis, int64_t queries) : first_slots_(axis.size) {
+    const int stride = axis.step.value;
     const auto keys_in = [&](int phase) {
       return phase < axis.keys ? ceil_div(axis.keys - phase, stride) : 0;
     };
@@ -30,22 +30,22 @@ class AxisLayout {
     // finds inside the image may as well lie just outside it, and all phases without a key are alike.
     std::map<int, std::vector<std::pair<int, int64_t>>> phases;
     for (int tap = 0; tap < axis.size; ++tap) {
-      const int key = axis.key(0, tap);
+      const int key = axis.key_under(0, tap);
       const int phase = (key % stride + stride) % stride;
       const int64_t place = clamp(int64_t(key - phase) / stride, -queries, keys_in(phase));
-      phases[lesser(phase, axis.keys)].emplace_back(tap, keys_in(phase) ? place : 0);
+      phases[min(phase, axis.keys)].emplace_back(tap, keys_in(phase) ? place : 0);
     }
     for (const auto& [phase, taps] : phases) {
       const int64_t begin = taps.front().second;
       const int64_t end = taps.back().second + queries;
       for (const auto& [tap, place] : taps) first_slots_[tap] = slots_ + place - begin;
-      const int64_t first = greater(begin, 0);
-      const int count = int(lesser(end, keys_in(phase)) - first);
+      const int64_t first = max(begin, 0);
+      const int count = int(min(end, keys_in(phase)) - first);
       if (count > 0)
         strips_.push_back(
             {.slot = slots_ + first - begin, .key = int(phase + first * stride), .count = count});
       slots_ += end - begin;
-      keys_held_ += greater(count, 0);
+      keys_held_ += max(count, 0);
     }
   }
 
@@ -95,11 +95,11 @@ struct Layout {
   }
 
  private:
-  Layout(const StridedAxis& rows, const StridedAxis& columns, int lanes)
+  Layout(const Axis& rows, const Axis& columns, int lanes)
       : y(rows, rows.queries),
         x(columns, round_up(columns.queries, lanes)),
-        stride_y(rows.stride.value),
-        stride_x(columns.stride.value) {}
+        stride_y(rows.step.value),
+        stride_x(columns.step.value) {}
 };
 
 }  // namespace nearops::local_relation

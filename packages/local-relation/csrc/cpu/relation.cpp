@@ -25,7 +25,7 @@ struct Group {
 
   const Relation& p;
   const Layouts& layouts;
-  const int64_t depth, value_depth;
+  const int64_t head_dim, value_dim;
   Planes<A> query, key, value, saliency;
   std::vector<A> inside;  // per slot of the keys, 1 or 0
   // Taps go column by column: adding to overlapping vectors in quick succession would stall the loads.
@@ -36,8 +36,8 @@ struct Group {
   [[gnu::noinline]] Group(const Relation& p, const Layouts& layouts)
       : p(p),
         layouts(layouts),
-        depth(p.query.size[kChannel]),
-        value_depth(p.value.size[kChannel]),
+        head_dim(p.query.size[kChannel]),
+        value_dim(p.value.size[kChannel]),
         query(p.query, layouts.queries),
         key(p.key, layouts.keys),
         value(p.value, layouts.keys),
@@ -71,50 +71,54 @@ struct Group {
   // Leaves the logits in `weights`, and returns their maximum.
   template <Method kMethod>
   V logits(int64_t own, int64_t corner) {
-    V top = cpu::splat(-infinity<A>());
-    const A *q = query[0] + own, *k = key[0] + corner, *flags = inside.data() + corner;
+    V row_max = cpu::splat(-infinity<A>());
+    const A* q = query[0] + own;
+    const A* k = key[0] + corner;
+    const A* flags = inside.data() + corner;
     const A* salient = p.saliency ? saliency[0] + corner : nullptr;
-    const int64_t query_step = query[1] - query[0], key_step = key[1] - key[0];
-    const A scale = A(p.scale), pad = A(p.pad_logit);
-    // Several taps at a time share the loads of the query, and keep more sums in flight.
+    const int64_t query_step = query[1] - query[0];
+    const int64_t key_step = key[1] - key[0];
+    const A scale = A(p.scale);
+    const A pad = A(p.pad_logit);
+    // Several taps at a time normaliser the loads of the query, and keep more sums in flight.
     const auto take = [&]<int N>(int first) {
       const int64_t* at = &offsets[first];
       V sums[N];
       for (int i = 0; i < N; ++i) sums[i] = similarity(kMethod, load(q), load(k + at[i])).value;
-      for (int64_t c = 1; c < depth; ++c) {
+      for (int64_t c = 1; c < head_dim; ++c) {
         const V mine = load(q + c * query_step);
         for (int i = 0; i < N; ++i)
           sums[i] += similarity(kMethod, mine, load(k + c * key_step + at[i])).value;
       }
       for (int i = 0; i < N; ++i) {
-        const V sum = salient ? sums[i] * scale + A(depth) * load(salient + at[i]) : sums[i] * scale;
+        const V sum = salient ? sums[i] * scale + A(head_dim) * load(salient + at[i]) : sums[i] * scale;
         const V logit = (load(flags + at[i]) != 0 ? sum : cpu::splat(pad)) + prior[first + i];
         store(weight(first + i), logit);
-        top = cpu::max(top, logit);
+        row_max = max(row_max, logit);
       }
     };
     int tap = 0;
     for (const int taps = p.taps(); tap + 6 <= taps; tap += 6) take.template operator()<6>(tap);
     for (; tap < p.taps(); ++tap) take.template operator()<1>(tap);
-    return top;
+    return row_max;
   }
 
-  // Turns the logits into exp(logit - top), and returns their sum.
-  V exponentiate(V top) {
-    const V shift = cpu::softmax_shifts(top);
-    V total = {};
+  // Turns the logits into exp(logit - row_max), and returns their sum.
+  V exponentiate(V row_max) {
+    const V shift = cpu::softmax_shifts(row_max);
+    V row_sum = {};
     for (int t = 0, taps = p.taps(); t < taps; ++t) {
       const V result = cpu::exp(load(weight(t)) - shift);
       store(weight(t), result);
-      total += result;
+      row_sum += result;
     }
-    return total;
+    return row_sum;
   }
 
   // Calls f(first channel, their number as a constant) on runs of value channels that fit in registers.
   template <class F>
   void for_each_run(F f) {
-    cpu::for_each_run<8>(value_depth, f);
+    cpu::for_each_run<8>(value_dim, f);
   }
 };
 
@@ -125,12 +129,14 @@ void forward(const Relation& p, const Layouts& layouts, int64_t begin, int64_t e
   Planes<A> out(p.out, layouts.queries);
   Planes<A> lse(p.lse, layouts.queries);
   for (int64_t plane = begin; plane < end; ++plane) {
-    const int64_t batch = plane / p.groups(), head = plane % p.groups();
+    const int64_t batch = plane / p.groups();
+    const int64_t head = plane % p.groups();
     group.read(batch, head);
     group.for_each_vector([&](int64_t own, int64_t corner, int) {
-      const V top = group.template logits<kMethod>(own, corner), total = group.exponentiate(top);
-      const V share = cpu::softmax_scales(total);
-      store(lse[0] + own, top + cpu::log(total));
+      const V row_max = group.template logits<kMethod>(own, corner);
+      const V row_sum = group.exponentiate(row_max);
+      const V normaliser = cpu::softmax_scales(row_sum);
+      store(lse[0] + own, row_max + cpu::log(row_sum));
       group.for_each_run([&]<int N>(int64_t first, std::integral_constant<int, N>) {
         V sums[N] = {};
         for (int t = 0; t < p.taps(); ++t) {
@@ -138,7 +144,7 @@ void forward(const Relation& p, const Layouts& layouts, int64_t begin, int64_t e
           for (int c = 0; c < N; ++c)
             sums[c] += weight * load(group.value[first + c] + corner + group.offsets[t]);
         }
-        for (int c = 0; c < N; ++c) store(out[first + c] + own, sums[c] * share);
+        for (int c = 0; c < N; ++c) store(out[first + c] + own, sums[c] * normaliser);
       });
     });
     out.write(batch, head);
@@ -159,7 +165,8 @@ void backward(const Relation& p, const Layouts& layouts, const RelationGrads& g,
   Planes<A> grad_key(g.key, layouts.keys);
   Planes<A> grad_value(g.value, layouts.keys);
   Planes<A> grad_saliency(g.saliency, layouts.keys);
-  std::vector<A> grads(taps * kLanes), prior_sums(taps * kLanes);
+  std::vector<A> grads(taps * kLanes);
+  std::vector<A> prior_sums(taps * kLanes);
   const int64_t* offsets = group.offsets.data();
 
   const auto visit = [&](int64_t own, int64_t corner, int count) {
@@ -192,11 +199,12 @@ void backward(const Relation& p, const Layouts& layouts, const RelationGrads& g,
       const V grad = real ? load(group.weight(t)) * (load(&grads[t * kLanes]) - delta) : V{};
       add(&prior_sums[t * kLanes], grad);
       store(&grads[t * kLanes], load(&group.inside[corner + offsets[t]]) != 0 ? grad : V{});
-      if (g.saliency) add(grad_saliency[0] + corner + offsets[t], A(group.depth) * grad);
+      if (g.saliency) add(grad_saliency[0] + corner + offsets[t], A(group.head_dim) * grad);
     }
-    for (int64_t c = 0; c < group.depth && (g.query || g.key); ++c) {
+    for (int64_t c = 0; c < group.head_dim && (g.query || g.key); ++c) {
       const V q = load(group.query[c] + own);
-      const A *keys = group.key[c] + corner, scale = A(p.scale);
+      const A* keys = group.key[c] + corner;
+      const A scale = A(p.scale);
       A* targets = g.key ? grad_key[c] + corner : nullptr;
       V sum = {};
       for (int t = 0; t < taps; ++t) {
@@ -210,7 +218,8 @@ void backward(const Relation& p, const Layouts& layouts, const RelationGrads& g,
   };
 
   for (int64_t plane = begin; plane < end; ++plane) {
-    const int64_t batch = plane / p.groups(), head = plane % p.groups();
+    const int64_t batch = plane / p.groups();
+    const int64_t head = plane % p.groups();
     group.read(batch, head);
     grad_out.read(batch, head);
     for (Planes<A>* planes : {&grad_key, &grad_value, &grad_saliency}) planes->clear();

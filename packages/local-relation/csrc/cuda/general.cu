@@ -1,6 +1,6 @@
 // The kernels for any dtype and size. A thread owns one pixel of one group, and sums a slab of its
 // channels at a time.
-#include "cuda/paths.h"
+#include "cuda/kernels.h"
 #include "nearops/cuda/packet.cuh"
 #include "nearops/cuda/partial_sums.cuh"
 #include "nearops/cuda/softmax.cuh"
@@ -10,7 +10,8 @@ namespace {
 
 using namespace cuda;
 
-constexpr int kSlab = 16, kPiece = 8;  // the channels that are summed at a time, and that a dot product takes
+constexpr int kSlab = 16;  // channels that are summed at a time
+constexpr int kPiece = 8;  // channels that a dot product takes
 
 struct Pixel {
   int64_t batch;
@@ -25,11 +26,11 @@ struct Pixel {
   template <class T, int N>
   NEAROPS_D Packet<T, N> read(const Map& map, int64_t first) const {
     const T* from = &in<T>(map, first);
-    const int count = pinned(int(clamp(map.size[kChannel] - first, 0, N)));
+    const int count = opaque(int(clamp(map.size[kChannel] - first, 0, N)));
     T stored[N] = {};
     Packet<T, N> result;
 #pragma unroll
-    for (int i = 0; i < N; ++i, from = pinned(from + map.stride[kChannel])) {
+    for (int i = 0; i < N; ++i, from = opaque(from + map.stride[kChannel])) {
       if (i < count) stored[i] = *from;
     }
 #pragma unroll
@@ -68,18 +69,23 @@ struct Pair {
   NEAROPS_D static void for_each(const Relation& p, const Pixel& query, F f) {
 #pragma unroll 1
     for (int tap = 0, i = 0, j = 0; tap < p.taps(); ++tap) {
-      f(Pair{p, query, {query.batch, query.group, p.y.key(query.y, i), p.x.key(query.x, j)}, tap});
-      if (++j == p.x.size) j = 0, ++i;
+      f(Pair{
+          p, query, {query.batch, query.group, p.y.key_under(query.y, i), p.x.key_under(query.x, j)}, tap});
+      if (++j == p.x.size) {
+        j = 0;
+        ++i;
+      }
     }
   }
 
-  NEAROPS_D bool inside() const { return p.y.inside(key.y) && p.x.inside(key.x); }
+  NEAROPS_D bool inside() const { return p.y.has_key(key.y) && p.x.has_key(key.x); }
 
   // Calls f(i, Similarity) on the piece of channels from `first` on. Past the last one, the value is 0.
   template <class F>
   NEAROPS_D void compare(int64_t first, F f) const {
-    if (first >= p.depth()) return;
-    const auto q = query.read<T, kPiece>(p.query, first), k = key.read<T, kPiece>(p.key, first);
+    if (first >= p.head_dim()) return;
+    const auto q = query.read<T, kPiece>(p.query, first);
+    const auto k = key.read<T, kPiece>(p.key, first);
     with_method(p.method, [&]<Method kMethod>() {
 #pragma unroll
       for (int i = 0; i < kPiece; ++i) f(i, similarity(kMethod, q[i], k[i]));
@@ -102,10 +108,10 @@ struct Pair {
     if (!inside()) return A(p.pad_logit) + prior;
     A sum = 0;
 #pragma unroll 1
-    for (int64_t c = 0; c < p.depth(); c += kPiece)
+    for (int64_t c = 0; c < p.head_dim(); c += kPiece)
       compare(c, [&](int, const Similarity<A>& s) { sum += s.value; });
     const A saliency = p.saliency ? A(key.in<T>(p.saliency)) : 0;
-    return fma(A(p.scale), sum, fma(A(p.depth()), saliency, prior));
+    return fma(A(p.scale), sum, fma(A(p.head_dim()), saliency, prior));
   }
 
   NEAROPS_D A grad_logit(A weight, const Map& grad_out, A delta) const {
@@ -114,8 +120,9 @@ struct Pair {
 };
 
 NEAROPS_D Pixel pixel_of(const Map& map, int64_t index) {
-  const int x = peel(index, map.size[kX]), y = peel(index, map.size[kY]),
-            group = peel(index, map.size[kHead]);
+  const int x = pop_coordinate(index, map.size[kX]);
+  const int y = pop_coordinate(index, map.size[kY]);
+  const int group = pop_coordinate(index, map.size[kHead]);
   return {index, group, y, x};
 }
 
@@ -167,8 +174,8 @@ __global__ void query_grads_kernel(const __grid_constant__ Relation p,
                                    int64_t warps_per_image, Acc<T>* prior_partials) {
   using A = Acc<T>;
   int64_t batch = warp_item();
-  const int group = peel(batch, p.groups());
-  const int64_t place = int64_t(peel(batch, warps_per_image)) * 32 + lane_id();
+  const int group = pop_coordinate(batch, p.groups());
+  const int64_t place = int64_t(pop_coordinate(batch, warps_per_image)) * 32 + lane_id();
   if (batch >= p.query.size[kBatch]) return;
   const bool real = place / p.x.queries < p.y.queries;
   const Pixel query{batch, group, real ? int(place / p.x.queries) : 0, int(place % p.x.queries)};
@@ -194,9 +201,11 @@ __global__ void key_grads_kernel(const __grid_constant__ Relation p, const __gri
   using A = Acc<T>;
   const Pixel key = pixel_of(p.key, thread_item());
   if (key.batch >= p.key.size[kBatch]) return;
-  const auto rows = p.y.seers(key.y), columns = p.x.seers(key.x);
-  for (int64_t first = 0; first < greater(p.key.size[kChannel], p.value.size[kChannel]); first += kSlab) {
-    Packet<T, kSlab> key_sums = {}, value_sums = {};
+  const auto rows = p.y.meeting_taps(key.y);
+  const auto columns = p.x.meeting_taps(key.x);
+  for (int64_t first = 0; first < max(p.key.size[kChannel], p.value.size[kChannel]); first += kSlab) {
+    Packet<T, kSlab> key_sums = {};
+    Packet<T, kSlab> value_sums = {};
     A saliency_sum = 0;
 #pragma unroll 1
     for (int n = 0, i = 0, j = 0; n < rows.count * columns.count; ++n) {
@@ -210,10 +219,14 @@ __global__ void key_grads_kernel(const __grid_constant__ Relation p, const __gri
       if (g.value) value_sums.add(weight, query.read<T, kSlab>(g.out, first));
       if (g.key) pair.template add_slopes<true>(key_sums, first, grad);
       saliency_sum += grad;
-      if (++j == columns.count) j = 0, ++i;
+      if (++j == columns.count) {
+        j = 0;
+        ++i;
+      }
     }
-    key.write(g.value, first, value_sums, 1), key.write(g.key, first, key_sums, A(p.scale));
-    if (g.saliency) key.in<T>(g.saliency) = T(A(p.depth()) * saliency_sum);
+    key.write(g.value, first, value_sums, 1);
+    key.write(g.key, first, key_sums, A(p.scale));
+    if (g.saliency) key.in<T>(g.saliency) = T(A(p.head_dim()) * saliency_sum);
   }
 }
 
@@ -230,8 +243,8 @@ void backward(Cuda& device, const Relation& p, const RelationGrads& g) {
     using A = Acc<T>;
     auto* terms = device.scratch<QueryTerms<A>>(p.lse.numel());
     const int64_t warps_per_image = ceil_div(int64_t(p.y.queries) * p.x.queries, 32);
-    const int64_t rows = p.query.size[kBatch] * warps_per_image,
-                  columns = g.prior ? p.groups() * p.taps() : 0;
+    const int64_t rows = p.query.size[kBatch] * warps_per_image;
+    const int64_t columns = g.prior ? p.groups() * p.taps() : 0;
     A* partials = device.scratch<A>(rows * columns);
     launch(device, "relation_query_grads/general", query_grads_kernel<T>, warp_per_item(rows * p.groups()), p,
            g, terms, warps_per_image, partials);

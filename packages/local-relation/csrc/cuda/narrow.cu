@@ -1,16 +1,22 @@
 // local_relation with one key channel to a group. A block copies its halo to shared memory, and each thread
 // then walks its own pixel's taps. Queries own the forward pass and their gradient, keys the other
 // gradients, so nothing is added atomically. Logits are in base 2.
+#include "cuda/kernels.h"
 #include "cuda/narrow_tile.cuh"
-#include "cuda/paths.h"
 #include "nearops/cuda/partial_sums.cuh"
 #include "nearops/cuda/softmax.cuh"
 
 namespace nearops::local_relation::narrow {
 namespace {
 
-constexpr int kRun = 7;                    // taps in flight at a time
+constexpr int kRun = 7;  // taps in flight at a time
+static_assert(kRun <= 8, "sum_each() takes eight numbers");
 constexpr unsigned kOutside = 0xffffffff;  // in place of a key; a NaN that arithmetic never gives
+
+// Kernels exist for so many value channels to a group. Fewer are padded with zeros.
+constexpr int kFewChannels = 8;
+constexpr int kMostChannels = 16;
+constexpr int blocks_per_multiprocessor(int channels) { return channels == kFewChannels ? 4 : 2; }
 
 using Softmax = OnlineSoftmax<float, Base2>;
 using Norm = RowNorm<float, Base2>;
@@ -30,10 +36,6 @@ struct Keys {
   const int corner, key_bytes, value_bytes;  // the thread's first slot, and where its key and its value are
   const float query, scale, pad_logit;
 
-  static int64_t bytes(const Relation& p, int64_t slots) {
-    return slots * (Channels * sizeof(T) + 8) + 8 * round_up(p.taps(), kRun);
-  }
-
   NEAROPS_D Keys(const Relation& p, const Tiling& tiling, const Halo& halo, const Tile<T>& tile)
       : p(p),
         values{tiling.slots},
@@ -42,8 +44,8 @@ struct Keys {
         saliency(keys + tiling.slots),
         rest(saliency + tiling.slots),
         corner(int(halo.of_query(p, tile.y, tile.x))),
-        key_bytes(pinned(int(reinterpret_cast<char*>(keys + corner) - shared_memory<char>()))),
-        value_bytes(pinned(16 * corner)),
+        key_bytes(opaque(int(reinterpret_cast<char*>(keys + corner) - shared_memory<char>()))),
+        value_bytes(opaque(16 * corner)),
         query(tile.read(p.query, tile.top + tile.y, tile.left + tile.x)),
         scale(float(p.scale) * kLog2E),
         pad_logit(Base2::from_natural(float(p.pad_logit))) {
@@ -55,8 +57,9 @@ struct Keys {
     tile.for_each_slot(
         tiling,
         [&](int row, int column) {
-          const int y = p.y.key(tile.top, 0) + row, x = p.x.key(tile.left, 0) + column;
-          const bool inside = p.y.inside(y) && p.x.inside(x);
+          const int y = p.y.key_under(tile.top, 0) + row;
+          const int x = p.x.key_under(tile.left, 0) + column;
+          const bool inside = p.y.has_key(y) && p.x.has_key(x);
           return Loaded{tile.template request<Channels>(p.value, y, x, inside),
                         tile.template request<1>(p.key, y, x, inside),
                         p.saliency ? tile.template request<1>(p.saliency, y, x, inside) : Pending<T, 1>{},
@@ -135,7 +138,7 @@ struct Keys {
 };
 
 template <class T, int Channels>
-__global__ void __launch_bounds__(kMostThreads, Channels == 8 ? 4 : 2)
+__global__ void __launch_bounds__(kMostThreads, blocks_per_multiprocessor(Channels))
     forward_kernel(const __grid_constant__ Relation p, const __grid_constant__ Tiling tiling, Halo halo) {
   const Tile<T> tile(tiling, p.y.queries, p.x.queries);
   const Keys<T, Channels> keys(p, tiling, halo, tile);
@@ -187,12 +190,13 @@ NEAROPS_D float sum_each(float (&values)[8]) {
 }
 
 template <class T, int Channels>
-__global__ void __launch_bounds__(kMostThreads, Channels == 8 ? 4 : 2)
+__global__ void __launch_bounds__(kMostThreads, blocks_per_multiprocessor(Channels))
     query_grads_kernel(const __grid_constant__ Relation p, const __grid_constant__ RelationGrads g,
                        const __grid_constant__ Tiling tiling, Halo halo,
                        const __grid_constant__ QueryTerms terms, float* prior_partials) {
   const Tile<T> tile(tiling, p.y.queries, p.x.queries);
-  const int y = tile.top + tile.y, x = tile.left + tile.x;
+  const int y = tile.top + tile.y;
+  const int x = tile.left + tile.x;
   float grad_out[Channels], out[Channels];
   tile.read(grad_out, g.out, y, x);
   tile.read(out, p.out, y, x);
@@ -228,8 +232,7 @@ __global__ void __launch_bounds__(kMostThreads, Channels == 8 ? 4 : 2)
     if (!g.prior) return;
     const float sum = sum_each(grads);
     const int tap = first + lane_id() / 4;
-    if (lane_id() % 4 == 0 && tap < lesser(first + kRun, p.taps()))
-      warp_sums[warp_id() * p.taps() + tap] = sum;
+    if (lane_id() % 4 == 0 && tap < min(first + kRun, p.taps())) warp_sums[warp_id() * p.taps() + tap] = sum;
   });
   tile.write(g.query, grad_query * float(p.scale));
   if (!g.prior) return;
@@ -247,15 +250,19 @@ struct alignas(16) Query {
 };
 
 template <class T, int Channels>
-__global__ void __launch_bounds__(kMostThreads, Channels == 8 ? 4 : 2)
+__global__ void __launch_bounds__(kMostThreads, blocks_per_multiprocessor(Channels))
     key_grads_kernel(const __grid_constant__ Relation p, const __grid_constant__ RelationGrads g,
                      const __grid_constant__ Tiling tiling, const __grid_constant__ QueryTerms terms) {
   const Tile<T> tile(tiling, p.y.keys, p.x.keys);
-  const int y = tile.top + tile.y, x = tile.left + tile.x, pitch = tiling.halo_width.value;
-  const int top = p.y.first_query(tile.top), left = p.x.first_query(tile.left);
+  const int y = tile.top + tile.y;
+  const int x = tile.left + tile.x;
+  const int pitch = tiling.halo_width.value;
+  const int top = p.y.first_query(tile.top);
+  const int left = p.x.first_query(tile.left);
   float value[Channels];
   tile.read(value, p.value, y, x);
-  const float key = tile.read(p.key, y, x), saliency = Base2::from_natural(tile.read(p.saliency, y, x));
+  const float key = tile.read(p.key, y, x);
+  const float saliency = Base2::from_natural(tile.read(p.saliency, y, x));
 
   const Rows<T, Channels> grad_outs{tiling.slots};
   Query* const queries = shared_memory<Query>(grad_outs.bytes());
@@ -268,7 +275,8 @@ __global__ void __launch_bounds__(kMostThreads, Channels == 8 ? 4 : 2)
   tile.for_each_slot(
       tiling,
       [&](int row, int column) {
-        const int qy = top + row, qx = left + column;
+        const int qy = top + row;
+        const int qx = left + column;
         const bool inside = Span{0, p.y.queries}.contains(qy) && Span{0, p.x.queries}.contains(qx);
         return Loaded{tile.template request<Channels>(g.out, qy, qx, inside),
                       tile.template request<1>(p.query, qy, qx, inside),
@@ -284,11 +292,14 @@ __global__ void __launch_bounds__(kMostThreads, Channels == 8 ? 4 : 2)
   for (int t = threadIdx.x; t < p.taps(); t += blockDim.x) {
     priors[t] = Base2::from_natural(static_cast<const float*>(p.prior)[int64_t(tile.group) * p.taps() + t]);
   }
-  const auto rows = p.y.seers(y), columns = p.x.seers(x);
+  const auto rows = p.y.meeting_taps(y);
+  const auto columns = p.x.meeting_taps(x);
   __syncthreads();
 
   const float scale = float(p.scale) * kLog2E;
-  float grad_value[Channels] = {}, grad_key = 0, grad_saliency = 0;
+  float grad_value[Channels] = {};
+  float grad_key = 0;
+  float grad_saliency = 0;
   with_method(p.method, [&]<Method kMethod>() {
     for (int i = 0; i < rows.count; ++i) {
       int slot = (rows.query - i * p.y.query_step - top) * pitch + columns.query - left;
@@ -313,70 +324,76 @@ __global__ void __launch_bounds__(kMostThreads, Channels == 8 ? 4 : 2)
   tile.write(g.saliency, grad_saliency);
 }
 
-bool accepts(const Cuda& device, const Relation& p) {
-  return may_run_tuned(device) && p.query.dtype != DType::Float64 && p.query.size[kChannel] == 1 &&
-         p.value.size[kChannel] <= 16 && p.key.numel() > 0 &&
+int padded_channels(const Relation& p) {
+  return p.value.size[kChannel] <= kFewChannels ? kFewChannels : kMostChannels;
+}
+int64_t value_bytes(const Relation& p) { return padded_channels(p) * bytes_of(p.value.dtype); }
+
+// Shared memory is as Keys lays it out, and then has a sum of the prior's gradient for each warp.
+Tiling plan_queries(const Relation& p, bool with_sums) {
+  Tiling tiling(p, p.y.queries, p.x.queries, kMostColumns);
+  const Halo halo = tiling.key_halo(p);
+  const int64_t sums = with_sums ? int64_t(tiling.grid.threads / 32) * p.taps() : 0;
+  tiling.set_halo(halo.rows, halo.columns, halo.slots(), value_bytes(p) + 2 * sizeof(float),
+                  (2 * round_up(p.taps(), kRun) + sums) * sizeof(float));
+  return tiling;
+}
+
+// Under a step, neighbouring keys share their queries, and squarer tiles need fewer.
+Tiling plan_keys(const Relation& p) {
+  Tiling tiling(p, p.y.keys, p.x.keys, p.x.step.value > 1 ? kMostColumns / 2 : kMostColumns);
+  const int64_t rows = p.y.queries_over(tiling.height);
+  const int64_t columns = p.x.queries_over(tiling.width.value);
+  tiling.set_halo(rows, columns, rows * columns, value_bytes(p) + sizeof(Query), p.taps() * sizeof(float));
+  return tiling;
+}
+
+bool takes(const Card& card, const Relation& p) {
+  return card.has_sm80() && accumulator(p.query.dtype) == DType::Float32 && p.query.size[kChannel] == 1 &&
+         p.value.size[kChannel] <= kMostChannels && p.key.numel() > 0 &&
          has_small_planes({p.query, p.key, p.saliency, p.value, p.out, p.lse});
 }
 
-// Sets a tiling's halo, and tells whether the block fits the GPU.
-bool fit(const Cuda& device, Tiling& tiling, int64_t rows, int64_t columns, int64_t slots, int64_t bytes) {
-  tiling.halo_height = int(rows);
-  tiling.halo_width = lesser(columns, 1 << 30);
-  tiling.slots = int(slots);
-  tiling.grid.shared_bytes = bytes;
-  return slots < 1 << 20 && bytes <= gpu(device).shared_bytes && tiling.grid.blocks <= kMostBlocks;
-}
-
-// Gives what f.operator()<T, Channels>() does, on a problem that is accepted.
+// Calls f.operator()<T, Channels>().
 template <class F>
-bool with_types(const Cuda& device, const Relation& p, F f) {
-  bool done = false;
-  if (!accepts(device, p)) return false;
+void with_types(const Relation& p, F f) {
   with_float_or_half(p.query.dtype, [&]<class T>() {
-    done = p.value.size[kChannel] <= 8 ? f.template operator()<T, 8>() : f.template operator()<T, 16>();
+    with_ceiling<kFewChannels, kMostChannels>(p.value.size[kChannel],
+                                              [&](auto channels) { f.template operator()<T, channels>(); });
   });
-  return done;
 }
 
 }  // namespace
 
-bool forward(Cuda& device, const Relation& p) {
-  return with_types(device, p, [&]<class T, int Channels>() {
-    Tiling tiling(p, p.y.queries, p.x.queries);
-    const Halo halo(p, tiling.height, tiling.width.value);
-    if (!fit(device, tiling, halo.rows, halo.columns, halo.slots(),
-             Keys<T, Channels>::bytes(p, halo.slots())))
-      return false;
-    launch(device, "relation/narrow", forward_kernel<T, Channels>, tiling.grid, p, tiling, halo);
-    return true;
+bool accepts_forward(const Card& card, const Relation& p) {
+  return takes(card, p) && plan_queries(p, false).fits(card);
+}
+
+bool accepts_backward(const Card& card, const Relation& p, const RelationGrads& g) {
+  return takes(card, p) && has_small_planes({g.out, g.query, g.key, g.saliency, g.value}) &&
+         plan_queries(p, true).fits(card) && plan_keys(p).fits(card);
+}
+
+void forward(Cuda& device, const Relation& p) {
+  const Tiling tiling = plan_queries(p, false);
+  with_types(p, [&]<class T, int Channels>() {
+    launch(device, "relation/narrow", forward_kernel<T, Channels>, tiling.grid, p, tiling,
+           tiling.key_halo(p));
   });
 }
 
-bool backward(Cuda& device, const Relation& p, const RelationGrads& g) {
-  return with_types(device, p, [&]<class T, int Channels>() {
-    if (!has_small_planes({g.out, g.query, g.key, g.saliency, g.value})) return false;
-    // Under a stride, neighbouring keys share their queries, and squarer tiles need fewer.
-    Tiling by_query(p, p.y.queries, p.x.queries),
-        by_key(p, p.y.keys, p.x.keys, p.x.stride.value > 1 ? 16 : 32);
-    const Halo halo(p, by_query.height, by_query.width.value);
-    const auto seers = [](const StridedAxis& axis, int keys) {
-      return int64_t(keys - 1 + (axis.size - 1) * axis.dilation) / axis.stride.value + 1;
-    };
-    const int64_t rows = seers(p.y, by_key.height), columns = seers(p.x, by_key.width.value), taps = p.taps();
-    if (!fit(device, by_query, halo.rows, halo.columns, halo.slots(),
-             Keys<T, Channels>::bytes(p, halo.slots()) + by_query.grid.threads / 32 * taps * 4) ||
-        !fit(device, by_key, rows, columns, rows * columns,
-             rows * columns * (Channels * sizeof(T) + sizeof(Query)) + taps * 4)) {
-      return false;
-    }
+void backward(Cuda& device, const Relation& p, const RelationGrads& g) {
+  const Tiling by_query = plan_queries(p, true);
+  const Tiling by_key = plan_keys(p);
+  const int64_t taps = p.taps();
+  with_types(p, [&]<class T, int Channels>() {
     const View<4> planar{
         nullptr, DType::Float32, {p.query.size[kBatch], p.groups(), p.y.queries, p.x.queries}};
     const QueryTerms terms{.deltas = as_map(device.scratch_like(planar, DType::Float32), p.groups()),
                            .norms = device.scratch<Norm>(planar.numel())};
     float* partials = g.prior ? device.scratch<float>(by_query.grid.blocks * taps) : nullptr;
     launch(device, "relation_query_grads/narrow", query_grads_kernel<T, Channels>, by_query.grid, p, g,
-           by_query, halo, terms, partials);
+           by_query, by_query.key_halo(p), terms, partials);
     if (g.prior) {
       sum_partials(device, partials, by_query.grid.blocks / p.groups(), p.groups() * taps,
                    static_cast<float*>(g.prior));
@@ -385,7 +402,6 @@ bool backward(Cuda& device, const Relation& p, const RelationGrads& g) {
       launch(device, "relation_key_grads/narrow", key_grads_kernel<T, Channels>, by_key.grid, p, g, by_key,
              terms);
     }
-    return true;
   });
 }
 

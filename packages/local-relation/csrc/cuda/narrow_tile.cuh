@@ -12,6 +12,7 @@ namespace nearops::local_relation::narrow {
 using namespace cuda;
 
 constexpr int kMostThreads = 256;
+constexpr int kMostColumns = 32;  // of a tile
 
 struct Tiling {
   int height;
@@ -21,12 +22,28 @@ struct Tiling {
   Grid grid;
 
   // Cuts an image into even tiles.
-  Tiling(const Relation& p, int rows, int columns, int most_columns = 32)
+  Tiling(const Relation& p, int rows, int columns, int most_columns)
       : groups(p.groups()), tiles_x(ceil_div(columns, most_columns)) {
     width = ceil_div(columns, tiles_x.value);
     tiles_y = ceil_div(rows, kMostThreads / width.value);
     height = ceil_div(rows, tiles_y.value);
-    grid = {p.planes() * tiles_y.value * tiles_x.value, round_up(greater(height * width.value, 1), 32)};
+    grid = {.blocks = p.planes() * tiles_y.value * tiles_x.value,
+            .threads = round_up(max(height * width.value, 1), 32)};
+  }
+
+  Halo key_halo(const Relation& p) const { return {p, height, width.value}; }
+
+  // Shared memory holds `slot_bytes` for each slot of the halo, and `other_bytes`.
+  void set_halo(int64_t rows, int64_t columns, int64_t count, int64_t slot_bytes, int64_t other_bytes) {
+    constexpr int kTooMany = 1 << 20;
+    halo_height = int(min(rows, kTooMany));
+    halo_width = min(columns, kTooMany);
+    slots = int(min(count, kTooMany));
+    grid.shared_bytes = slots * slot_bytes + other_bytes;
+  }
+
+  bool fits(const Card& card) const {
+    return grid.shared_bytes <= card.shared_bytes && grid.blocks <= kMostBlocks;
   }
 };
 
@@ -42,6 +59,7 @@ template <class T, int N>
 struct Pending {
   uint32_t bits[N];
 
+  static_assert(sizeof(T) <= sizeof(uint32_t));
   NEAROPS_D float operator[](int c) const { return widen<T>(bits[c]); }
 };
 
@@ -52,10 +70,10 @@ struct Tile {
   bool real;
 
   NEAROPS_D Tile(const Tiling& tiling, int rows, int columns) : batch(blockIdx.x), y(threadIdx.x) {
-    group = peel(batch, tiling.groups);
-    left = peel(batch, tiling.tiles_x) * tiling.width.value;
-    top = peel(batch, tiling.tiles_y) * tiling.height;
-    x = peel(y, tiling.width);
+    group = pop_coordinate(batch, tiling.groups);
+    left = pop_coordinate(batch, tiling.tiles_x) * tiling.width.value;
+    top = pop_coordinate(batch, tiling.tiles_y) * tiling.height;
+    x = pop_coordinate(y, tiling.width);
     real = y < tiling.height && top + y < rows && left + x < columns;
     if (!real) y = x = 0;
   }
@@ -114,7 +132,8 @@ struct Tile {
       decltype(load(0, 0)) loaded[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        row[i] = first + i * blockDim.x, column[i] = peel(row[i], tiling.halo_width);
+        row[i] = first + i * blockDim.x;
+        column[i] = pop_coordinate(row[i], tiling.halo_width);
         if (row[i] < tiling.halo_height) loaded[i] = load(row[i], column[i]);
       }
 #pragma unroll
@@ -129,7 +148,9 @@ struct Tile {
 // Reading them binds the kernels, so 16-bit numbers stay so.
 template <class T, int Channels>
 struct Rows {
-  static constexpr int kPerPlane = 16 / sizeof(T), kPlanes = Channels / kPerPlane;
+  static constexpr int kPerPlane = 16 / sizeof(T);
+  static constexpr int kPlanes = Channels / kPerPlane;
+  static_assert(Channels % kPerPlane == 0);
   using Chunk = Packet<T, kPerPlane>;
   int slots;
 

@@ -1,48 +1,75 @@
-// Tries the CUDA paths from the fastest to the most general. Wide groups under the dot product are window
-// attention with a bias, and run on its kernels.
-#include "cuda/paths.h"
+// The CUDA paths, from the fastest to the most general. Wide groups under the dot product are window
+// attention with a bias, and take its paths.
+#include "nearops/window/paths.h"
 
-#include "nearops/cuda/window_fma/attention.cuh"
-#include "nearops/cuda/window_mma/launch.cuh"
+#include "cuda/kernels.h"
 
 namespace nearops::local_relation {
 namespace {
 
-namespace fma = cuda::window_fma;
-namespace mma = cuda::window_mma;
+using namespace cuda;
 
-std::optional<WindowAttention> as_attention(const Relation& p) {
-  const auto plain = [](const StridedAxis& axis) {
-    return axis.stride.value == 1 && axis.queries == axis.keys;
-  };
+bool is_attention(const Relation& p) {
+  const auto plain = [](const Axis& axis) { return axis.step.value == 1 && axis.queries == axis.keys; };
   const Map dense = p.lse.dense(p.lse.data, p.lse.dtype);
-  bool fits =
-      p.method == Method::Dot && !p.saliency && p.query.size[kChannel] > 1 && plain(p.y) && plain(p.x);
+  bool lse_is_dense = true;
   for (const int axis : {kBatch, kY, kX, kHead})
-    fits &= dense.size[axis] == 1 || dense.stride[axis] == p.lse.stride[axis];
-  if (!fits) return {};
-  const auto axis = [](const StridedAxis& a) {
-    return nearops::make_axis(a.queries, a.keys, a.size, a.dilation, false);
-  };
-  return WindowAttention{p.query, p.key,   p.value, p.out,      p.lse.data, p.prior, {axis(p.y), axis(p.x)},
-                         1,       p.scale, true,    p.pad_logit};
+    lse_is_dense &= dense.size[axis] == 1 || dense.stride[axis] == p.lse.stride[axis];
+  return p.method == Method::Dot && !p.saliency && p.query.size[kChannel] > 1 && plain(p.y) && plain(p.x) &&
+         lse_is_dense;
 }
+
+WindowAttention as_attention(const Relation& p) {
+  return {.query = p.query,
+          .key = p.key,
+          .value = p.value,
+          .out = p.out,
+          .lse = p.lse.data,
+          .bias = p.prior,
+          .window = {.y = p.y, .x = p.x},
+          .scale = p.scale,
+          .pad_logit = p.pad_logit};
+}
+
+WindowAttentionGrads as_attention(const RelationGrads& g) {
+  return {.out = g.out, .query = g.query, .key = g.key, .value = g.value, .bias = g.prior};
+}
+
+// A path of window attention, as one of ours. `Grads` is empty for the forward pass.
+template <const auto& kPath, class... Grads>
+struct ViaAttention {
+  static bool accepts(const Card& card, const Relation& p, const Grads&... g) {
+    return is_attention(p) && kPath.accepts(card, as_attention(p), as_attention(g)...);
+  }
+  static void run(Cuda& device, const Relation& p, const Grads&... g) {
+    kPath.run(device, as_attention(p), as_attention(g)...);
+  }
+  static Path<Cuda, Relation, Grads...> path() {
+    return {.name = kPath.name, .accepts = accepts, .run = run};
+  }
+};
+
+const PathTable<Cuda, Relation> kForwardPaths(
+    "relation", {
+                    ViaAttention<kTensorCoreForward<true>>::path(),
+                    ViaAttention<kTiledForward>::path(),
+                    {.name = "narrow", .accepts = narrow::accepts_forward, .run = narrow::forward},
+                    {.name = "general", .run = general::forward},
+                });
+
+const PathTable<Cuda, Relation, RelationGrads> kBackwardPaths(
+    "relation_backward", {
+                             ViaAttention<kTensorCoreBackward<true>, RelationGrads>::path(),
+                             ViaAttention<kTiledBackward, RelationGrads>::path(),
+                             {.name = "narrow", .accepts = narrow::accepts_backward, .run = narrow::backward},
+                             {.name = "general", .run = general::backward},
+                         });
 
 }  // namespace
 
-void relation(Cuda& device, const Relation& p) {
-  if (const auto attention = as_attention(p)) {
-    if (mma::forward<true>(device, *attention) || fma::forward(device, *attention)) return;
-  }
-  if (!narrow::forward(device, p)) general::forward(device, p);
-}
-
+void relation(Cuda& device, const Relation& p) { kForwardPaths.run(device, p); }
 void relation_backward(Cuda& device, const Relation& p, const RelationGrads& g) {
-  if (const auto attention = as_attention(p)) {
-    const WindowAttentionGrads grads{g.out, nullptr, g.query, g.key, g.value, g.prior};
-    if (mma::backward<true>(device, *attention, grads) || fma::backward(device, *attention, grads)) return;
-  }
-  if (!narrow::backward(device, p, g)) general::backward(device, p, g);
+  kBackwardPaths.run(device, p, g);
 }
 
 }  // namespace nearops::local_relation

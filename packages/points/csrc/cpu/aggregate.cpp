@@ -4,7 +4,7 @@
 
 #include "nearops/cpu/launch.h"
 #include "nearops/cpu/simd.h"
-#include "neighbors.h"
+#include "problems.h"
 
 namespace nearops::points {
 namespace {
@@ -19,7 +19,7 @@ class Worker {
  public:
   explicit Worker(const Aggregation& problem)
       : p(problem),
-        period_(lesser(std::lcm(int64_t(p.weight_channels), kLanes), round_up(int64_t(p.channels), kLanes))),
+        period_(min(std::lcm(int64_t(p.weight_channels), kLanes), round_up(int64_t(p.channels), kLanes))),
         weights_(p.neighbors * period_),
         sums_(round_up(int64_t(p.channels), kLanes)) {}
 
@@ -79,7 +79,8 @@ class Worker {
   // Calls f(first channel, its place in the period, the number of channels).
   template <class F>
   void for_each_vector(F f) const {
-    int64_t c = 0, w = 0;
+    int64_t c = 0;
+    int64_t w = 0;
     for (; c + kLanes <= p.channels; c += kLanes, w = w + kLanes < period_ ? w + kLanes : 0) f(c, w, kLanes);
     if (c < p.channels) f(c, w, p.channels - c);
   }
@@ -87,8 +88,9 @@ class Worker {
   // The same with row + position as a first argument, if the slot is valid.
   template <class F>
   void for_each_value(int64_t slot, F f) const {
-    const int64_t bytes = p.channels * sizeof(T), ahead = lesser(slot + 8, p.points * p.neighbors - 1);
-    cpu::prefetch(uintptr_t(p.rows) + uint64_t(p.index[ahead]) * bytes, lesser(bytes, 1024));
+    const int64_t bytes = p.channels * sizeof(T);
+    const int64_t ahead = min(slot + 8, p.points * p.neighbors - 1);
+    cpu::prefetch(uintptr_t(p.rows) + uint64_t(p.index[ahead]) * bytes, min(bytes, 1024));
     const int64_t index = p.index.below(slot, p.row_count);
     if (index < 0) return;
     const T* row = static_cast<const T*>(p.rows) + index * p.channels;
@@ -132,7 +134,13 @@ void aggregate_backward(Cpu& device, const Aggregation& p, const AggregationGrad
     if (g.weight) worker.weight_grads(point, static_cast<T*>(g.weight));
   });
   if (g.rows)
-    scatter(device, {g.rows, p.index, p.points * p.neighbors, p.channels, p.row_count, p.dtype, g.position});
+    scatter(device, {.rows = g.rows,
+                     .index = p.index,
+                     .count = p.points * p.neighbors,
+                     .channels = p.channels,
+                     .row_count = p.row_count,
+                     .dtype = p.dtype,
+                     .out = g.position});
 }
 
 }  // namespace nearops::points

@@ -1,5 +1,5 @@
 // The operators over edges on the CPU, vectorised along a head's channels.
-#include "edges.h"
+#include "problems.h"
 
 #include <vector>
 
@@ -11,6 +11,9 @@ namespace nearops::points {
 namespace {
 
 using Edge = Graph::Edge;
+
+constexpr int kPrefetchEdges = 8;         // how far ahead
+constexpr int kMostPrefetchBytes = 1024;  // of a row
 
 // Reads the rows of a graph. `kWhole` says that a head is a whole number of vectors.
 template <class A, bool kWhole>
@@ -26,8 +29,8 @@ struct Reader {
 
   template <class F>
   void for_each_piece(int head, F f) const {
-    for (int c = 0; c < graph.depth; c += kLanes)
-      f(Piece{head * graph.depth + c, kWhole ? kLanes : graph.depth - c});
+    for (int c = 0; c < graph.head_dim; c += kLanes)
+      f(Piece{head * graph.head_dim + c, kWhole ? kLanes : graph.head_dim - c});
   }
 
   V get(const void* rows, int64_t row, Piece piece) const {
@@ -64,16 +67,17 @@ struct Reader {
     V sum = {};
     for_each_piece(head, [&](Piece piece) {
       sum += A(p.scale) * get(p.query, e.own, piece) * get(p.key, e, piece);
-      if (p.key_table) sum += get(p.key.rows, e.other, piece) * get({nullptr, p.key_table}, e, piece);
+      if (p.key_table) sum += get(p.key.rows, e.other, piece) * get({.table = p.key_table}, e, piece);
     });
     return cpu::sum_of(sum) + (p.bias ? static_cast<const A*>(p.bias)[e.number * graph.heads + head] : 0);
   }
 
   // Asks for the row that an edge a little way ahead will want: these are the cache misses.
   void prefetch(const void* rows, Indices index, int64_t place) const {
-    if (!rows || place + 8 >= graph.edges || graph.order) return;
-    const uintptr_t row = uintptr_t(rows) + uint64_t(index[place + 8]) * graph.width() * sizeof(A);
-    cpu::prefetch(row, lesser(graph.width() * sizeof(A), 1024));
+    if (!rows || place + kPrefetchEdges >= graph.edges || graph.order) return;
+    const uintptr_t row =
+        uintptr_t(rows) + uint64_t(index[place + kPrefetchEdges]) * graph.width() * sizeof(A);
+    cpu::prefetch(row, min(graph.width() * sizeof(A), kMostPrefetchBytes));
   }
 };
 
@@ -88,10 +92,10 @@ struct QueryEdges {
 
   template <class In>
   void read(const In& in, const Attention& p, int64_t query) {
-    const int64_t first = clamp(p.offsets[query], 0, p.graph.edges),
-                  last = clamp(p.offsets[query + 1], first, p.graph.edges);
+    const int64_t first = clamp(p.offsets[query], 0, p.graph.edges);
+    const int64_t last = clamp(p.offsets[query + 1], first, p.graph.edges);
     pitch = last - first + cpu::kLanes<A>;
-    numbers.resize(greater(numbers.size(), p.graph.heads * pitch));
+    numbers.resize(max(numbers.size(), p.graph.heads * pitch));
     edges.clear();
     for (int64_t place = first; place < last; ++place) {
       in.prefetch(p.key.rows, p.graph.other, place);
@@ -113,10 +117,11 @@ void dot_rows(const Reader<A, kWhole>& in, const Trilinear& p, int64_t first, in
   const A *own[kEdges], *other[kEdges];
   unsigned invalid = 0;
   for (int i = 0; i < kEdges; ++i) {
-    const int64_t edge = first + lesser(i, count - 1);
-    const int a = graph.own.below(edge, graph.own_count), b = graph.other.below(edge, graph.other_count);
-    own[i] = static_cast<const A*>(p.own_rows) + greater(a, 0) * graph.width();
-    other[i] = static_cast<const A*>(p.far.rows) + greater(b, 0) * graph.width();
+    const int64_t edge = first + min(i, count - 1);
+    const int a = graph.own.below(edge, graph.own_count);
+    const int b = graph.other.below(edge, graph.other_count);
+    own[i] = static_cast<const A*>(p.own_rows) + max(a, 0) * graph.width();
+    other[i] = static_cast<const A*>(p.far.rows) + max(b, 0) * graph.width();
     invalid |= ((a | b) < 0) << i;
   }
   A* const out = static_cast<A*>(p.scalars) + first * graph.heads;
@@ -137,8 +142,8 @@ void dot_rows(const Reader<A, kWhole>& in, const Trilinear& p, int64_t first, in
 template <class F>
 void launch(Cpu& device, const char* name, const Graph& graph, int64_t count, F kernel) {
   with_accumulator(graph.dtype, [&]<class A>() {
-    with_flag(graph.depth % cpu::kLanes<A> == 0, [&](auto whole) {
-      cpu::launch(device, name, count, graph.edges * graph.width() / greater(count, 1),
+    with_flag(graph.head_dim % cpu::kLanes<A> == 0, [&](auto whole) {
+      cpu::launch(device, name, count, graph.edges * graph.width() / max(count, 1),
                   [&](int64_t begin, int64_t end) {
                     const Reader<A, whole> reader{graph};
                     kernel(reader, begin, end);
@@ -155,7 +160,7 @@ void edge_dot(Cpu& device, const Trilinear& problem) {
            const Trilinear p = problem;  // a copy that no store can alias
            if (p.far.rows && !p.graph.table_rows) {
              for (int64_t i = begin; i < end; i += in.kLanes)
-               dot_rows(in, p, i, int(lesser(end - i, in.kLanes)));
+               dot_rows(in, p, i, int(min(end - i, in.kLanes)));
              return;
            }
            for (int64_t i = begin; i < end; ++i) {
@@ -185,8 +190,10 @@ void edge_sum(Cpu& device, const Trilinear& problem) {
                count += uint64_t(in.graph.own[next] - begin) < uint64_t(end - begin);
              }
              for (int i = 0; i < count; ++i) {
-               in.prefetch(p.far.rows, in.graph.other, mine[lesser(i + 8, count - 1)] - 8);
-               in.prefetch(p.own_rows, in.graph.own, mine[lesser(i + 8, count - 1)] - 8);
+               in.prefetch(p.far.rows, in.graph.other,
+                           mine[min(i + kPrefetchEdges, count - 1)] - kPrefetchEdges);
+               in.prefetch(p.own_rows, in.graph.own,
+                           mine[min(i + kPrefetchEdges, count - 1)] - kPrefetchEdges);
                const Edge e = in.graph.edge(mine[i]);
                for (int head = 0; e.valid && head < in.graph.heads; ++head) {
                  const A weight = static_cast<const A*>(p.scalars)[e.number * in.graph.heads + head];
@@ -203,8 +210,10 @@ void edge_sum(Cpu& device, const Trilinear& problem) {
 void table_sum(Cpu& device, const Trilinear& problem) {
   const Graph& graph = problem.graph;
   const int64_t size = 3 * graph.table_length * graph.width();
-  const int64_t runs = clamp(graph.edges / (64 * int64_t(graph.table_length)), 1, 256),
-                run = ceil_div(graph.edges, runs);
+  constexpr int64_t kEdgesPerRow = 64;  // that pay for a table's row
+  constexpr int kMostRuns = 256;
+  const int64_t runs = clamp(graph.edges / (kEdgesPerRow * graph.table_length), 1, kMostRuns);
+  const int64_t run = ceil_div(graph.edges, runs);
   void* partials = device.scratch<char>(runs * size * bytes_of(graph.dtype));
   launch(device, "table_sum", graph, runs,
          [&]<class A, bool kWhole>(const Reader<A, kWhole>& in, int64_t begin, int64_t end) {
@@ -240,12 +249,13 @@ void attention(Cpu& device, const Attention& problem) {
              mine.read(in, p, query);
              for (int head = 0; head < p.graph.heads; ++head) {
                A* weights = mine.logits(head);
-               const A top = cpu::largest(weights, mine.edges.size()),
-                       total = cpu::exponentiate(weights, mine.edges.size(), top);
-               static_cast<A*>(p.lse)[query * p.graph.heads + head] = softmax_shift(top + std::log(total));
+               const A row_max = cpu::largest(weights, mine.edges.size());
+               const A row_sum = cpu::exponentiate(weights, mine.edges.size(), row_max);
+               static_cast<A*>(p.lse)[query * p.graph.heads + head] =
+                   softmax_shift(row_max + std::log(row_sum));
                in.for_each_piece(head, [&](auto piece) {
                  in.put(p.out, query, piece,
-                        softmax_scale(total) * in.mix(weights, p.value, mine.edges, piece));
+                        softmax_scale(row_sum) * in.mix(weights, p.value, mine.edges, piece));
                });
              }
            }
@@ -282,8 +292,9 @@ void attention_backward(Cpu& device, const Attention& problem, const AttentionGr
                const int64_t row = query * heads + head;
                A* weights = mine.logits(head);
                cpu::recompute_weights(weights, edges.size(), static_cast<const A*>(p.lse)[row]);
-               const A delta = in.dot(g.grad_out, {p.out}, {0, int(query), int(query)}, head) -
-                               (g.grad_lse ? static_cast<const A*>(g.grad_lse)[row] : 0);
+               const A delta =
+                   in.dot(g.grad_out, {.rows = p.out}, {.own = int(query), .other = int(query)}, head) -
+                   (g.grad_lse ? static_cast<const A*>(g.grad_lse)[row] : 0);
                for (size_t i = 0; i < edges.size(); ++i) {
                  slopes[i] = weights[i] * (in.dot(g.grad_out, p.value, edges[i], head) - delta);
                  if (g.weights) static_cast<A*>(g.weights)[edges[i].number * heads + head] = weights[i];
@@ -299,9 +310,17 @@ void attention_backward(Cpu& device, const Attention& problem, const AttentionGr
          });
 
   Graph by_key = graph;
-  std::swap(by_key.own, by_key.other), std::swap(by_key.own_count, by_key.other_count);
-  if (grads.key) edge_sum(device, {by_key, all.logits, grads.key, {scaled_query, problem.key_table}});
-  if (grads.value) edge_sum(device, {by_key, all.weights, grads.value, {grads.grad_out}});
+  std::swap(by_key.own, by_key.other);
+  std::swap(by_key.own_count, by_key.other_count);
+  if (grads.key)
+    edge_sum(device, {.graph = by_key,
+                      .scalars = all.logits,
+                      .own_rows = grads.key,
+                      .far = {.rows = scaled_query, .table = problem.key_table}});
+  if (grads.value)
+    edge_sum(
+        device,
+        {.graph = by_key, .scalars = all.weights, .own_rows = grads.value, .far = {.rows = grads.grad_out}});
 }
 
 }  // namespace nearops::points

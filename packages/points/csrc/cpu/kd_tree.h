@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "clouds.h"
 #include "nearops/cpu/simd.h"
+#include "problems.h"
 
 namespace nearops::points {
 
@@ -25,10 +25,10 @@ class KdTree {
   };
 
   // Node 1 is the root, and node n has the children 2n and 2n + 1. The nodes are still to be built.
-  KdTree(const Clouds& clouds, Span span) : entries_(greater(span.size(), 0)) {
+  KdTree(const Clouds& clouds, Span span) : entries_(max(span.size(), 0)) {
     for (int i = 0; i < span.size(); ++i)
       entries_[i] = {Point<A>::of(clouds, span.begin + i), span.begin + i};
-    leaves_.resize(std::bit_ceil(greater(ceil_div(entries_.size(), kLeafSize), 1)));
+    leaves_.resize(std::bit_ceil(max(ceil_div(entries_.size(), kLeafSize), 1)));
     boxes_.resize(2 * leaves_.size());
   }
 
@@ -38,17 +38,20 @@ class KdTree {
 
   // Bounds a node, and halves it or fills its leaf. Its parent must be done.
   void build_node(int node) {
-    const auto begin = entries_.begin() + boundary(node, 0), end = entries_.begin() + boundary(node, 1);
+    const auto begin = entries_.begin() + boundary(node, 0);
+    const auto end = entries_.begin() + boundary(node, 1);
     constexpr A kInf = infinity<A>();
     Box<A> box{{kInf, kInf, kInf}, {-kInf, -kInf, -kInf}, kNoIndex};
     for (auto e = begin; e != end; ++e) {
-      box.low = {lesser(box.low.x, e->at.x), lesser(box.low.y, e->at.y), lesser(box.low.z, e->at.z)};
-      box.high = {greater(box.high.x, e->at.x), greater(box.high.y, e->at.y), greater(box.high.z, e->at.z)};
-      box.first = lesser(box.first, e->index);
+      box.low = {min(box.low.x, e->at.x), min(box.low.y, e->at.y), min(box.low.z, e->at.z)};
+      box.high = {max(box.high.x, e->at.x), max(box.high.y, e->at.y), max(box.high.z, e->at.z)};
+      box.first = min(box.first, e->index);
     }
     boxes_[node] = box;
     if (node >= first_leaf()) return fill(leaves_[node - first_leaf()], &*begin, int(end - begin));
-    const A dx = box.high.x - box.low.x, dy = box.high.y - box.low.y, dz = box.high.z - box.low.z;
+    const A dx = box.high.x - box.low.x;
+    const A dy = box.high.y - box.low.y;
+    const A dz = box.high.z - box.low.z;
     const auto middle = entries_.begin() + boundary(2 * node, 1);
     if (dx == 0 && dy == 0 && dz == 0) {  // duplicates: the lowest indices go together
       std::nth_element(begin, middle, end, [](const Entry& a, const Entry& b) { return a.index < b.index; });
@@ -94,12 +97,13 @@ class KdTree {
   static void select(Entry* begin, Entry* middle, Entry* end, A Point<A>::* axis) {
     for (uint64_t state = 1; end - begin > 1;) {
       const auto draw = [&] {
-        return begin[((state = state * 6364136223846793005 + 1442695040888963407) >> 32) * (end - begin) >>
-                     32]
-                   .at.*
-               axis;
+        state = state * 6364136223846793005 + 1442695040888963407;  // Knuth's linear congruential generator
+        return begin[(state >> 32) * (end - begin) >> 32].at.*axis;
       };
-      const A a = draw(), b = draw(), c = draw(), pivot = greater(lesser(a, b), lesser(greater(a, b), c));
+      const A a = draw();
+      const A b = draw();
+      const A c = draw();
+      const A pivot = max(min(a, b), min(max(a, b), c));
       Entry* cut = partition(begin, end, [&](const Entry& e) { return e.at.*axis < pivot; });
       if (cut == begin) {  // the pivot is the least, or a NaN: take its equals off
         cut = partition(begin, end, [&](const Entry& e) { return !(pivot < e.at.*axis); });
@@ -114,7 +118,10 @@ class KdTree {
     leaf.count = count;
     for (int i = 0; i < kLeafSize; ++i) {
       const Entry e = i < count ? entries[i] : Entry{{kNan, kNan, kNan}, kNoIndex};
-      leaf.x[i] = e.at.x, leaf.y[i] = e.at.y, leaf.z[i] = e.at.z, leaf.index[i] = e.index;
+      leaf.x[i] = e.at.x;
+      leaf.y[i] = e.at.y;
+      leaf.z[i] = e.at.z;
+      leaf.index[i] = e.index;
     }
   }
 

@@ -103,12 +103,13 @@ void search(const KdTree<A>& tree, const Point<A>& query, Nearest<A>& nearest) {
 template <class A>
 void search_clouds(Cpu& device, const Search& p) {
   // The top of each tree goes first; then there are subtrees enough for all the threads.
-  const int count = p.clouds.count, split = int(std::bit_ceil(unsigned(ceil_div(device.threads(), count))));
+  const int count = p.clouds.count;
+  const int split = int(std::bit_ceil(unsigned(ceil_div(device.threads(), count))));
   const int64_t cost = 64 * int64_t(p.clouds.points) / count;
   std::vector<std::optional<KdTree<A>>> trees(count);
   cpu::for_each(device, "knn_build", count, cost, [&](int64_t cloud) {
     KdTree<A>& tree = trees[cloud].emplace(p.clouds, p.clouds.span(int(cloud)));
-    for (int node = 1; node < lesser(split, 2 * tree.first_leaf()); ++node) tree.build_node(node);
+    for (int node = 1; node < min(split, 2 * tree.first_leaf()); ++node) tree.build_node(node);
   });
   cpu::for_each(device, "knn_build", int64_t(count) * split, cost / split,
                 [&](int64_t i) { trees[i / split]->build_subtree(split + int(i % split)); });

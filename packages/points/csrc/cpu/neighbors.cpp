@@ -1,5 +1,5 @@
 // Gathering and scattering rows on the CPU.
-#include "neighbors.h"
+#include "problems.h"
 
 #include <cstring>
 
@@ -12,8 +12,11 @@ void gather(Cpu& device, const Gather& p) {
   cpu::for_each(device, "gather", p.count, p.channels, [&](int64_t i) {
     char* to = static_cast<char*>(p.out) + i * bytes;
     const int row = p.index.below(i, p.row_count);
-    row < 0 ? std::memset(to, 0, bytes)
-            : std::memcpy(to, static_cast<const char*>(p.rows) + row * bytes, bytes);
+    if (row < 0) {
+      std::memset(to, 0, bytes);
+    } else {
+      std::memcpy(to, static_cast<const char*>(p.rows) + row * bytes, bytes);
+    }
   });
 }
 

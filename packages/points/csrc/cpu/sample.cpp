@@ -22,7 +22,7 @@ class Sampler {
 
   int farthest() const { return farthest_[1].index; }
 
-  // Walks the tree depth first, by the nodes' numbers alone.
+  // Walks the tree head_dim first, by the nodes' numbers alone.
   void add(const Point<A>& sample, bool is_first) {
     for (int node = 1;; ++node) {
       for (; is_first || tree_.box(node).bound(sample).distance < farthest_[node].distance; node *= 2) {
@@ -45,18 +45,19 @@ class Sampler {
   void update_leaf(int node, const Point<A>& sample) {
     const auto& leaf = tree_.leaf(node);
     A* mine = distances(node);
-    cpu::Vec<A> tops = cpu::splat(A(-1));
+    cpu::Vec<A> maxima = cpu::splat(A(-1));
     for (int i = 0; i < kLeafSize; i += cpu::kLanes<A>) {
-      const cpu::Vec<A> fresh = leaf.distances(i, sample), old = cpu::load(mine + i),
-                        least = fresh < old ? fresh : old;
+      const cpu::Vec<A> fresh = leaf.distances(i, sample);
+      const cpu::Vec<A> old = cpu::load(mine + i);
+      const cpu::Vec<A> least = fresh < old ? fresh : old;
       cpu::store(mine + i, least);
-      tops = cpu::max(tops, least);
+      maxima = max(maxima, least);
     }
-    const A top = cpu::max_of(tops);
+    const A largest = cpu::max_of(maxima);
     int index = kNoIndex;
     for (int i = 0; i < kLeafSize; ++i)
-      index = lesser(index, leaf.index[i] | (mine[i] == top ? 0 : kNoIndex));
-    farthest_[node] = {top, index};
+      index = min(index, leaf.index[i] | (mine[i] == largest ? 0 : kNoIndex));
+    farthest_[node] = {largest, index};
   }
 
   KdTree<A> tree_;
@@ -69,9 +70,10 @@ class Sampler {
 void sample(Cpu& device, const Sampling& p) {
   std::fill_n(p.out, p.samples.points, -1);
   with_accumulator(p.dtype, [&]<class A>() {
-    cpu::for_each(device, "sample", p.clouds.count,
-                  64 * int64_t(p.clouds.points) / greater(p.clouds.count, 1), [&](int64_t cloud) {
-                    const Span points = p.clouds.span(int(cloud)), samples = p.samples.span(int(cloud));
+    cpu::for_each(device, "sample", p.clouds.count, 64 * int64_t(p.clouds.points) / max(p.clouds.count, 1),
+                  [&](int64_t cloud) {
+                    const Span points = p.clouds.span(int(cloud));
+                    const Span samples = p.samples.span(int(cloud));
                     if (points.size() <= 0 || samples.size() <= 0) return;
                     Sampler<A> sampler(p.clouds, points);
                     for (int i = samples.begin; i < samples.end; ++i) {

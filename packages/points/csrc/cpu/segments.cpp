@@ -2,9 +2,9 @@
 #include <numeric>
 #include <vector>
 
-#include "edges.h"
 #include "nearops/cpu/launch.h"
 #include "nearops/cpu/softmax.h"
+#include "problems.h"
 
 namespace nearops::points {
 
@@ -13,8 +13,8 @@ void softmax(Cpu& device, const Softmax& p) {
     const auto kernel = [&](int64_t begin, int64_t end) {
       std::vector<A> numbers, weights;
       for (int64_t query = begin; query < end; ++query) {
-        const int64_t first = clamp(p.offsets[query], 0, p.edges),
-                      count = clamp(p.offsets[query + 1], first, p.edges) - first;
+        const int64_t first = clamp(p.offsets[query], 0, p.edges);
+        const int64_t count = clamp(p.offsets[query + 1], first, p.edges) - first;
         for (int64_t head = 0; head < p.heads; ++head) {
           const auto read = [&](std::vector<A>& to, const void* from) {
             to.assign(round_up(count, cpu::kLanes<A>), 0);
@@ -40,7 +40,7 @@ void softmax(Cpu& device, const Softmax& p) {
       }
     };
     cpu::launch(device, p.weights ? "softmax_grads" : "softmax", p.queries,
-                8 * p.edges * p.heads / greater(p.queries, 1), kernel);
+                8 * p.edges * p.heads / max(p.queries, 1), kernel);
   });
 }
 

@@ -12,7 +12,8 @@
 namespace nearops::points {
 
 // A tree has one of two heights, since each is code of its own. They hold 2^20 and 2^35 points.
-constexpr int kFewLevels = 3, kMostLevels = 6;
+constexpr int kFewLevels = 3;
+constexpr int kMostLevels = 6;
 
 template <class A>
 struct Entry {
@@ -35,20 +36,24 @@ struct ZOrder {
 
   // The place of the highest binary digit in which two numbers differ; the sign is above them all.
   NEAROPS_D static int split_level(A a, A b) {
-    const Bits x = std::bit_cast<Bits>(a), y = std::bit_cast<Bits>(b), differ = x ^ y;
-    const int exponent = int(greater(x << 1, y << 1) >> (kFraction + 1));
-    const int top = 8 * sizeof(A) - 1 - (sizeof(A) == 4 ? __clz(differ) : __clzll(differ));
-    return differ == 0 ? -1 : top == 8 * sizeof(A) - 1 ? 1 << 20 : exponent + lesser(top, kFraction);
+    const Bits x = std::bit_cast<Bits>(a);
+    const Bits y = std::bit_cast<Bits>(b);
+    const Bits differ = x ^ y;
+    const int exponent = int(max(x << 1, y << 1) >> (kFraction + 1));
+    const int highest = 8 * sizeof(A) - 1 - (sizeof(A) == 4 ? __clz(differ) : __clzll(differ));
+    return differ == 0 ? -1 : highest == 8 * sizeof(A) - 1 ? 1 << 20 : exponent + min(highest, kFraction);
   }
 
   NEAROPS_D static auto ordered(A a) {
-    const Bits x = std::bit_cast<Bits>(a), sign = Bits(1) << (8 * sizeof(A) - 1);
+    const Bits x = std::bit_cast<Bits>(a);
+    const Bits sign = Bits(1) << (8 * sizeof(A) - 1);
     return x & sign ? ~x : x | sign;
   }
 
   NEAROPS_D bool operator()(const Entry<A>& a, const Entry<A>& b) const {
-    const int x = split_level(a.at.x, b.at.x), y = split_level(a.at.y, b.at.y),
-              z = split_level(a.at.z, b.at.z);
+    const int x = split_level(a.at.x, b.at.x);
+    const int y = split_level(a.at.y, b.at.y);
+    const int z = split_level(a.at.z, b.at.z);
     const int axis = x >= y && x >= z ? 0 : y >= z ? 1 : 2;
     if (a.cloud != b.cloud) return a.cloud < b.cloud;
     return ordered(a.at[axis]) <
@@ -100,7 +105,7 @@ __global__ void entries_kernel(Clouds clouds, Entry<A>* entries) {
 template <class A>
 __global__ void boxes_kernel(const Entry<A>* entries, const Box<A>* children, int count, Box<A>* boxes) {
   if (cuda::warp_item() * 32 >= count) return;
-  const int64_t i = lesser(cuda::thread_item(), count - 1);
+  const int64_t i = min(cuda::thread_item(), count - 1);
   const Box<A> b = children ? children[i] : Box<A>{entries[i].at, entries[i].at, entries[i].index};
   using cuda::warp_max;
   const Box<A> all{{-warp_max(-b.low.x), -warp_max(-b.low.y), -warp_max(-b.low.z)},

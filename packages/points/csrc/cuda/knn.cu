@@ -10,6 +10,10 @@ using namespace cuda;
 
 constexpr int kWarps = 2;  // a block holds its place until its slowest query ends
 
+// To a thread. The search waits on memory, so more warps are worth a few spills.
+template <class A>
+constexpr int kRegisters = sizeof(A) == 4 ? 48 : 128;
+
 template <class A>
 NEAROPS_D Ranked<A> from_lane(const Ranked<A>& r, int lane) {
   return {__shfl_sync(kAllLanes, r.distance, lane), __shfl_sync(kAllLanes, r.index, lane)};
@@ -90,7 +94,7 @@ struct OutputList {
   NEAROPS_D void offer(const Ranked<A>& point) { insert_nearer(*this, point); }
 
   NEAROPS_D void insert(const Ranked<A>& point) {
-    size = lesser(size + 1, k);
+    size = min(size + 1, k);
     int place = size - 1;
     for (int moved = 32; moved == 32; place -= moved) {  // makes room, from the end
       const int from = place - 1 - lane_id();
@@ -141,7 +145,7 @@ struct Lookup {
 
 // With no tree, it looks at every point of the cloud.
 template <class A, class List, class... ListArguments>
-__global__ void __launch_bounds__(256, sizeof(A) == 4 ? 5 : 2)
+__global__ void __maxnreg__(kRegisters<A>)
     knn_kernel(const __grid_constant__ Search p, const __grid_constant__ BoxTree<A> tree,
                ListArguments... list_arguments) {
   if (warp_item() >= p.queries.points) return;
@@ -163,20 +167,15 @@ __global__ void __launch_bounds__(256, sizeof(A) == 4 ? 5 : 2)
   nearest.finish();
 }
 
-}  // namespace
-
-void knn(Cuda& device, const Search& p) {
+template <bool kTree>
+void search(Cuda& device, const Search& p) {
   with_accumulator(p.dtype, [&]<class A>() {
-    // Building costs more than it saves for small clouds.
-    const int64_t average = p.clouds.points / p.clouds.count;
-    const bool indexed =
-        may_run_tuned(device) && p.clouds.points > 2048 && (average > 256 || p.clouds.points > 1 << 16);
-    const BoxTree<A> tree = indexed ? build_box_tree<A>(device, p.clouds) : BoxTree<A>{};
+    const BoxTree<A> tree = kTree ? build_box_tree<A>(device, p.clouds) : BoxTree<A>{};
     if constexpr (std::is_same_v<A, float>) {
-      if (indexed && p.queries.xyz == p.clouds.xyz && p.queries.points == p.clouds.points && p.k <= 32)
+      if (kTree && p.queries.xyz == p.clouds.xyz && p.queries.points == p.clouds.points && p.k <= 32)
         return find_own_neighbors(device, p, tree);
     }
-    const char* name = indexed ? "knn/tree" : "knn/general";
+    const char* name = kTree ? "knn/tree" : "knn/general";
     const Grid grid{.blocks = ceil_div(p.queries.points, kWarps), .threads = 32 * kWarps};
     if (p.k <= 32) return launch(device, name, knn_kernel<A, LaneList<A>>, grid, p, tree);
     if (p.k <= OutputList<A>::kLongest)
@@ -186,5 +185,26 @@ void knn(Cuda& device, const Search& p) {
     sort_and_write(device, p, lists);
   });
 }
+
+bool accepts_tree(const Card& card, const Search& p) { return card.has_sm80() && p.clouds.points > 0; }
+
+// Building costs more than it saves for few points, or for a moderate number in small clouds.
+bool tree_pays(const Card&, const Search& p) {
+  constexpr int kFew = 2048;
+  constexpr int kModerate = 1 << 16;
+  constexpr int kSmallCloud = 256;
+  return p.clouds.points > kFew &&
+         (p.clouds.points / p.clouds.count > kSmallCloud || p.clouds.points > kModerate);
+}
+
+const PathTable<Cuda, Search> kPaths(
+    "knn", {
+               {.name = "tree", .accepts = accepts_tree, .pays = tree_pays, .run = search<true>},
+               {.name = "general", .run = search<false>},
+           });
+
+}  // namespace
+
+void knn(Cuda& device, const Search& p) { kPaths.run(device, p); }
 
 }  // namespace nearops::points

@@ -23,7 +23,7 @@ struct LongLists {
   Neighbor<A>* found;  // (query, k)
 
   static LongLists allocate(Cuda& device, const Search& p) {
-    const int64_t capacity = lesser(2 * int64_t(p.k), p.clouds.points) + 32;
+    const int64_t capacity = min(2 * int64_t(p.k), p.clouds.points) + 32;
     return {.capacity = capacity,
             .buffers = device.scratch<Ranked<A>>(p.queries.points * capacity),
             .found = device.scratch<Neighbor<A>>(int64_t(p.queries.points) * p.k)};
@@ -80,7 +80,8 @@ class LongList {
 
   // Finds, a bit at a time, a rank that exactly k of the buffer's points are nearer than.
   NEAROPS_D Ranked<A> radix_select() const {
-    constexpr int kIndexBits = 31, kDistanceBits = 8 * sizeof(A) - 1;
+    constexpr int kIndexBits = 31;
+    constexpr int kDistanceBits = 8 * sizeof(A) - 1;
     Bits distance = 0;
     int index = 0;
     for (int bit = kDistanceBits + kIndexBits - 1; bit >= 0; --bit) {

@@ -4,7 +4,7 @@
 #include "nearops/cuda/launch.cuh"
 #include "nearops/cuda/packet.cuh"
 #include "nearops/cuda/warp.cuh"
-#include "neighbors.h"
+#include "problems.h"
 
 namespace nearops::points {
 namespace {
@@ -14,9 +14,13 @@ using namespace cuda;
 // Splits the thread's number into a row, which it returns, and the first channel of a packet.
 template <int N>
 NEAROPS_D int64_t locate(const Divisor& packets, int& channel, int64_t row = thread_item()) {
-  if (row >> 31) return channel = peel(row, packets.value) * N, row;
+  if (row >> 31) {
+    channel = pop_coordinate(row, packets.value) * N;
+    return row;
+  }
   int narrow = int(row);
-  return channel = peel(narrow, packets) * N, narrow;
+  channel = pop_coordinate(narrow, packets) * N;
+  return narrow;
 }
 
 constexpr int kRows = 4;  // to a thread of the next two kernels, so that several loads are in flight
@@ -48,7 +52,7 @@ __global__ void scatter_kernel(Gather p, Divisor packets) {
   Packet<A, N> found[kRows];
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
-    const int64_t slot = lesser(first + i, p.count - 1);
+    const int64_t slot = min(first + i, p.count - 1);
     rows[i] = p.index.below(slot, first + i < p.count ? p.row_count : 0);
     found[i] = Packet<A, N>::template load<Reuse::Never>(p.out, slot * p.channels + c);
   }
@@ -83,7 +87,8 @@ __global__ void aggregate_kernel(Aggregation p, Divisor packets) {
   for (int s = 0; s < p.neighbors; ++s) {
     const int64_t slot = n * p.neighbors + s;
     const int row = p.index.below(slot, p.row_count);
-    const auto value = value_at<T, N>(p, slot, row, c), weight = weight_at<T, N>(p, slot, row, w);
+    const auto value = value_at<T, N>(p, slot, row, c);
+    const auto weight = weight_at<T, N>(p, slot, row, w);
 #pragma unroll
     for (int i = 0; i < N; ++i) sum[i] += value[i] * weight[i];
   }
@@ -114,14 +119,16 @@ __global__ void position_grads_kernel(Aggregation p, AggregationGrads g, Divisor
 template <class T, int N, int Lanes>
 __global__ void weight_grads_kernel(Aggregation p, void* out, Divisor packets, Divisor neighbors) {
   int place;
-  const int64_t slot = locate<1>(packets, place),
-                n = slot >> 31 ? slot / neighbors.value : int(slot) / neighbors;
-  const int w = place / Lanes * N, row = n < p.points ? p.index.below(slot, p.row_count) : -1;
+  const int64_t slot = locate<1>(packets, place);
+  const int64_t n = slot >> 31 ? slot / neighbors.value : int(slot) / neighbors;
+  const int w = place / Lanes * N;
+  const int row = n < p.points ? p.index.below(slot, p.row_count) : -1;
   Packet<T, N> sum{};
 #pragma unroll 4
   for (int c = w + place % Lanes * p.weight_channels; c < p.channels && row >= 0;
        c += Lanes * p.weight_channels) {
-    const auto value = value_at<T, N>(p, slot, row, c), grad = Packet<T, N>::load(p.out, n * p.channels + c);
+    const auto value = value_at<T, N>(p, slot, row, c);
+    const auto grad = Packet<T, N>::load(p.out, n * p.channels + c);
 #pragma unroll
     for (int i = 0; i < N; ++i) sum[i] += value[i] * grad[i];
   }
@@ -141,12 +148,14 @@ void gather(Cuda& device, const Gather& p) {
   with_packets(p.dtype, p.channels, {p.rows}, [&]<class T, int N>() {
     // Rows that would not stay in L2 beside the results go in two passes, if each then writes whole lines.
     const int64_t row_bytes = int64_t(p.channels) * sizeof(T);
-    const bool halves = row_bytes % 256 == 0 && p.count >= 8 * int64_t(p.row_count) &&
-                        p.row_count * row_bytes > gpu(device).l2_bytes / 2;
+    constexpr int kLineBytes = 128;
+    constexpr int kLeastReuse = 8;
+    const bool halves = row_bytes % (2 * kLineBytes) == 0 && p.count >= kLeastReuse * int64_t(p.row_count) &&
+                        p.row_count * row_bytes > card_of(device).l2_bytes / 2;
     const int packets = p.channels / N >> halves;
     const Grid half = thread_per_item(ceil_div(p.count, kRows) * packets);
-    launch(device, "gather/general", gather_kernel<T, N>, {half.blocks << halves, half.threads}, p,
-           Divisor(packets), half.blocks);
+    launch(device, "gather/general", gather_kernel<T, N>,
+           {.blocks = half.blocks << halves, .threads = half.threads}, p, Divisor(packets), half.blocks);
   });
 }
 
@@ -168,7 +177,8 @@ void aggregate(Cuda& device, const Aggregation& p) {
 
 void aggregate_backward(Cuda& device, const Aggregation& p, const AggregationGrads& g) {
   with_aggregation_packets(p, [&]<class T, int N>() {
-    const int packets = p.channels / N, weight_packets = p.weight_channels / N;
+    const int packets = p.channels / N;
+    const int weight_packets = p.weight_channels / N;
     if (g.weight) {
       with_ceiling<1, 4>(p.channels / p.weight_channels / 4, [&](auto lanes) {
         launch(device, "aggregate_weight_grads/general", weight_grads_kernel<T, N, lanes>,

@@ -10,6 +10,8 @@ namespace nearops::points {
 template <int Length>
 class BoxOfQueries {
  public:
+  static_assert(Length <= 32, "a lane writes each neighbour");
+
   // Of the list, only the last `k` places are in use.
   NEAROPS_D BoxOfQueries(const BoxTree<float>& tree, int home, Point<float> query, Span points, int k,
                          int entries)
@@ -34,7 +36,7 @@ class BoxOfQueries {
 
   // Each lane first marks the points that may concern it, so that all can insert different ones at once.
   NEAROPS_D void take(int leaf) {
-    const Entry<float> held = tree_.entries[lesser(32 * leaf + cuda::lane_id(), entries_ - 1)];
+    const Entry<float> held = tree_.entries[min(32 * leaf + cuda::lane_id(), entries_ - 1)];
     const auto from = [](auto value, int lane) { return __shfl_sync(cuda::kAllLanes, value, lane); };
     const auto distance = [&](int lane) {
       return squared_distance({from(held.at.x, lane), from(held.at.y, lane), from(held.at.z, lane)}, query_);
@@ -80,9 +82,10 @@ __global__ void __launch_bounds__(32 * kOwnWarps)
     own_neighbors_kernel(const __grid_constant__ Search p, const __grid_constant__ BoxTree<float> tree) {
   using namespace cuda;
   __shared__ Ranked<float> lists[kOwnWarps][32][Length + 1];
-  const int home = int(warp_item()), count = int(lesser(p.clouds.points - 32 * warp_item(), 32));
+  const int home = int(warp_item());
+  const int count = int(min(p.clouds.points - 32 * warp_item(), 32));
   if (count <= 0) return;
-  const Entry<float> query = tree.entries[32 * home + lesser(lane_id(), count - 1)];
+  const Entry<float> query = tree.entries[32 * home + min(lane_id(), count - 1)];
   const Span points = p.clouds.span(p.queries.cloud_of(query.index));
   BoxOfQueries<Length> search(tree, home, query.at, points, p.k, p.clouds.points);
   walk(tree, {warp_extreme<false>(points.begin), warp_extreme<true>(points.end)}, search);
@@ -102,7 +105,7 @@ __global__ void __launch_bounds__(32 * kOwnWarps)
 inline void find_own_neighbors(Cuda& device, const Search& p, const BoxTree<float>& tree) {
   with_ceiling<8, 16, 32>(p.k, [&](auto length) {
     cuda::launch(device, "own_neighbors/tree", own_neighbors_kernel<length>,
-                 {ceil_div(p.clouds.points, 32 * kOwnWarps), 32 * kOwnWarps}, p, tree);
+                 {.blocks = ceil_div(p.clouds.points, 32 * kOwnWarps), .threads = 32 * kOwnWarps}, p, tree);
   });
 }
 

@@ -1,5 +1,5 @@
 // The kernel that writes a number per edge and head.
-#include "cuda/team.cuh"
+#include "cuda/lane_group.cuh"
 #include "nearops/cuda/ptx.cuh"
 
 namespace nearops::points {
@@ -7,28 +7,41 @@ namespace {
 
 constexpr int kLongestRun = 32;
 
-template <class Team>
+template <class LaneGroup>
 __global__ void __launch_bounds__(kThreads)
-    edge_dot_kernel(const __grid_constant__ Trilinear p, const __grid_constant__ Teams teams) {
-  const Team team(p.graph, teams);
-  team.for_each_batch([&](const auto& links, int64_t place) {
-    typename Team::Numbers sums;
-    typename Team::Rows own;
-    team.dots(sums, links, p.own_rows, p.far, own);
+    edge_dot_kernel(const __grid_constant__ Trilinear p, const __grid_constant__ GroupPlan plan) {
+  const LaneGroup group(p.graph, plan);
+  group.for_each_batch([&](const auto& edges, int64_t place) {
+    typename LaneGroup::Numbers sums;
+    typename LaneGroup::Rows own;
+    group.dots(sums, edges, p.own_rows, p.far, own);
 #pragma unroll
-    for (int i = 0; i < Team::kBatch; ++i) sums[i] = links[i].valid() ? sums[i] : 0;
-    team.store_scalars(p.scalars, sums, place);
+    for (int i = 0; i < LaneGroup::kBatch; ++i) sums[i] = edges[i].valid() ? sums[i] : 0;
+    group.store_scalars(p.scalars, sums, place);
   });
 }
 
+template <bool kPacked>
+void run(Cuda& device, const Trilinear& p) {
+  with_lane_group<kPacked, true>(p.graph, [&]<class LaneGroup>() {
+    const GroupPlan plan = LaneGroup::make_plan(device, p.graph, count_tables(p), kLongestRun, false);
+    launch(device, kPacked ? "edge_dot/packed" : "edge_dot/general", edge_dot_kernel<LaneGroup>, plan.grid, p,
+           plan);
+  });
+}
+
+bool accepts_packed(const Card& card, const Trilinear& p) {
+  return can_pack(card, p.graph, {p.own_rows, p.far.rows, p.far.table});
+}
+
+const PathTable<Cuda, Trilinear> kPaths("edge_dot",
+                                        {
+                                            {.name = "packed", .accepts = accepts_packed, .run = run<true>},
+                                            {.name = "general", .run = run<false>},
+                                        });
+
 }  // namespace
 
-void edge_dot(Cuda& device, const Trilinear& p) {
-  with_team<true>(device, p.graph, {p.own_rows, p.far.rows, p.far.table}, "edge_dot/packed",
-                  "edge_dot/general", [&]<class Team>(const char* name) {
-                    const Teams teams = Team::plan(device, p.graph, count_tables(p), kLongestRun, false);
-                    launch(device, name, edge_dot_kernel<Team>, teams.grid, p, teams);
-                  });
-}
+void edge_dot(Cuda& device, const Trilinear& p) { kPaths.run(device, p); }
 
 }  // namespace nearops::points

@@ -1,8 +1,8 @@
 // Finds the nearest or the farthest of the points that a warp or a block holds.
 #pragma once
 
-#include "clouds.h"
 #include "nearops/cuda/warp.cuh"
+#include "problems.h"
 
 namespace nearops::points {
 
@@ -11,8 +11,10 @@ NEAROPS_D int warp_extreme(int value) {
 #if __CUDA_ARCH__ >= 800
   return kMax ? __reduce_max_sync(cuda::kAllLanes, value) : __reduce_min_sync(cuda::kAllLanes, value);
 #else
-  for (int step = 16; step > 0; step /= 2)
-    value = (kMax ? greater<int> : lesser<int>)(value, cuda::exchange(value, step));
+  for (int step = 16; step > 0; step /= 2) {
+    const int other = cuda::exchange(value, step);
+    value = kMax ? max(value, other) : min(value, other);
+  }
   return value;
 #endif
 }

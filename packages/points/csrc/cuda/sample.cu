@@ -16,7 +16,18 @@ namespace {
 
 using namespace cuda;
 
-constexpr int kThreads = 256, kSmall = 16 * kThreads, kCandidates = 4 * kThreads;
+constexpr int kThreads = 256;
+constexpr int kSmall = 16 * kThreads;      // the most points that a block's registers hold
+constexpr int kCandidates = 4 * kThreads;  // of a round
+constexpr int kGeneralThreads = 1024;
+
+// A large cloud is dealt out in so many parts, or in more if it has over kHuge points.
+constexpr int kLeastParts = 32;
+constexpr int kMostParts = 64;
+constexpr int kMostHugeParts = 256;
+constexpr int kHuge = 100000;
+static_assert(kMostHugeParts <= kThreads && kCandidates % kMostHugeParts == 0,
+              "a thread reads each part's bound");
 
 template <class A>
 using Farthest = BlockFarthest<A, kThreads / 32>;
@@ -93,12 +104,13 @@ NEAROPS_D bool is_unfinished(const Sampling& p, int cloud, int next) {
 template <class A>
 NEAROPS_D void update_part(const Sampling& p, const Rounds<A>& r, Farthest<A>& farthest, int cloud, int part,
                            Span picked) {
-  constexpr int kDeal = 4, kHeld = 4;
+  constexpr int kDeal = 4;
+  constexpr int kHeld = 4;
   Indexed<A>* const samples = shared_memory<Indexed<A>>();
   const Span points = p.clouds.span(cloud);
   const int64_t step = int64_t(r.parts) * kThreads;
   const int64_t first = points.begin + (threadIdx.x / kDeal * r.parts + part) * kDeal + threadIdx.x % kDeal;
-  const int count = lesser(picked.size(), kCandidates);  // any more repeat a point
+  const int count = min(picked.size(), kCandidates);  // any more repeat a point
   __syncthreads();
   for (int i = threadIdx.x; i < count; i += kThreads) {
     samples[i].at =
@@ -126,21 +138,24 @@ NEAROPS_D void update_part(const Sampling& p, const Rounds<A>& r, Farthest<A>& f
         for (int j = 0; j < held; ++j) least[j] = fmin(least[j], squared_distance(at[j], sample.at));
       }
 #pragma unroll
-      for (int j = 0; j < held; ++j) consider(r.distances[start + j * step] = least[j], start + j * step);
+      for (int j = 0; j < held; ++j) {
+        r.distances[start + j * step] = least[j];
+        consider(least[j], start + j * step);
+      }
     });
   }
 
   const int share = kCandidates / r.parts;
   for (int i = 0; i <= share; ++i) {
-    const Ranked<A> top = farthest(best);
+    const Ranked<A> winner = farthest(best);
     if (threadIdx.x == 0)
       (i < share ? r.candidates[int64_t(cloud) * kCandidates + part * share + i]
-                 : r.bounds[int64_t(cloud) * r.parts + part]) = top;
-    if (top.index != best.index) continue;
+                 : r.bounds[int64_t(cloud) * r.parts + part]) = winner;
+    if (winner.index != best.index) continue;
     best = no_point<A>();
 #pragma unroll 4
     for (int64_t index = first; index < points.end; index += step) {
-      if (top.farther({r.distances[index], int(index)})) consider(r.distances[index], index);
+      if (winner.farther({r.distances[index], int(index)})) consider(r.distances[index], index);
     }
   }
 }
@@ -204,9 +219,11 @@ __global__ void __launch_bounds__(kThreads)
 
 // The plain algorithm, a block to a cloud.
 template <class A>
-__global__ void __launch_bounds__(1024) general_kernel(const __grid_constant__ Sampling p, A* distances) {
-  const Span points = p.clouds.span(blockIdx.x), wanted = p.samples.span(blockIdx.x);
-  BlockFarthest<A, 32> farthest;
+__global__ void __launch_bounds__(kGeneralThreads)
+    general_kernel(const __grid_constant__ Sampling p, A* distances) {
+  const Span points = p.clouds.span(blockIdx.x);
+  const Span wanted = p.samples.span(blockIdx.x);
+  BlockFarthest<A, kGeneralThreads / 32> farthest;
   for (int next = wanted.begin, pick = points.begin; next < wanted.end && points.size() > 0; ++next) {
     if (threadIdx.x == 0) p.out[next] = pick;
     const Point<A> sample = Point<A>::of(p.clouds, pick);
@@ -221,32 +238,58 @@ __global__ void __launch_bounds__(1024) general_kernel(const __grid_constant__ S
   }
 }
 
+void sample_in_registers(Cuda& device, const Sampling& p) {
+  with_accumulator(p.dtype, [&]<class A>() {
+    launch(device, "sample/registers", small_kernel<A>, {.blocks = p.clouds.count, .threads = kThreads}, p);
+  });
+}
+
+// The host does not know the clouds' sizes, so each kernel passes over those that are the other's.
+void sample_in_rounds(Cuda& device, const Sampling& p) {
+  sample_in_registers(device, p);
+  with_accumulator(p.dtype, [&]<class A>() {
+    constexpr int kBytes = kCandidates * sizeof(Indexed<A>);
+    const int64_t count = p.clouds.count;
+    const int blocks = resident_blocks(device, rounds_kernel<A>, kThreads, kBytes, 2);
+    const int most_parts = p.clouds.points / count > kHuge ? kMostHugeParts : kMostParts;
+    const int parts = int(clamp(std::bit_floor(uint64_t(blocks / count)), kLeastParts, most_parts));
+    const Rounds<A> rounds{.parts = parts,
+                           .distances = device.scratch<A>(p.clouds.points),
+                           .candidates = device.scratch<Ranked<A>>(count * kCandidates),
+                           .bounds = device.scratch<Ranked<A>>(count * parts),
+                           .picked = device.scratch<Span>(count)};
+    const Grid grid{.blocks = min(count * parts, blocks),
+                    .threads = kThreads,
+                    .shared_bytes = kBytes,
+                    .cooperative = true};
+    launch(device, "sample/rounds", rounds_kernel<A>, grid, p, rounds);
+  });
+}
+
+void sample_plainly(Cuda& device, const Sampling& p) {
+  with_accumulator(p.dtype, [&]<class A>() {
+    launch(device, "sample/general", general_kernel<A>,
+           {.blocks = p.clouds.count, .threads = kGeneralThreads}, p, device.scratch<A>(p.clouds.points));
+  });
+}
+
+bool accepts_registers(const Card& card, const Sampling& p) {
+  return card.has_sm80() && p.clouds.points <= kSmall;
+}
+bool accepts_rounds(const Card& card, const Sampling& p) { return card.has_sm80() && p.clouds.count > 0; }
+
+const PathTable<Cuda, Sampling> kPaths(
+    "sample", {
+                  {.name = "registers", .accepts = accepts_registers, .run = sample_in_registers},
+                  {.name = "rounds", .accepts = accepts_rounds, .run = sample_in_rounds},
+                  {.name = "general", .run = sample_plainly},
+              });
+
 }  // namespace
 
 void sample(Cuda& device, const Sampling& p) {
   fill_bytes(device, p.out, 0xff, p.samples.points * sizeof(int));
-  with_accumulator(p.dtype, [&]<class A>() {
-    const int64_t count = p.clouds.count;
-    if (!may_run_tuned(device))
-      return launch(device, "sample/general", general_kernel<A>, {count, 1024}, p,
-                    device.scratch<A>(p.clouds.points));
-    // The host does not know the clouds' sizes, so each kernel passes over those that are the other's.
-    launch(device, "sample/registers", small_kernel<A>, {count, kThreads}, p);
-    if (p.clouds.points <= kSmall || count == 0) return;
-    constexpr int kBytes = kCandidates * sizeof(Indexed<A>);
-    const int blocks = resident_blocks(device, rounds_kernel<A>, kThreads, kBytes, 2);
-    const int parts =
-        int(clamp(std::bit_floor(uint64_t(blocks / count)), 32, p.clouds.points / count > 100000 ? 256 : 64));
-    const Rounds<A> rounds{parts, device.scratch<A>(p.clouds.points),
-                           device.scratch<Ranked<A>>(count * kCandidates),
-                           device.scratch<Ranked<A>>(count * parts), device.scratch<Span>(count)};
-    launch(device, "sample/rounds", rounds_kernel<A>,
-           {.blocks = lesser(count * parts, blocks),
-            .threads = kThreads,
-            .shared_bytes = kBytes,
-            .cooperative = true},
-           p, rounds);
-  });
+  kPaths.run(device, p);
 }
 
 }  // namespace nearops::points

@@ -11,7 +11,8 @@ namespace {
 
 using namespace cuda;
 
-constexpr int kLanes = 8, kSampled = 64;  // to a query, and how many of its edges they look at
+constexpr int kLanes = 8;     // to a query
+constexpr int kSampled = 64;  // of its edges, that they look at
 
 struct Schedule {
   unsigned* buckets;  // per key, the number of edges and later the first one's place; then the total
@@ -31,9 +32,9 @@ __global__ void count_kernel(const __grid_constant__ Attention p, Schedule s) {
   const Span places = query < p.graph.own_count ? places_of(p, query) : Span{0, 0};
   int least = p.graph.other_count - 1;
 #pragma unroll 4
-  for (int i = threadIdx.x % kLanes; i < lesser(places.size(), kSampled); i += kLanes)
-    least = int(lesser(unsigned(least), p.graph.edge<false>(places.begin + i).other));
-  for (int step = kLanes / 2; step > 0; step /= 2) least = lesser(least, exchange(least, step));
+  for (int i = threadIdx.x % kLanes; i < min(places.size(), kSampled); i += kLanes)
+    least = int(min(unsigned(least), p.graph.edge<false>(places.begin + i).other));
+  for (int step = kLanes / 2; step > 0; step /= 2) least = min(least, exchange(least, step));
   if (query >= p.graph.own_count || threadIdx.x % kLanes) return;
   s.bucket_of[query] = least;
   s.in_bucket[query] = places.size() ? atomicAdd(s.buckets + least, places.size()) : 0;
@@ -68,21 +69,28 @@ __global__ void place_edges_kernel(const __grid_constant__ Attention p, Schedule
 
 Attention schedule_by_keys(Cuda& device, const Attention& p) {
   const Graph& graph = p.graph;
-  const int64_t keys = graph.other_count, queries = graph.own_count;
+  const int64_t keys = graph.other_count;
+  const int64_t queries = graph.own_count;
   // With tables, the kernel waits for those rather than for memory.
-  const bool pays = may_run_tuned(device) && !p.has_tables() && graph.edges >= 8 * greater(keys, queries) &&
-                    4 * keys * graph.width() * bytes_of(graph.dtype) > gpu(device).l2_bytes;
+  constexpr int kLeastEdgesPerPoint = 8;
+  constexpr int kArraysByKey = 4;  // keys, values and their gradients
+  const bool pays = !switches.is_forced("general") && !p.has_tables() &&
+                    graph.edges >= kLeastEdgesPerPoint * max(keys, queries) &&
+                    kArraysByKey * keys * graph.width() * bytes_of(graph.dtype) > card_of(device).l2_bytes;
   if (!pays || graph.edges >> 31) return p;
-  const Schedule s{device.scratch<unsigned>(keys + 1), device.scratch<int>(queries),
-                   device.scratch<unsigned>(queries), device.scratch<unsigned>(queries),
-                   device.scratch<int>(graph.edges)};
+  const Schedule s{.buckets = device.scratch<unsigned>(keys + 1),
+                   .bucket_of = device.scratch<int>(queries),
+                   .in_bucket = device.scratch<unsigned>(queries),
+                   .offsets = device.scratch<unsigned>(queries),
+                   .order = device.scratch<int>(graph.edges)};
   fill_bytes(device, s.buckets, 0, (keys + 1) * sizeof(unsigned));
   fill_bytes(device, s.order, 0xff, graph.edges * sizeof(int));  // no edge
   launch(device, "count_by_key", count_kernel, thread_per_item(queries * kLanes), p, s);
   launch(device, "place_buckets", place_buckets_kernel, thread_per_item(keys), int(keys), s);
   launch(device, "place_edges", place_edges_kernel, thread_per_item(graph.edges), p, s);
   Attention scheduled = p;
-  scheduled.graph.order = {s.order, false}, scheduled.offsets = {s.offsets, false};
+  scheduled.graph.order = {s.order, false};
+  scheduled.offsets = {s.offsets, false};
   return scheduled;
 }
 

@@ -1,7 +1,7 @@
 // An order of the edges in which queries that share keys are neighbours.
 #pragma once
 
-#include "edges.h"
+#include "problems.h"
 
 namespace nearops::points {
 

@@ -1,8 +1,8 @@
 // Sorts edges by their query, with a radix sort over only the bits that a query's number has.
 #include <cub/device/device_radix_sort.cuh>
 
-#include "edges.h"
 #include "nearops/cuda/launch.cuh"
+#include "problems.h"
 
 namespace nearops::points {
 namespace {

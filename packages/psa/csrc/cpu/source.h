@@ -28,12 +28,14 @@ struct Source : Square<T, kWide> {
   template <class Put>
   void read(Put put) const {
     constexpr int kCount = 2 * kLanes - 1;
-    const int y = p.distribute ? row_y : column_y, other_y = p.distribute ? column_y : row_y;
+    const int y = p.distribute ? row_y : column_y;
+    const int other_y = p.distribute ? column_y : row_y;
     const int i = other_y - y + p.half_height();
     const int64_t pitch = p.pixels();
     for_each_vector([&](int r) {
       for_each_vector([&](int c) {
-        const int x = p.distribute ? r : c, other = p.distribute ? c : r;
+        const int x = p.distribute ? r : c;
+        const int other = p.distribute ? c : r;
         const int j = other - x + p.half_width() - (kLanes - 1);
         const T* from = static_cast<const T*>(p.masks) + p.in_masks(n, i, j, y * p.width + x);
         V v[kCount], block[kLanes];
@@ -58,7 +60,8 @@ struct Source : Square<T, kWide> {
   template <class Get>
   void write(int r, int c, int rows, Get get) const {
     T* to = static_cast<T*>(p.matrix) + p.in_matrix(n, row_y * p.width + r, column_y * p.width + c);
-    const int64_t pitch = p.pixels(), ahead = (pitch + 1) * p.width + kLanes - 1;
+    const int64_t pitch = p.pixels();
+    const int64_t ahead = (pitch + 1) * p.width + kLanes - 1;
     for (int k = 0; k < rows; ++k, cpu::advance(to, pitch)) {
       __builtin_prefetch(to + ahead, 0, 2);
       cpu::store_some(to, get(k), lanes());

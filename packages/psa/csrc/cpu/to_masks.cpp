@@ -21,7 +21,7 @@ class Buffer : public Square<T, kWide> {
   using Base::lanes;
 
   explicit Buffer(const Psa& p)
-      : Base{p}, pitch_(p.width + 4 * kLanes), data_(int64_t(pitch_) * greater(p.width, kLanes)) {}
+      : Base{p}, pitch_(p.width + 4 * kLanes), data_(int64_t(pitch_) * max(p.width, kLanes)) {}
 
   // A square is short pieces of many pages, which no hardware prefetcher follows.
   void prefetch_matrix(const void* matrix, int64_t n, int row_y, int column_y) const {
@@ -76,7 +76,8 @@ const Acc<T>* column_deltas(Cpu& device, const Psa& p, const T* weights) {
   A* deltas = device.scratch<A>(p.batch * p.pixels());
   const int strips = ceil_div(p.pixels(), kStrip);
   cpu::for_each(device, "deltas", p.batch * strips, int64_t(kStrip) * p.pixels(), [&](int64_t n) {
-    const int first = peel(n, strips) * kStrip, count = lesser(p.pixels() - first, kStrip);
+    const int first = pop_coordinate(n, strips) * kStrip;
+    const int count = min(p.pixels() - first, kStrip);
     A sums[kStrip] = {};
     for (int r = 0; r < p.pixels(); ++r) {
       const int64_t at = p.in_matrix(n, r, first);
@@ -100,7 +101,8 @@ void fill_masks(const Psa& p, const T* weights, const Acc<T>* deltas, int64_t be
     for (int y = 0; y < p.height; ++y) {
       const int other_y = y + i - p.half_height();
       if (other_y < 0 || other_y >= p.height) continue;
-      const int row = (p.distribute ? y : other_y) * p.width, column = (p.distribute ? other_y : y) * p.width;
+      const int row = (p.distribute ? y : other_y) * p.width;
+      const int column = (p.distribute ? other_y : y) * p.width;
       square.prefetch_matrix(p.matrix, n, row / p.width + 1, column / p.width + 1);
       if (weights) square.prefetch_matrix(weights, n, row / p.width + 1, column / p.width + 1);
       square.take([&](int r, int c) {
@@ -117,9 +119,9 @@ void fill_masks(const Psa& p, const T* weights, const Acc<T>* deltas, int64_t be
 
 }  // namespace
 
-void to_masks(Cpu& device, const Psa& p, Weights softmax_out) {
+void to_masks(Cpu& device, const Psa& p) {
   with_square(p, [&]<class T, bool kWide>() {
-    const T* weights = static_cast<const T*>(softmax_out);
+    const T* weights = static_cast<const T*>(p.weights);
     const Acc<T>* deltas = weights ? column_deltas(device, p, weights) : nullptr;
     cpu::launch(device, "to_masks", p.batch * p.mask_height, int64_t(p.pixels()) * p.mask_width,
                 [&](int64_t begin, int64_t end) { fill_masks<T, kWide>(p, weights, deltas, begin, end); });

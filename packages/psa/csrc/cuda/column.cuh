@@ -27,12 +27,13 @@ struct Column {
   NEAROPS_D Column(const Psa& p, int64_t n, int column)
       : p(p),
         y(column / p.width),
-        x(greater(column, 0) % p.width),
+        x(max(column, 0) % p.width),
         real(unsigned(column) < p.pixels()),
         masks(static_cast<const T*>(p.masks) + p.in_masks(n, 0, 0, 0)) {}
 
   NEAROPS_D Line<T> line(int row_y) const {
-    const int i = (p.distribute ? y - row_y : row_y - y) + p.half_height(), half = p.half_width();
+    const int i = (p.distribute ? y - row_y : row_y - y) + p.half_height();
+    const int half = p.half_width();
     const int j = p.distribute ? half + x : half - x;  // for row_x = 0
     const Span covered = p.distribute ? Span{j - p.mask_width + 1, j + 1} : Span{-j, p.mask_width - j};
     return {masks + p.in_masks(0, i, j, p.distribute ? row_y * p.width : y * p.width + x),

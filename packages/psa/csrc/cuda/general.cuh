@@ -11,7 +11,7 @@ template <class T, bool kSoftmax>
 __global__ void to_matrix_kernel(const __grid_constant__ Psa p) {
   using A = Acc<T>;
   int64_t n = cuda::thread_item();
-  const int index = peel(n, p.pixels());
+  const int index = pop_coordinate(n, p.pixels());
   if (n >= p.batch) return;
   const Column<T> column(p, n, index);
   const auto for_each_row = [&](auto f) {
@@ -32,12 +32,15 @@ __global__ void to_matrix_kernel(const __grid_constant__ Psa p) {
 template <class T, bool kSoftmax>
 __global__ void to_masks_kernel(Psa p, Gradient<T> gradient) {
   int64_t n = cuda::thread_item();
-  const int x = peel(n, p.width), y = peel(n, p.height);
-  const int other_x = x + peel(n, p.mask_width) - p.half_width(),
-            other_y = y + peel(n, p.mask_height) - p.half_height();
+  const int x = pop_coordinate(n, p.width);
+  const int y = pop_coordinate(n, p.height);
+  const int other_x = x + pop_coordinate(n, p.mask_width) - p.half_width();
+  const int other_y = y + pop_coordinate(n, p.mask_height) - p.half_height();
   if (n >= p.batch) return;
-  const int pixel = y * p.width + x, other = other_y * p.width + other_x;
-  const int row = p.distribute ? pixel : other, column = p.distribute ? other : pixel;
+  const int pixel = y * p.width + x;
+  const int other = other_y * p.width + other_x;
+  const int row = p.distribute ? pixel : other;
+  const int column = p.distribute ? other : pixel;
   const bool inside = Span{0, p.height}.contains(other_y) && Span{0, p.width}.contains(other_x);
   static_cast<T*>(p.masks)[cuda::thread_item()] =
       inside ? gradient.template get<kSoftmax>(p.in_matrix(n, row, column), n * p.pixels() + column) : T{};

@@ -14,17 +14,19 @@ namespace nearops::psa::sheared {
 
 using namespace cuda;
 
+constexpr int kWarps = 4;  // to a block, but in the softmax
+
 // A warp's W x 32 numbers.
 template <class T>
 NEAROPS_HD int strip_bytes(const Psa& p) {
   return p.width * 32 * sizeof(T);
 }
 
-// Where a thread's numbers start. It is pinned, or else the compiler works it out again for each of them.
+// Where a thread's numbers start. It is opaque, or else the compiler works it out again for each of them.
 template <class T>
 NEAROPS_D T* strip_of(const Psa& p, unsigned thread) {
   T* strip = shared_memory<T>(thread / 32 * strip_bytes<T>(p)) + thread % 32;
-  return static_cast<T*>(__cvta_shared_to_generic(unsigned(pinned(shared_address(strip)))));
+  return static_cast<T*>(__cvta_shared_to_generic(unsigned(opaque(shared_address(strip)))));
 }
 
 // How warps or blocks share out the pixels. A write to part of a 32-byte sector is slow, so where rows of
@@ -32,6 +34,7 @@ NEAROPS_D T* strip_of(const Psa& p, unsigned thread) {
 template <class T>
 struct Strips {
   static constexpr int kSector = 32 / sizeof(T);
+  static_assert(kSector < 32, "overlapping strips must still advance");
   int overlap, step, count;
   unsigned place_mask;
 
@@ -42,7 +45,7 @@ struct Strips {
         place_mask(overlap ? kSector - 1 : 0) {}
 
   // Takes the strip off a flat index, and gives its first pixel.
-  NEAROPS_D int peel_first(int64_t& index) const { return peel(index, count) * step - overlap; }
+  NEAROPS_D int peel_first(int64_t& index) const { return pop_coordinate(index, count) * step - overlap; }
 
   // Of an address in its sector, where that matters.
   NEAROPS_D unsigned place(const T* at) const {
@@ -109,14 +112,17 @@ NEAROPS_D Part join_over_cluster(const Part& mine, Part* parts, int blocks) {
 template <class T>
 __global__ void to_matrix_kernel(const __grid_constant__ Psa p, Strips<T> strips) {
   int64_t n = blockIdx.x;
-  const int index = strips.peel_first(n) + threadIdx.x, row_y = peel(n, p.height);
+  const int index = strips.peel_first(n) + threadIdx.x;
+  const int row_y = pop_coordinate(n, p.height);
   if (unsigned(index) < p.pixels()) read_line(Column<T>(p, n, index), row_y, strip_of<T>(p, threadIdx.x));
   __syncthreads();
   if (threadIdx.x >= strips.step) return;
   T* const first = static_cast<T*>(p.matrix) + p.in_matrix(n, row_y * p.width, index);
   const T* const mine = strip_of<T>(p, threadIdx.x);
-  const int row_bytes = pinned(p.pixels() * sizeof(T)), to_next_strip = pinned(32 * p.width - 32);
-  const unsigned in_warp = pinned(32 - lane_id()), pixels = pinned(p.pixels());
+  const int row_bytes = opaque(p.pixels() * sizeof(T));
+  const int to_next_strip = opaque(32 * p.width - 32);
+  const unsigned in_warp = opaque(32 - lane_id());
+  const unsigned pixels = opaque(p.pixels());
 #pragma unroll 4
   for (int x = 0; x < p.width; ++x) {
     T* const to = step_from(first, x, row_bytes);
@@ -131,7 +137,8 @@ __global__ void to_matrix_kernel(const __grid_constant__ Psa p, Strips<T> strips
 template <class T>
 __global__ void softmax_kernel(const __grid_constant__ Psa p, Strips<T> strips, int blocks) {
   using A = Acc<T>;
-  const int own_warps = blockDim.x / 32, warps = own_warps * blocks;
+  const int own_warps = blockDim.x / 32;
+  const int warps = own_warps * blocks;
   int64_t n = blockIdx.x / blocks;
   const int index = strips.peel_first(n) + lane_id();
   const Column<T> column(p, n, index);
@@ -166,14 +173,16 @@ __global__ void softmax_kernel(const __grid_constant__ Psa p, Strips<T> strips, 
 // A warp per 32 columns and class of the mask's rows that are equal modulo the image's height. Offsets that
 // leave the image wrap around: their entries are the zeros.
 template <class T, bool kSoftmax>
-__global__ void __launch_bounds__(128, 8)
+__global__ void __launch_bounds__(32 * kWarps, 8)
     to_masks_kernel(const __grid_constant__ Psa p, Strips<T> strips, Gradient<T> gradient) {
   using A = Acc<T>;
   int64_t n = warp_item();
-  const int index = strips.peel_first(n) + lane_id(), first_i = peel(n, lesser(p.height, p.mask_height));
+  const int index = strips.peel_first(n) + lane_id();
+  const int first_i = pop_coordinate(n, min(p.height, p.mask_height));
   const Column<T> column(p, n, index);
   if (n >= p.batch || !column.real) return;
-  const int sign = pinned(p.distribute ? -1 : 1), row_bytes = pinned(p.pixels() * sizeof(T));
+  const int sign = opaque(p.distribute ? -1 : 1);
+  const int row_bytes = opaque(p.pixels() * sizeof(T));
   const int row_y = ((column.y + sign * (first_i - p.half_height())) % p.height + p.height) % p.height;
   const int reaching = sign * (row_y - column.y) + p.half_height();  // the one row that does not wrap
 
@@ -185,41 +194,45 @@ __global__ void __launch_bounds__(128, 8)
   if (p.covers(reaching, 0) && kSoftmax) {
     constexpr int kBatch = 16;  // of loads in flight
     const A delta = gradient.delta(n * p.pixels() + index);
-    const T *grad = line_of(gradient.matrix).first, *weight = line_of(gradient.weights).first;
+    const T* grad = line_of(gradient.matrix).first;
+    const T* weight = line_of(gradient.weights).first;
 #pragma unroll 1
     for (int first = 0; first < p.width; first += kBatch) {
       T grads[kBatch], weights[kBatch];
 #pragma unroll
       for (int k = 0; k < kBatch; ++k) {
-        const int x = lesser(first + k, p.width - 1);
-        grads[k] = *step_from(grad, x, row_bytes), weights[k] = *step_from(weight, x, row_bytes);
+        const int x = min(first + k, p.width - 1);
+        grads[k] = *step_from(grad, x, row_bytes);
+        weights[k] = *step_from(weight, x, row_bytes);
       }
 #pragma unroll
       for (int k = 0; k < kBatch; ++k)
-        strip[32 * lesser(first + k, p.width - 1)] = T(A(weights[k]) * (A(grads[k]) - delta));
+        strip[32 * min(first + k, p.width - 1)] = T(A(weights[k]) * (A(grads[k]) - delta));
     }
   }
   wait_for_copies();
 
-  const unsigned pixels = pinned(p.pixels()), last = pinned(p.width - 1), back = pinned(p.distribute);
+  const unsigned pixels = opaque(p.pixels());
+  const unsigned last = opaque(p.width - 1);
+  const unsigned back = opaque(p.distribute);
   for (int i = first_i; i < p.mask_height; i += p.height) {
-    const unsigned reach = pinned(i == reaching ? p.width : 0);
+    const unsigned reach = opaque(i == reaching ? p.width : 0);
     int x = column.x - sign * p.half_width();
     unsigned pixel = p.distribute ? ((row_y * p.width + x) % p.pixels() + p.pixels()) % p.pixels() : index;
     T* plane = static_cast<T*>(p.masks) + p.in_masks(n, i, 0, 0);
     const auto write_row = [&](auto number) {
 #pragma unroll 4
-      for (int left = pinned(p.mask_width); left > 0;
+      for (int left = opaque(p.mask_width); left > 0;
            --left, x += sign, plane = step_from(plane, 1, row_bytes)) {
         strips.store(step_from(plane, pixel, sizeof(T)), number());
-        pixel = lesser(pixel - back, pixel - back + pixels);
+        pixel = min(pixel - back, pixel - back + pixels);
       }
     };
     if (!__any_sync(__activemask(), reach)) {
       write_row([] { return T{}; });
     } else {
       write_row([&] {
-        const T number = strip[32 * lesser(unsigned(x), last)];
+        const T number = strip[32 * min(unsigned(x), last)];
         return unsigned(x) < reach ? number : T{};
       });
     }

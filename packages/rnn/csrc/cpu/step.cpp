@@ -15,7 +15,8 @@ struct Units {
   using Number = Acc<T>;
   using V = cpu::Vec<Number, Bytes>;
   using Block = std::array<V, Count>;
-  static constexpr int kCount = Count, kLanes = cpu::kLanes<Number, Bytes>;
+  static constexpr int kCount = Count;
+  static constexpr int kLanes = cpu::kLanes<Number, Bytes>;
   static constexpr bool kHasWide = sizeof(T) == 2;
   int64_t lanes = kLanes;
 
@@ -52,46 +53,47 @@ struct Units {
 
 // Calls f(Pointwise, its Units, its first unit) along a row. Floats go a cache line at a time: with a power
 // of two of units, all the gates compete for one set of the cache, and half a line left for later is lost.
-template <class T, int Gates, int Bytes, class F>
+template <class T, Kind kKind, int Bytes, class F>
 void for_each_block(const Step& problem, int64_t row, F f) {
   const Step p = problem;  // a copy that no store can alias
   using Whole = Units<T, Bytes, std::is_same_v<T, float> ? 64 / Bytes : 1>;
   using Rest = Units<T, Bytes, 1>;
   int64_t unit = 0;
   const auto take = [&]<class U>(U units) {
-    f(Pointwise<Gates, U>(p, units, row, unit), units, unit);
+    f(Pointwise<kKind, U>(p, units, row, unit), units, unit);
     unit += U::kCount * U::kLanes;
   };
   while (unit + Whole::kCount * Whole::kLanes <= p.units) take(Whole{});
   while (unit < p.units) take(Rest{p.units - unit});
 }
 
-// Calls f.operator()<T, Gates, Bytes>(). A vector that is partly filled is slow.
+// Calls f.operator()<T, kKind, Bytes>(). A vector that is partly filled is slow.
 template <class F>
 void with_cell_and_vectors(const Step& p, F f) {
-  with_cell(p, [&]<class T, int Gates>() {
+  with_cell(p, [&]<class T, Kind kKind>() {
     cpu::with_vector_size<T>(p.units % 16 == 0 || p.units > 256,
-                             [&]<int Bytes>() { f.template operator()<T, Gates, Bytes>(); });
+                             [&]<int Bytes>() { f.template operator()<T, kKind, Bytes>(); });
   });
 }
 
 }  // namespace
 
 void step(Cpu& device, const Step& p) {
-  with_cell_and_vectors(p, [&]<class T, int Gates, int Bytes>() {
+  with_cell_and_vectors(p, [&]<class T, Kind kKind, int Bytes>() {
     cpu::for_each<Bytes>(device, "step", p.batch, 16 * p.units, [&](int64_t row) {
-      for_each_block<T, Gates, Bytes>(p, row, [](const auto& cells, auto, int64_t) { cells.forward(); });
+      for_each_block<T, kKind, Bytes>(p, row, [](const auto& cells, auto, int64_t) { cells.forward(); });
     });
   });
 }
 
 void step_backward(Cpu& device, const Step& p, const StepGrads& g) {
-  with_cell_and_vectors(p, [&]<class T, int Gates, int Bytes>() {
-    const int64_t share = g.sums ? clamp(p.batch / 64, 8, 256) : 1, parts = ceil_div(p.batch, share);
+  with_cell_and_vectors(p, [&]<class T, Kind kKind, int Bytes>() {
+    const int64_t share = g.sums ? clamp(p.batch / 64, 8, 256) : 1;
+    const int64_t parts = ceil_div(p.batch, share);
     Acc<T>* partials = g.sums ? device.scratch<Acc<T>>(parts * p.bias_sums()) : nullptr;
     cpu::for_each<Bytes>(device, "step_grads", parts, 16 * p.units * share, [&](int64_t part) {
-      for (int64_t row = part * share; row < lesser(p.batch, (part + 1) * share); ++row) {
-        for_each_block<T, Gates, Bytes>(p, row, [&](const auto& cells, auto units, int64_t unit) {
+      for (int64_t row = part * share; row < min(p.batch, (part + 1) * share); ++row) {
+        for_each_block<T, kKind, Bytes>(p, row, [&](const auto& cells, auto units, int64_t unit) {
           cells.backward(g, [&](int k, const auto& gradient) {
             if (partials)
               units.add(partials + part * p.bias_sums() + k * p.units + unit, row == part * share, gradient);

@@ -1,165 +1,176 @@
 // A whole sequence in one kernel, on the tensor cores. See recurrent_tile.cuh.
-#include "cuda/in_warps.h"
+#include "cuda/cell_thread.cuh"
+#include "cuda/kernels.h"
 #include "cuda/recurrent_tile.cuh"
-#include "cuda/seat.cuh"
 #include "nearops/cuda/launch.cuh"
 
 namespace nearops::rnn::persistent {
 namespace {
 
+// So many steps ahead, L2 is asked for a step's inputs, and for the memory that its results will be published
+// in.
+constexpr int kInputsAhead = 4;
+constexpr int kResultsAhead = 2;
+
 // The blocks form `groups`, each with all the units, which take turns at tiles of `rows` rows.
 struct Plan {
   int blocks_per_group, groups, rows;
 
-  Plan(Cuda& device, const Sequence& p) : blocks_per_group(int(ceil_div(p.units, kUnits))) {
-    const int most = gpu(device).multiprocessors / blocks_per_group;
-    rows = p.batch <= 8 * most ? 8 : kMostRows;
-    groups = int(lesser(ceil_div(p.batch, rows), most));
+  Plan(const Card& card, const Sequence& p) : blocks_per_group(int(ceil_div(p.units, kUnits))) {
+    const int most = card.multiprocessors / blocks_per_group;
+    rows = p.batch <= kTileRows * most ? kTileRows : kMostRows;
+    groups = int(min(ceil_div(p.batch, rows), most));
   }
 };
 
-template <class T, int Gates>
-NEAROPS_D Seat<T, Gates> seat_in_tile(const Sequence& p, const Plan& plan, int first_row) {
+template <class T, Kind kKind>
+NEAROPS_D CellThread<T, kKind> thread_in_tile(const Sequence& p, const Plan& plan, int first_row) {
   return {p, int(blockIdx.x % plan.blocks_per_group * kUnits + threadIdx.x % kUnits), first_row,
           int(threadIdx.x / kUnits), plan.rows};
 }
 
 // With kCluster, each group is a cluster and has a single tile of rows.
-template <class T, int Gates, int Chunks, bool kCluster>
+template <class T, Kind kKind, int Chunks, bool kCluster>
 __global__ void __launch_bounds__(kThreads)
     forward_kernel(const __grid_constant__ Sequence p, Plan plan, const T* weight) {
-  const int units = int(p.units), steps = int(p.steps);
-  const RecurrentTile<T, Gates, Chunks> tile(weight, units, blockIdx.x % plan.blocks_per_group * kUnits,
+  const int units = int(p.units);
+  const int steps = int(p.steps);
+  const RecurrentTile<T, kKind, Chunks> tile(weight, units, blockIdx.x % plan.blocks_per_group * kUnits,
                                              p.units * p.units, p.units);
-  Inbox<T>& inbox = *shared_memory<Inbox<T>>();
-  if constexpr (kCluster) inbox.open();
+  ClusterBuffer<T>& buffer = *shared_memory<ClusterBuffer<T>>();
+  if constexpr (kCluster) buffer.open();
   T* const h = static_cast<T*>(p.h);
   for (int first = blockIdx.x / plan.blocks_per_group * plan.rows; first < p.batch;
        first += plan.groups * plan.rows) {
-    const auto seat = seat_in_tile<T, Gates>(p, plan, first);
-    CellOutput<float> state = seat.read_state(p.first_h, p.first_c);
+    const auto thread = thread_in_tile<T, kKind>(p, plan, first);
+    CellOutput<float> state = thread.read_state(p.first_h, p.first_c);
     uint4 operands[2][Chunks];
-    fetch_present(operands, tile.pieces(static_cast<const T*>(p.first_h) + first * units, units, seat.rows));
-    auto given = seat.given(0, nullptr);
+    fetch_present(operands,
+                  tile.pieces(static_cast<const T*>(p.first_h) + first * units, units, thread.rows));
+    auto given = thread.given(0, nullptr);
     for (int step = 0;; ++step) {
-      const int time = seat.time(step);
-      const float4 product = tile.times_state(operands, seat.rows);
+      const int time = thread.time(step);
+      const float4 product = tile.times_state(operands, thread.rows);
       const float hidden[4] = {product.x, product.y, product.z, product.w};
-      state = seat.forward(given, hidden, state);
+      state = thread.forward(given, hidden, state);
       if constexpr (kCluster) {
-        inbox.send(step, plan.blocks_per_group, seat.unit, state.h, seat.real && step + 1 < steps);
+        buffer.send(step, plan.blocks_per_group, thread.unit, state.h, thread.real && step + 1 < steps);
       } else {
-        publish(h + seat.in_state(time), state.h, seat.real);
+        publish(h + thread.in_state(time), state.h, thread.real);
       }
 
-      given = seat.given(step + 1, nullptr);
-      seat.prefetch(p.input, step + 4);
-      if (kCluster) seat.write(h, seat.in_state(time), state.h);
-      if (!kCluster && seat.real && step + 2 < steps) prefetch_to_l2(h + seat.in_state(seat.time(step + 2)));
-      seat.write(p.c, seat.in_state(time), state.c);
-      seat.write_gates(p.hidden, time, hidden);
+      given = thread.given(step + 1, nullptr);
+      thread.prefetch(p.input, step + kInputsAhead);
+      if (kCluster) thread.write(h, thread.in_state(time), state.h);
+      if (!kCluster && thread.real && step + kResultsAhead < steps)
+        prefetch_to_l2(h + thread.in_state(thread.time(step + kResultsAhead)));
+      thread.write(p.c, thread.in_state(time), state.c);
+      thread.write_gates(p.hidden, time, hidden);
       if (step + 1 == steps) break;
       if constexpr (kCluster) {
-        fetch_present(operands, tile.pieces(inbox.receive(step, seat.rows * units), inbox.kPitch, seat.rows));
+        fetch_present(operands,
+                      tile.pieces(buffer.receive(step, thread.rows * units), buffer.kPitch, thread.rows));
       } else {
-        fetch_published(operands,
-                        tile.pieces(h + (int64_t(time) * seat.state_step + first * units), units, seat.rows));
+        fetch_published(operands, tile.pieces(h + (int64_t(time) * thread.state_step + first * units), units,
+                                              thread.rows));
       }
     }
   }
   if constexpr (kCluster) sync_cluster();
 }
 
-template <class T, int Gates, int Chunks>
+template <class T, Kind kKind, int Chunks>
 __global__ void __launch_bounds__(kThreads)
     backward_kernel(const __grid_constant__ Sequence p, const __grid_constant__ SequenceGrads g, Plan plan,
                     const T* weight) {
-  const RecurrentTile<T, Gates, Chunks> tile(
-      weight, int(p.units), blockIdx.x % plan.blocks_per_group * kUnits, p.units, Gates * p.units);
+  const RecurrentTile<T, kKind, Chunks> tile(
+      weight, int(p.units), blockIdx.x % plan.blocks_per_group * kUnits, p.units, gates_of(kKind) * p.units);
   T* const grad_hidden = static_cast<T*>(g.hidden);
   for (int first = blockIdx.x / plan.blocks_per_group * plan.rows; first < p.batch;
        first += plan.groups * plan.rows) {
-    const auto seat = seat_in_tile<T, Gates>(p, plan, first);
-    CellOutput<float> carry = seat.read_state(g.carried_h, g.carried_c);
-    auto given = seat.given(p.steps - 1, &g);
+    const auto thread = thread_in_tile<T, kKind>(p, plan, first);
+    CellOutput<float> carry = thread.read_state(g.carried_h, g.carried_c);
+    auto given = thread.given(p.steps - 1, &g);
     for (int step = p.steps - 1;; --step) {
-      const int time = seat.time(step);
-      const CellInput<Gates, float> grads = seat.backward(given, carry);
+      const int time = thread.time(step);
+      const CellInput<kKind, float> grads = thread.backward(given, carry);
 #pragma unroll
-      for (int k = 0; k < Gates; ++k)
-        publish(grad_hidden + seat.in_gates(time, k), grads.hidden[k], seat.real);
-      if (Gates == 3) seat.write_gates(g.input, time, grads.input);
-      seat.prefetch(grad_hidden, step - 2), seat.prefetch(p.input, step - 4),
-          seat.prefetch(p.hidden, step - 4);
+      for (int k = 0; k < gates_of(kKind); ++k)
+        publish(grad_hidden + thread.in_gates(time, k), grads.hidden[k], thread.real);
+      if (kKind == Kind::Gru) thread.write_gates(g.input, time, grads.input);
+      thread.prefetch(grad_hidden, step - kResultsAhead);
+      thread.prefetch(p.input, step - kInputsAhead);
+      thread.prefetch(p.hidden, step - kInputsAhead);
       if (step == 0) break;
 
       const bool cut = given.reset | given.idle;
-      given = seat.given(step - 1, &g);
+      given = thread.given(step - 1, &g);
       const float recurrent = tile.times_gate_grads(
-          grad_hidden + (int64_t(time) * seat.gates_step + first * Gates * int(p.units)), seat.rows);
+          grad_hidden + (int64_t(time) * thread.gates_step + first * gates_of(kKind) * int(p.units)),
+          thread.rows);
       carry.h += cut ? 0 : recurrent;
     }
-    seat.write(g.carried_h, seat.in_state(0), carry.h);
-    seat.write(g.carried_c, seat.in_state(0), carry.c);
+    thread.write(g.carried_h, thread.in_state(0), carry.h);
+    thread.write(g.carried_c, thread.in_state(0), carry.c);
   }
 }
 
 int chunks_of(const Sequence& p) { return int(ceil_div(p.units * bytes_of(p.dtype), kWarps * kChunkBytes)); }
 
-// Calls f.operator()<T, Gates, Chunks>(plan, grid).
+// Calls f.operator()<T, kKind, Chunks>(plan, grid).
 template <class F>
 void with_tile(Cuda& device, const Sequence& p, F f) {
-  const Plan plan(device, p);
+  const Plan plan(card_of(device), p);
   const Grid grid{.blocks = plan.groups * plan.blocks_per_group, .threads = kThreads, .cooperative = true};
   with_float_or_half(p.dtype, [&]<class T>() {
     with_ceiling<1, 2, 3, kMostChunks>(chunks_of(p), [&](auto chunks) {
-      p.is_lstm() ? f.template operator()<T, 4, chunks>(plan, grid)
-                  : f.template operator()<T, 3, chunks>(plan, grid);
+      with_kind(p.kind, [&]<Kind kKind>() { f.template operator()<T, kKind, chunks>(plan, grid); });
     });
   });
 }
 
 }  // namespace
 
-bool fits(Cuda& device, const Sequence& p) {
-  constexpr int kMostTurns = 4;  // beyond that, a matrix product per step is quicker
-  if (in_warps::fits(device, p)) return true;
-  if (!may_run_tuned(device) || !(is_half(p.dtype) || (p.dtype == DType::Float32 && p.allow_tf32)))
-    return false;
-  if (p.units * bytes_of(p.dtype) % 16 != 0 || p.units > 1024 || p.steps >> 30 || chunks_of(p) > kMostChunks)
-    return false;
-  const Plan plan(device, p);
-  return p.batch <= int64_t(kMostTurns) * plan.groups * plan.rows;
+// All the blocks of a group must be resident at once.
+bool accepts(const Card& card, const Sequence& p) {
+  const bool has_mma = card.has_sm80() && (is_half(p.dtype) || (p.dtype == DType::Float32 && p.allow_tf32));
+  return has_mma && p.units * bytes_of(p.dtype) % 16 == 0 && chunks_of(p) <= kMostChunks &&
+         ceil_div(p.units, kUnits) <= card.multiprocessors && has_small_steps(p);
 }
 
-void forward(Cuda& device, const Sequence& p, const void* weight) {
-  if (in_warps::fits(device, p)) return in_warps::forward(device, p, weight);
-  with_tile(device, p, [&]<class T, int Gates, int Chunks>(Plan plan, const Grid& grid) {
+bool pays(const Card& card, const Sequence& p) {
+  constexpr int kMostTiles = 4;  // to a group. Beyond that, a matrix product per step is quicker.
+  const Plan plan(card, p);
+  return p.batch <= int64_t(kMostTiles) * plan.groups * plan.rows;
+}
+
+void forward(Cuda& device, const Sequence& p, const RecurrentWeight& weight) {
+  with_tile(device, p, [&]<class T, Kind kKind, int Chunks>(Plan plan, const Grid& grid) {
     if constexpr (Chunks * kWarps * kChunkBytes <= kMostInCluster * kUnits * sizeof(T)) {
-      const auto kernel = forward_kernel<T, Gates, Chunks, true>;
-      // Far more shared memory than the Inbox needs, so that no two blocks share a multiprocessor.
+      const auto kernel = forward_kernel<T, kKind, Chunks, true>;
+      // Far more shared memory than the ClusterBuffer needs, so that no two blocks share a multiprocessor.
       const Grid clusters{.blocks = grid.blocks,
                           .threads = kThreads,
-                          .shared_bytes = gpu(device).shared_bytes / 2,
+                          .shared_bytes = card_of(device).shared_bytes / 2,
                           .cluster = plan.blocks_per_group};
       if (clusters.cluster > 1 && p.batch <= plan.groups * plan.rows &&
           resident_clusters(device, kernel, clusters) >= plan.groups) {
         return launch(device, "sequence_in_clusters/persistent", kernel, clusters, p, plan,
-                      static_cast<const T*>(weight));
+                      static_cast<const T*>(weight.dense()));
       }
     }
     fill_bytes(device, p.h, kUnwritten & 0xff, p.steps * p.batch * p.units * bytes_of(p.dtype));
-    launch(device, "sequence/persistent", forward_kernel<T, Gates, Chunks, false>, grid, p, plan,
-           static_cast<const T*>(weight));
+    launch(device, "sequence/persistent", forward_kernel<T, kKind, Chunks, false>, grid, p, plan,
+           static_cast<const T*>(weight.dense()));
   });
 }
 
-void backward(Cuda& device, const Sequence& p, const SequenceGrads& g, const void* weight) {
-  if (in_warps::fits(device, p)) return in_warps::backward(device, p, g, weight);
-  fill_bytes(device, g.hidden, kUnwritten & 0xff, p.steps * p.batch * p.gates * p.units * bytes_of(p.dtype));
-  with_tile(device, p, [&]<class T, int Gates, int Chunks>(const Plan& plan, const Grid& grid) {
-    launch(device, "sequence_grads/persistent", backward_kernel<T, Gates, Chunks>, grid, p, g, plan,
-           static_cast<const T*>(weight));
+void backward(Cuda& device, const Sequence& p, const SequenceGrads& g, const RecurrentWeight& weight) {
+  fill_bytes(device, g.hidden, kUnwritten & 0xff,
+             p.steps * p.batch * p.gates() * p.units * bytes_of(p.dtype));
+  with_tile(device, p, [&]<class T, Kind kKind, int Chunks>(const Plan& plan, const Grid& grid) {
+    launch(device, "sequence_grads/persistent", backward_kernel<T, kKind, Chunks>, grid, p, g, plan,
+           static_cast<const T*>(weight.transposed()));
   });
 }
 

@@ -32,20 +32,20 @@ struct Units : GpuMath<Acc<T>> {
   }
 };
 
-template <class T, int N, int Gates, bool kWide>
-__global__ void __launch_bounds__(256, 3) step_kernel(const __grid_constant__ Step p) {
+template <class T, int N, Kind kKind, bool kWide>
+__global__ void __launch_bounds__(kItemThreads, 3) step_kernel(const __grid_constant__ Step p) {
   int64_t row = thread_item();
-  const int unit = peel(row, p.units / N) * N;
-  if (row < p.batch) Pointwise<Gates, Units<T, N, kWide>>(p, {}, row, unit).forward();
+  const int unit = pop_coordinate(row, p.units / N) * N;
+  if (row < p.batch) Pointwise<kKind, Units<T, N, kWide>>(p, {}, row, unit).forward();
 }
 
 // Few warps of the backward kernel fit beside their many registers, so each asks for its next row ahead.
-template <class T, int Gates>
+template <class T, Kind kKind>
 NEAROPS_D void prefetch(const Step& p, const StepGrads& g, int64_t row, int64_t unit) {
   if (row >= p.batch || unit * sizeof(T) % 32 != 0) return;
-  for (int k = 0; k < Gates; ++k) {
+  for (int k = 0; k < gates_of(kKind); ++k) {
     for (const void* gates : {p.input, p.hidden})
-      prefetch_to_l2(static_cast<const T*>(gates) + (row * Gates + k) * p.units + unit);
+      prefetch_to_l2(static_cast<const T*>(gates) + (row * gates_of(kKind) + k) * p.units + unit);
   }
   for (const void* array : {p.state, g.h, g.c}) {
     if (array) prefetch_to_l2(static_cast<const T*>(array) + row * p.units + unit);
@@ -53,19 +53,19 @@ NEAROPS_D void prefetch(const Step& p, const StepGrads& g, int64_t row, int64_t 
 }
 
 // With `partials`, each of the batch's `parts` leaves its sums there.
-template <class T, int N, int Gates, bool kWide>
-__global__ void __launch_bounds__(256, 2)
+template <class T, int N, Kind kKind, bool kWide>
+__global__ void __launch_bounds__(kItemThreads, 2)
     grads_kernel(const __grid_constant__ Step p, const __grid_constant__ StepGrads g, int64_t parts,
                  Acc<T>* partials) {
-  constexpr int kSums = bias_blocks(Gates);
+  constexpr int kSums = bias_blocks(kKind);
   int64_t part = thread_item();
-  const int64_t unit = int64_t(peel(part, p.units / N)) * N;
+  const int64_t unit = int64_t(pop_coordinate(part, p.units / N)) * N;
   if (part >= parts) return;
   Packet<T, N> sums[kSums] = {};
 #pragma unroll 1
   for (int64_t row = part; row < p.batch; row += parts) {
-    prefetch<T, Gates>(p, g, row + parts, unit);
-    Pointwise<Gates, Units<T, N, kWide>>(p, {}, row, unit).backward(g, [&](int k, const auto& gradient) {
+    prefetch<T, kKind>(p, g, row + parts, unit);
+    Pointwise<kKind, Units<T, N, kWide>>(p, {}, row, unit).backward(g, [&](int k, const auto& gradient) {
       sums[k].add(1, gradient);
     });
   }
@@ -81,10 +81,10 @@ void with_units(const Step& p, const StepGrads& g, F f) {
   with_packets<8>(p.dtype, p.units,
                   {p.input, p.hidden, p.input_bias, p.hidden_bias, p.state, p.old_h, g.h, g.c},
                   [&]<class T, int N>() {
-                    with_ceiling<3, 4>(p.gates, [&](auto gates) {
+                    with_kind(p.kind, [&]<Kind kKind>() {
                       if (p.wide_state || g.wide_carry)
-                        return f.template operator()<T, N, gates, sizeof(T) == 2>();
-                      f.template operator()<T, N, gates, false>();
+                        return f.template operator()<T, N, kKind, sizeof(T) == 2>();
+                      f.template operator()<T, N, kKind, false>();
                     });
                   });
 }
@@ -92,23 +92,24 @@ void with_units(const Step& p, const StepGrads& g, F f) {
 // As many parts of the batch as the GPU holds at once.
 template <class Kernel>
 int64_t one_wave(Cuda& device, Kernel kernel, const Step& p, int packet) {
-  if (p.batch * p.units <= 256 * packet * gpu(device).multiprocessors) return p.batch;
-  return clamp(int64_t(resident_blocks(device, kernel, 256, 0, 8)) * 256 * packet / p.units, 1, p.batch);
+  if (p.batch * p.units <= kItemThreads * packet * card_of(device).multiprocessors) return p.batch;
+  return clamp(int64_t(resident_blocks(device, kernel, kItemThreads, 0, 8)) * kItemThreads * packet / p.units,
+               1, p.batch);
 }
 
 }  // namespace
 
 void step(Cuda& device, const Step& p) {
   if (p.batch * p.units == 0) return;
-  with_units(p, {}, [&]<class T, int N, int Gates, bool kWide>() {
-    launch(device, "step/general", step_kernel<T, N, Gates, kWide>, thread_per_item(p.batch * (p.units / N)),
+  with_units(p, {}, [&]<class T, int N, Kind kKind, bool kWide>() {
+    launch(device, "step/general", step_kernel<T, N, kKind, kWide>, thread_per_item(p.batch * (p.units / N)),
            p);
   });
 }
 
 void step_backward(Cuda& device, const Step& p, const StepGrads& g) {
-  with_units(p, g, [&]<class T, int N, int Gates, bool kWide>() {
-    const auto kernel = grads_kernel<T, N, Gates, kWide>;
+  with_units(p, g, [&]<class T, int N, Kind kKind, bool kWide>() {
+    const auto kernel = grads_kernel<T, N, kKind, kWide>;
     const int64_t parts = g.sums ? one_wave(device, kernel, p, N) : p.batch;
     Acc<T>* partials = g.sums ? device.scratch<Acc<T>>(parts * p.bias_sums()) : nullptr;
     launch(device, "step_grads/general", kernel, thread_per_item(parts * (p.units / N)), p, g, parts,

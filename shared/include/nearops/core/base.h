@@ -61,20 +61,21 @@ NEAROPS_HD constexpr auto round_up(A a, B b) {
 // The size of the fewest equal parts of at most `most` that cover `whole`.
 NEAROPS_HD constexpr int even_part(int whole, int most) { return ceil_div(whole, ceil_div(whole, most)); }
 
-// By value, unlike std::min and std::max, so that device code can pass constants.
+// By value, unlike std::min and std::max, so that device code can pass constants. On CPU vectors they work
+// lane by lane. A NaN in `b` is ignored.
 template <class T>
-NEAROPS_HD constexpr T lesser(T a, std::type_identity_t<T> b) {
+NEAROPS_HD constexpr T min(T a, std::type_identity_t<T> b) {
   return b < a ? b : a;
 }
 
 template <class T>
-NEAROPS_HD constexpr T greater(T a, std::type_identity_t<T> b) {
+NEAROPS_HD constexpr T max(T a, std::type_identity_t<T> b) {
   return a < b ? b : a;
 }
 
 template <class T>
 NEAROPS_HD constexpr T clamp(T value, std::type_identity_t<T> low, std::type_identity_t<T> high) {
-  return lesser(greater(value, low), high);
+  return min(max(value, low), high);
 }
 
 // The integers in [begin, end). It is empty when end <= begin.
@@ -83,7 +84,7 @@ struct Span {
 
   NEAROPS_HD int size() const { return end - begin; }
   NEAROPS_HD bool contains(int i) const { return begin <= i && i < end; }
-  NEAROPS_HD Span within(Span other) const { return {greater(begin, other.begin), lesser(end, other.end)}; }
+  NEAROPS_HD Span within(Span other) const { return {max(begin, other.begin), min(end, other.end)}; }
   NEAROPS_HD bool operator==(Span other) const { return begin == other.begin && end == other.end; }
 };
 
@@ -110,10 +111,12 @@ NEAROPS_HD Index partition_point(Index begin, Index end, Before before) {
 // Division of numbers in [0, 2^31) by a run-time constant, as one multiplication and a shift.
 struct Divisor {
   int value = 1;
-  unsigned multiplier = 1, shift = 0;
+  unsigned multiplier = 1;
+  unsigned shift = 0;
 
   Divisor() = default;
-  Divisor(int64_t divisor) : value(int(greater(divisor, 1))) {
+  Divisor(int64_t divisor) : value(int(max(divisor, 1))) {
+    if (value == 1) return;
     while ((int64_t(1) << shift) < value) ++shift;
     multiplier = unsigned((((uint64_t(1) << shift) - value) << 32) / value + 1);
   }
@@ -124,16 +127,20 @@ struct Divisor {
   NEAROPS_HD friend int operator%(int n, const Divisor& d) { return n - n / d * d.value; }
 };
 
-// Takes the fastest-moving coordinate off a flat index.
+// Rounds down, for numbers of either sign.
+NEAROPS_HD int floor_div(int n, const Divisor& d) { return n >= 0 ? n / d : -((d.value - 1 - n) / d); }
+
+// Takes the fastest-moving coordinate off a flat index: it returns index % extent, and leaves index / extent.
 template <class Index>
-NEAROPS_HD int peel(Index& index, std::type_identity_t<Index> extent) {
+NEAROPS_HD int pop_coordinate(Index& index, std::type_identity_t<Index> extent) {
   const Index coordinate = index % extent;
   index /= extent;
   return int(coordinate);
 }
 
-NEAROPS_HD int peel(int& index, const Divisor& extent) {
-  const int rest = index / extent, coordinate = index - rest * extent.value;
+NEAROPS_HD int pop_coordinate(int& index, const Divisor& extent) {
+  const int rest = index / extent;
+  const int coordinate = index - rest * extent.value;
   index = rest;
   return coordinate;
 }

@@ -1,26 +1,10 @@
-// What a launcher may ask of its host: memory, threads or a stream, and which path to take.
+// What a launcher may ask of its host: memory, and threads or a stream.
 #pragma once
 
-#include <atomic>
-#include <mutex>
-
+#include "nearops/core/switches.h"
 #include "nearops/core/view.h"
 
 namespace nearops {
-
-// Process-wide, because autograd runs CUDA backward passes on threads of its own.
-struct Paths {
-  std::atomic<bool> general_only{false}, tracing{false};
-  std::mutex mutex;
-  std::string trace;  // kernel names, a line each
-
-  void record(const char* kernel, const char* suffix = "") {
-    if (!tracing) return;
-    const std::lock_guard lock(mutex);
-    trace.append(kernel).append(suffix).push_back('\n');
-  }
-};
-inline Paths paths;
 
 class Device {
  public:
@@ -55,9 +39,8 @@ class Cuda : public Device {
  public:
   int index = 0;
   void* stream = nullptr;
+  bool is_plan = false;              // see Switches::planning
+  mutable std::optional<Card> card;  // see card_of()
 };
-
-template <class SomeDevice>
-constexpr bool kIsCuda = std::is_base_of_v<Cuda, SomeDevice>;
 
 }  // namespace nearops

@@ -33,11 +33,12 @@ struct Half {
 #ifdef __CUDA_ARCH__
     bits = __half_as_ushort(__float2half_rn(value));
 #else
-    const uint32_t raw = std::bit_cast<uint32_t>(value), magnitude = raw & 0x7fffffff;
+    const uint32_t raw = std::bit_cast<uint32_t>(value);
+    const uint32_t magnitude = raw & 0x7fffffff;
     // Adding 0.5 leaves a small number's bits, rounded, where a subnormal half has them.
     const uint32_t subnormal = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5f) - 0x3f000000;
     const uint32_t normal = (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
-    const uint32_t finite = magnitude < 0x38800000 ? subnormal : lesser(normal, 0x7c00);
+    const uint32_t finite = magnitude < 0x38800000 ? subnormal : min(normal, 0x7c00);
     bits = uint16_t((raw >> 16 & 0x8000) | (magnitude > 0x7f800000 ? 0x7e00 : finite));
 #endif
   }
@@ -45,7 +46,8 @@ struct Half {
 #ifdef __CUDA_ARCH__
     return __half2float(__ushort_as_half(bits));
 #else
-    const uint32_t magnitude = bits & 0x7fff, shifted = magnitude << 13;
+    const uint32_t magnitude = bits & 0x7fff;
+    const uint32_t shifted = magnitude << 13;
     const uint32_t subnormal = std::bit_cast<uint32_t>(float(int(magnitude)) * 0x1p-24f);
     const uint32_t large = magnitude < 0x7c00 ? shifted + 0x38000000 : shifted | 0x7f800000;
     return std::bit_cast<float>(uint32_t(bits & 0x8000) << 16 | (magnitude < 0x400 ? subnormal : large));
@@ -113,17 +115,17 @@ void with_accumulator(DType dtype, F&& f) {
   dtype == DType::Float64 ? f.template operator()<double>() : f.template operator()<float>();
 }
 
-// What to subtract from logits whose maximum (or log-sum-exp) is `top`. When all are -inf, subtracting
+// What to subtract from logits whose maximum (or log-sum-exp) is `row_max`. When all are -inf, subtracting
 // 0 gives weights of 0 instead of NaN.
 template <class A>
-NEAROPS_HD A softmax_shift(A top) {
-  return top == -infinity<A>() ? A(0) : top;
+NEAROPS_HD A softmax_shift(A row_max) {
+  return row_max == -infinity<A>() ? A(0) : row_max;
 }
 
-// 1 / total, or 0 for a softmax over nothing.
+// 1 / row_sum, or 0 for a softmax over nothing.
 template <class A>
-NEAROPS_HD A softmax_scale(A total) {
-  return total == 0 ? A(0) : 1 / total;
+NEAROPS_HD A softmax_scale(A row_sum) {
+  return row_sum == 0 ? A(0) : 1 / row_sum;
 }
 
 // A backward pass recomputes a softmax's weights as exp(logit - lse). That fails for a log-sum-exp so large

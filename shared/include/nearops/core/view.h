@@ -10,7 +10,8 @@ template <int Rank>
 struct View {
   void* data = nullptr;
   DType dtype = DType::Other;
-  int64_t size[Rank] = {}, stride[Rank] = {};
+  int64_t size[Rank] = {};
+  int64_t stride[Rank] = {};
 
   NEAROPS_HD explicit operator bool() const { return data != nullptr; }
 
@@ -37,14 +38,14 @@ struct View {
     int64_t step = 1;
     for (int axis = Rank - 1; axis >= 0; --axis) {
       result.stride[axis] = step;
-      step *= greater(size[axis], 1);
+      step *= max(size[axis], 1);
     }
     return result;
   }
 
   // Whether the last axis is contiguous, and every run along it starts and ends on a multiple of `bytes`.
   bool has_aligned_rows(int bytes) const {
-    const int elements = greater(bytes / bytes_of(dtype), 1);
+    const int elements = max(bytes / bytes_of(dtype), 1);
     bool aligned = uintptr_t(data) % bytes == 0 && size[Rank - 1] % elements == 0 &&
                    (stride[Rank - 1] == 1 || size[Rank - 1] == 1);
     for (int axis = 0; axis < Rank - 1; ++axis) aligned &= size[axis] == 1 || stride[axis] % elements == 0;
@@ -58,7 +59,8 @@ enum MapAxis { kBatch, kY, kX, kHead, kChannel };
 
 // Sees an NCHW view as a Map whose channels are split into `heads` blocks.
 inline Map as_map(const View<4>& nchw, int64_t heads = 1) {
-  const auto &n = nchw.size, &s = nchw.stride;
+  const auto& n = nchw.size;
+  const auto& s = nchw.stride;
   const int64_t channels = n[1] / heads;
   return {
       nchw.data, nchw.dtype, {n[0], n[2], n[3], heads, channels}, {s[0], s[2], s[3], channels * s[1], s[1]}};

@@ -13,7 +13,7 @@ namespace detail {
 enum class Instructions { Baseline, Avx2, Avx512 };
 
 // The best that the processor has, and that torch's own limit allows.
-inline Instructions instructions() {
+inline Instructions best_instructions() {
   static const Instructions best = [] {
 #ifdef __x86_64__
     const char* variable = std::getenv("ATEN_CPU_CAPABILITY");
@@ -26,7 +26,19 @@ inline Instructions instructions() {
 #endif
     return Instructions::Baseline;
   }();
-  return paths.general_only ? Instructions::Baseline : best;
+  return best;
+}
+
+// The instruction sets are the paths of every CPU kernel.
+inline const bool kNamesAreListed = [] {
+  if (best_instructions() >= Instructions::Avx2) path_names().insert("avx2");
+  if (best_instructions() >= Instructions::Avx512) path_names().insert("avx512");
+  return true;
+}();
+
+inline Instructions instructions() {
+  if (switches.is_forced("general")) return Instructions::Baseline;
+  return switches.is_forced("avx2") ? Instructions::Avx2 : best_instructions();
 }
 
 #ifdef __x86_64__
@@ -83,8 +95,9 @@ template <int Bytes = 32, class F>
 void launch(Cpu& device, const char* name, int64_t count, int64_t cost, F kernel) {
   if (count == 0) return;
   const auto [task, path] = detail::task_and_path<Bytes, F>();
-  paths.record(name, path);
-  device.parallel(count, ceil_div(32768, greater(cost, 1)), task, &kernel);
+  switches.record(name, path);
+  constexpr int64_t kLeastCostPerThread = 32768;
+  device.parallel(count, ceil_div(kLeastCostPerThread, max(cost, 1)), task, &kernel);
 }
 
 // Calls f() on this thread, as a kernel with 32-byte vectors. Several kernels can then share one copy of it.

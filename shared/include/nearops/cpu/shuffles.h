@@ -20,9 +20,12 @@ namespace detail {
 // `b`.
 template <bool kBlocks, int kOdd, class V>
 inline V alternate(V a, V b) {
-  constexpr int kAll = sizeof a / sizeof a[0], kBlock = 16 / sizeof a[0], kHalf = kBlock / 2;
+  constexpr int kAll = sizeof a / sizeof a[0];
+  constexpr int kBlock = 16 / sizeof a[0];
+  constexpr int kHalf = kBlock / 2;
   return shuffle(a, b, [](int i) {
-    const int block = i / kBlock, lane = i % kBlock;
+    const int block = i / kBlock;
+    const int lane = i % kBlock;
     return kBlocks ? (2 * block + kOdd) * kBlock + lane
                    : lane / kHalf * kAll + block * kBlock + lane % kHalf * 2 + kOdd;
   });
@@ -35,8 +38,10 @@ inline void transpose_from(V (&v)[Count]) {
   NEAROPS_UNROLL
   for (int i = 0; i < Count; ++i) {
     if (i & Bit) continue;
-    const V a = v[i], b = v[i + Bit];
-    v[i] = alternate<kBlocks, 0>(a, b), v[i + Bit] = alternate<kBlocks, 1>(a, b);
+    const V a = v[i];
+    const V b = v[i + Bit];
+    v[i] = alternate<kBlocks, 0>(a, b);
+    v[i + Bit] = alternate<kBlocks, 1>(a, b);
   }
   if constexpr (2 * Bit < Count) transpose_from<2 * Bit>(v);
 }
@@ -48,7 +53,8 @@ inline V sums_from(const V (&v)[Count]) {
     return v[First];
   } else {
     constexpr bool kBlocks = Size * sizeof v[0][0] > 16;
-    V a = sums_from<First, Size / 2>(v), b = {};
+    V a = sums_from<First, Size / 2>(v);
+    V b = {};
     if constexpr (First + Size / 2 < Count) b = sums_from<First + Size / 2, Size / 2>(v);
     return alternate<kBlocks, 0>(a, b) + alternate<kBlocks, 1>(a, b);
   }

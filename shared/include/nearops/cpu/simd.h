@@ -77,7 +77,7 @@ inline void store_some(T* to, V vector, int64_t count, int64_t stride = 1) {
     if constexpr (std::is_same_v<T, Acc<T>>) return store(to, vector);
     for (int i = 0; i < kAll; ++i) to[i] = T(vector[i]);
   } else {
-    for (int i = 0; i < lesser(count, kAll); ++i) to[i * stride] = T(vector[i]);
+    for (int i = 0; i < min(count, kAll); ++i) to[i * stride] = T(vector[i]);
   }
 }
 
@@ -90,7 +90,10 @@ class Buffer {
   // It may forget what it held.
   void reserve(int64_t count) {
     const int64_t lines = count / kLanes<A, 64> + 1;
-    if (lines > capacity_) lines_.reset(new Line[lines]), capacity_ = lines;
+    if (lines > capacity_) {
+      lines_.reset(new Line[lines]);
+      capacity_ = lines;
+    }
   }
 
  private:
@@ -112,7 +115,7 @@ inline void for_each_run(int64_t count, F f, int64_t first = 0) {
 // be short.
 template <class Index, class F>
 inline void for_each_overlapping(Index count, int length, F f) {
-  for (Index i = 0; i < count; i += length) f(lesser(i, count - length));
+  for (Index i = 0; i < count; i += length) f(min(i, count - length));
 }
 
 // The next of several evenly spaced addresses. Left to itself, the compiler works them all out beforehand and
@@ -131,21 +134,15 @@ inline void prefetch(uintptr_t address, int64_t bytes) {
   asm volatile("");  // or else GCC finds that the function has no effect, and drops its calls
 }
 
-// Lane by lane; a NaN in `b` is ignored.
-template <class V>
-inline V max(V a, V b) {
-  return a < b ? b : a;
-}
-
 // Those of numerics.h, lane by lane.
 template <class V>
-inline V softmax_shifts(V top) {
-  return top == -infinity<Lane<V>>() ? V{} : top;
+inline V softmax_shifts(V row_max) {
+  return row_max == -infinity<Lane<V>>() ? V{} : row_max;
 }
 
 template <class V>
-inline V softmax_scales(V total) {
-  return total == 0 ? V{} : 1 / total;
+inline V softmax_scales(V row_sum) {
+  return row_sum == 0 ? V{} : 1 / row_sum;
 }
 
 // e^x within 3 ulp. Results below 1e-37 become 0, which keeps slow subnormals out of the kernels;
@@ -157,9 +154,11 @@ inline V exp(V x) {
   } else {
     // Adding it leaves the nearest integer in the low bits, with the bias of a float's exponent.
     constexpr float kRound = 0x1.8p23f + 127;
-    const V low = splat<sizeof(V)>(-85.0f), high = splat<sizeof(V)>(88.0f);
+    const V low = splat<sizeof(V)>(-85.0f);
+    const V high = splat<sizeof(V)>(88.0f);
     const V bounded = x > high ? high : x;
-    const V rounded = bounded * kLog2E + kRound, n = rounded - kRound;
+    const V rounded = bounded * kLog2E + kRound;
+    const V n = rounded - kRound;
     const V r = bounded - n * 0.693145751953125f - n * 1.42860682e-6f;  // ln 2 in two parts
     V fit = splat<sizeof(V)>(0.008290272f);  // for the least relative error over |r| <= ln 2 / 2
     for (const float term : {0.04189816f, 0.16667639f, 0.49999148f, 0.9999997f, 1.0f}) fit = fit * r + term;

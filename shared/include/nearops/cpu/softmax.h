@@ -13,22 +13,22 @@ inline Vec<A, Bytes> load_until(const A* numbers, int64_t first, int64_t count, 
 
 template <int Bytes = 32, class A>
 inline A largest(const A* logits, int64_t count) {
-  auto top = splat<Bytes>(-infinity<A>());
+  auto row_max = splat<Bytes>(-infinity<A>());
   for (int64_t i = 0; i < count; i += kLanes<A, Bytes>)
-    top = max(top, load_until<Bytes>(logits, i, count, -infinity<A>()));
-  return max_of(top);
+    row_max = max(row_max, load_until<Bytes>(logits, i, count, -infinity<A>()));
+  return max_of(row_max);
 }
 
-// Replaces each logit by exp(logit - softmax_shift(top)), and returns their sum.
+// Replaces each logit by exp(logit - softmax_shift(row_max)), and returns their sum.
 template <int Bytes = 32, class A>
-inline A exponentiate(A* logits, int64_t count, A top) {
-  Vec<A, Bytes> total = {};
+inline A exponentiate(A* logits, int64_t count, A row_max) {
+  Vec<A, Bytes> row_sum = {};
   for (int64_t i = 0; i < count; i += kLanes<A, Bytes>) {
-    const auto weights = exp(load_until<Bytes>(logits, i, count, -infinity<A>()) - softmax_shift(top));
+    const auto weights = exp(load_until<Bytes>(logits, i, count, -infinity<A>()) - softmax_shift(row_max));
     store(logits + i, weights);
-    total += weights;
+    row_sum += weights;
   }
-  return sum_of(total);
+  return sum_of(row_sum);
 }
 
 template <int Bytes = 32, class A>
@@ -45,8 +45,8 @@ inline void recompute_weights(A* logits, int64_t count, A lse) {
   if (coarse) multiply<Bytes>(logits, count, softmax_scale(row_sum));
 }
 
-// Turns the gradients of a softmax's weights into those of its logits. `weights` must be 0 past `count`, as
-// recompute_weights() leaves it.
+// Turns the gradients of a softmax's weights into those of its logits. `weights` must be 0 past
+// `count`, as recompute_weights() leaves it.
 template <int Bytes = 32, class A>
 inline void softmax_backward(const A* weights, A* grads, int64_t count, A grad_lse) {
   Vec<A, Bytes> sum = {};

@@ -2,6 +2,8 @@
 // they compile to a trap.
 #pragma once
 
+#include <cuda/ptx>
+
 #include "nearops/cuda/ptx.cuh"
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
@@ -12,8 +14,11 @@
 
 namespace nearops::cuda {
 
+namespace ptx = ::cuda::ptx;
+
 NEAROPS_D void sync_cluster() {
-  NEAROPS_SM90(asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" :: : "memory"));
+  NEAROPS_SM90(ptx::barrier_cluster_arrive());
+  NEAROPS_SM90(ptx::barrier_cluster_wait());
 }
 
 // The counterpart, in another block of the cluster, of something in shared memory.
@@ -23,38 +28,33 @@ NEAROPS_D const T* in_block(int block, const T* mine) {
   return mine;
 }
 
-// Counts the bytes that reach a block, round after round. It lives in shared memory, at the same place in
-// every block.
-class Doorbell {
+// An mbarrier whose phase ends when a number of bytes has reached its block. It lives in shared memory, at
+// the same place in every block.
+class Mbarrier {
  public:
   // One thread calls this, and then all call sync_cluster().
-  NEAROPS_D void install() {
-    NEAROPS_SM90(asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
-        shared_address(this)) : "memory"));
+  NEAROPS_D void init() {
+    NEAROPS_SM90(ptx::mbarrier_init(&state_, 1));
+    NEAROPS_SM90(ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster));
   }
 
-  // One thread calls this once a round.
-  NEAROPS_D void expect(int bytes) {
-    NEAROPS_SM90(asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
-                              "r"(bytes) : "memory"));
+  // One thread calls this in each phase.
+  NEAROPS_D void arrive_and_expect(int bytes) {
+    NEAROPS_SM90(
+        ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &state_, bytes));
   }
 
-  NEAROPS_D void wait(int round) {
-    for (int rung = 0; !rung;) {
-      NEAROPS_SM90(asm volatile(
-          "{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}" : "=r"(
-              rung) : "r"(shared_address(this)),
-          "r"(round & 1) : "memory"));
-    }
+  NEAROPS_D void wait(int phase) {
+    NEAROPS_SM90(while (!ptx::mbarrier_try_wait_parity(&state_, phase & 1)){});
   }
 
-  // Writes to the counterpart of `to` in another block, and rings there.
-  NEAROPS_D void send(int block, void* to, uint4 v) {
+  // Writes to the counterpart of `to` in another block, and counts the bytes on the mbarrier there.
+  NEAROPS_D void store_async(int block, void* to, uint4 v) {
     NEAROPS_SM90(asm volatile(
-        "{.reg .b32 there, bell; mapa.shared::cluster.u32 there, %0, %2; mapa.shared::cluster.u32 bell, %1, "
+        "{.reg .b32 there, mbar; mapa.shared::cluster.u32 there, %0, %2; mapa.shared::cluster.u32 mbar, %1, "
         "%2;"
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [there], {%3,%4,%5,%6}, "
-        "[bell];}" ::"r"(shared_address(to)),
+        "[mbar];}" ::"r"(shared_address(to)),
         "r"(shared_address(this)), "r"(block), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory"));
   }
 

@@ -4,9 +4,9 @@
 #include <cuda_runtime.h>
 
 #include <map>
-#include <set>
+#include <tuple>
 
-#include "nearops/core/device.h"
+#include "nearops/core/paths.h"
 
 namespace nearops::cuda {
 
@@ -23,36 +23,55 @@ inline void check(cudaError_t status, const char* action) {
   throw std::runtime_error(message);
 }
 
-struct Gpu {
-  int architecture;  // that the running code was compiled for, as in 90; the card's own may be later
-  int multiprocessors;
-  int shared_bytes;  // the most that one block can have
-  int l2_bytes;
-};
+// Gives compute(), which runs once for each key.
+template <class Key, class Compute>
+auto cached(const Key& key, Compute compute) {
+  static std::mutex mutex;
+  static std::map<Key, decltype(compute())> known;
+  const std::lock_guard lock(mutex);
+  auto found = known.find(key);
+  if (found == known.end()) found = known.emplace(key, compute()).first;
+  return found->second;
+}
 
 template <int>
 __global__ void probe() {}
 
-inline const Gpu& gpu(const Cuda& device) {
-  static std::mutex mutex;
-  static std::map<int, Gpu> known;
-  const std::lock_guard lock(mutex);
-  if (const auto found = known.find(device.index); found != known.end()) return found->second;
-  const auto attribute = [&](cudaDeviceAttr which) {
-    int value;
-    check(cudaDeviceGetAttribute(&value, which, device.index), "querying the GPU");
-    return value;
-  };
-  cudaFuncAttributes compiled;
-  check(cudaFuncGetAttributes(&compiled, probe<0>), "loading the kernels");
-  return known[device.index] = {compiled.ptxVersion, attribute(cudaDevAttrMultiProcessorCount),
-                                attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-                                attribute(cudaDevAttrL2CacheSize)};
+inline Card real_card(int index) {
+  return cached(index, [&] {
+    const auto attribute = [&](cudaDeviceAttr which) {
+      int value;
+      check(cudaDeviceGetAttribute(&value, which, index), "querying the GPU");
+      return value;
+    };
+    cudaFuncAttributes compiled;
+    check(cudaFuncGetAttributes(&compiled, probe<0>), "loading the kernels");
+    return Card{.architecture = compiled.ptxVersion,
+                .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+                .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+                .l2_bytes = attribute(cudaDevAttrL2CacheSize)};
+  });
 }
 
-inline bool may_run_tuned(const Cuda& device) {
-  return !paths.general_only && gpu(device).architecture >= 80;
+}  // namespace nearops::cuda
+
+// The GPU, as far as any description of it allows.
+namespace nearops {
+inline const Card& card_of(const Cuda& device) {
+  if (device.card) return *device.card;
+  const std::lock_guard lock(switches.mutex);
+  const std::optional<Card>& described = switches.described_card;
+  Card& card = device.card.emplace(device.is_plan ? described.value() : cuda::real_card(device.index));
+  if (described) {
+    for (int Card::* limit :
+         {&Card::architecture, &Card::multiprocessors, &Card::shared_bytes, &Card::l2_bytes})
+      card.*limit = min(card.*limit, (*described).*limit);
+  }
+  return card;
 }
+}  // namespace nearops
+
+namespace nearops::cuda {
 
 constexpr int64_t kMostBlocks = 0x7fffffff;
 
@@ -79,26 +98,28 @@ struct Configuration : cudaLaunchConfig_t {
                            &together,
                            grid.cooperative || grid.cluster} {
     together.val.cooperative = 1;
-    if (grid.cluster)
-      together.id = cudaLaunchAttributeClusterDimension,
-      together.val.clusterDim = {unsigned(grid.cluster), 1, 1};
+    if (!grid.cluster) return;
+    together.id = cudaLaunchAttributeClusterDimension;
+    together.val.clusterDim = {unsigned(grid.cluster), 1, 1};
   }
   Configuration(const Configuration&) = delete;
 };
 
+// Lets a kernel have `bytes` of dynamic shared memory, and tells whether the card has them to give.
 template <class Kernel>
-void allow_shared_memory(Cuda& device, Kernel kernel, int64_t bytes) {
-  if (bytes <= 12 << 10) return;  // no kernel has more than 36 KB of static shared memory
-  static std::mutex mutex;
-  static std::set<std::pair<int, Kernel>> allowed;
-  const std::lock_guard lock(mutex);
-  if (allowed.contains({device.index, kernel})) return;
-  cudaFuncAttributes compiled;
-  check(cudaFuncGetAttributes(&compiled, kernel), "loading a kernel");
-  const int most = gpu(device).shared_bytes - int(compiled.sharedSizeBytes);
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
-        "raising a kernel's shared memory");
-  allowed.insert({device.index, kernel});
+bool allow_shared_memory(Cuda& device, Kernel kernel, int64_t bytes) {
+  // Of 48 KB, since no kernel has more than 36 KB of static shared memory.
+  constexpr int kAlwaysAllowed = 12 << 10;
+  if (bytes <= kAlwaysAllowed) return true;
+  const int static_bytes = device.is_plan ? 0 : cached(std::pair{device.index, kernel}, [&] {
+    cudaFuncAttributes compiled;
+    check(cudaFuncGetAttributes(&compiled, kernel), "loading a kernel");
+    const int most = real_card(device.index).shared_bytes - int(compiled.sharedSizeBytes);
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
+          "raising a kernel's shared memory");
+    return int(compiled.sharedSizeBytes);
+  });
+  return static_bytes + bytes <= card_of(device).shared_bytes;
 }
 
 // `name` is "<job>/<path>", as trace_kernels() reports it.
@@ -108,12 +129,21 @@ void launch(Cuda& device, const char* name, void (*kernel)(Parameters...), Grid 
   if (grid.blocks == 0) return;
   require(grid.blocks <= kMostBlocks, name, " is limited to ", kMostBlocks, " blocks, and needs ",
           grid.blocks);
-  allow_shared_memory(device, kernel, grid.shared_bytes);
+  require(allow_shared_memory(device, kernel, grid.shared_bytes), name,
+          " needs more shared memory than the card has");
+  require(!grid.cluster || card_of(device).has_clusters(), name, " needs clusters, which the card lacks");
+  if (device.is_plan) {
+    std::string plan;
+    for (const int64_t number : {grid.blocks, int64_t(grid.threads), grid.shared_bytes, int64_t(grid.cluster),
+                                 int64_t(grid.cooperative)})
+      plan += "," + std::to_string(number);
+    return switches.record(name, plan);
+  }
   if (grid.carveout_percent) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, grid.carveout_percent),
           name);
   }
-  paths.record(name);
+  switches.record(name);
   const Configuration configuration(device, grid);
   check(cudaLaunchKernelEx(&configuration, kernel, arguments...), name);
 }
@@ -122,43 +152,53 @@ void launch(Cuda& device, const char* name, void (*kernel)(Parameters...), Grid 
 template <class Kernel>
 int resident_blocks(Cuda& device, Kernel kernel, int threads, int64_t shared_bytes, int most) {
   allow_shared_memory(device, kernel, shared_bytes);
-  int each;
-  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads, shared_bytes),
-        "sizing a launch");
-  return lesser(each, most) * gpu(device).multiprocessors;
+  int each = 1;
+  if (!device.is_plan)
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads, shared_bytes),
+          "sizing a launch");
+  return min(each, most) * card_of(device).multiprocessors;
 }
 
-// How many of a grid's clusters the GPU holds at once; 0 if it cannot run them.
+// How many of a grid's clusters the GPU holds at once; 0 if it cannot run them, as a small MIG slice may not.
 template <class Kernel>
-int resident_clusters(Cuda& device, Kernel kernel, const Grid& grid) {
-  allow_shared_memory(device, kernel, grid.shared_bytes);
-  const Configuration configuration(device, grid);
-  int count = 0;
-  if (gpu(device).architecture >= 90 &&
-      (cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1) != cudaSuccess ||
-       cudaOccupancyMaxActiveClusters(&count, kernel, &configuration) != cudaSuccess)) {
+int resident_clusters(Cuda& device, Kernel kernel, Grid grid) {
+  const Card& card = card_of(device);
+  if (!card.has_clusters() || !allow_shared_memory(device, kernel, grid.shared_bytes)) return 0;
+  if (device.is_plan) return card.multiprocessors / grid.cluster;
+  return cached(std::tuple{device.index, kernel, grid.cluster, grid.threads, grid.shared_bytes}, [&] {
+    grid.blocks = grid.cluster;
+    const Configuration configuration(device, grid);
+    int count = 0;
+    if (cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1) == cudaSuccess &&
+        cudaOccupancyMaxActiveClusters(&count, kernel, &configuration) == cudaSuccess) {
+      return count;
+    }
     cudaGetLastError();
     return 0;
-  }
-  return count;
+  });
 }
 
 inline void fill_bytes(Cuda& device, void* memory, int value, int64_t bytes) {
-  if (memory && bytes) check(cudaMemsetAsync(memory, value, bytes, cudaStream_t(device.stream)), "memset");
+  if (memory && bytes && !device.is_plan)
+    check(cudaMemsetAsync(memory, value, bytes, cudaStream_t(device.stream)), "memset");
 }
 
 // Runs one of CUB's device-wide algorithms, as algorithm(scratch, bytes, stream): first to learn how much
 // scratch memory it needs.
 template <class Algorithm>
 void run_cub(Cuda& device, const char* action, Algorithm algorithm) {
+  if (device.is_plan) return;
   size_t bytes = 0;
   check(algorithm(nullptr, bytes, cudaStream_t(device.stream)), action);
   check(algorithm(device.scratch<char>(bytes), bytes, cudaStream_t(device.stream)), action);
 }
 
 // For kernels that give each item a thread, or a warp: the grid, and which item is the caller's.
-inline Grid thread_per_item(int64_t items) { return {ceil_div(items, 256), 256}; }
-inline Grid warp_per_item(int64_t items) { return {ceil_div(items, 8), 256}; }
+constexpr int kItemThreads = 256;
+inline Grid thread_per_item(int64_t items) {
+  return {.blocks = ceil_div(items, kItemThreads), .threads = kItemThreads};
+}
+inline Grid warp_per_item(int64_t items) { return thread_per_item(32 * items); }
 NEAROPS_D int64_t thread_item() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
 NEAROPS_D int64_t warp_item() { return thread_item() / 32; }
 

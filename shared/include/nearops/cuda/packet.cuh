@@ -13,6 +13,7 @@ enum class Reuse { Likely, NotSoon, Never };
 
 template <class T, int N>
 struct Packet {
+  static_assert(std::has_single_bit(unsigned(N)), "one access moves a power of two of bytes");
   Acc<T> value[N];
 
   NEAROPS_D Acc<T>& operator[](int i) { return value[i]; }
@@ -81,7 +82,7 @@ struct Packet {
   struct alignas(sizeof(T) * N) Stored {
     T element[N];
   };
-  using Bits = std::tuple_element_t<std::bit_width(lesser(sizeof(Stored), 16)) - 2,
+  using Bits = std::tuple_element_t<std::bit_width(min(sizeof(Stored), 16)) - 2,
                                     std::tuple<uint16_t, uint32_t, uint2, uint4>>;
 };
 

@@ -6,20 +6,23 @@
 
 namespace nearops::cuda {
 
+constexpr int kSumWarps = 16;
+
 // A block sums `share` rows of 32 columns: a lane owns a column, and the warps take turns at the rows.
 template <class A, class T>
 __global__ void sum_rows_kernel(const A* partials, int64_t rows, int64_t columns, int64_t share, T* out) {
-  __shared__ A sums[16][32];
+  __shared__ A sums[kSumWarps][32];
   int64_t part = blockIdx.x;
-  const int64_t column = int64_t(peel(part, ceil_div(columns, 32))) * 32 + lane_id();
-  const int64_t end = column < columns ? lesser(rows, (part + 1) * share) : 0;
+  const int64_t column = int64_t(pop_coordinate(part, ceil_div(columns, 32))) * 32 + lane_id();
+  const int64_t end = column < columns ? min(rows, (part + 1) * share) : 0;
   A sum = 0;
 #pragma unroll 8
-  for (int64_t row = part * share + warp_id(); row < end; row += 16) sum += partials[row * columns + column];
+  for (int64_t row = part * share + warp_id(); row < end; row += kSumWarps)
+    sum += partials[row * columns + column];
   sums[warp_id()][lane_id()] = sum;
   __syncthreads();
   if (warp_id() != 0 || column >= columns) return;
-  for (int warp = 1; warp < 16; ++warp) sum += sums[warp][lane_id()];
+  for (int warp = 1; warp < kSumWarps; ++warp) sum += sums[warp][lane_id()];
   out[part * columns + column] = T(sum);
 }
 
@@ -32,12 +35,13 @@ void sum_partials(Cuda& device, const A* partials, int64_t rows, int64_t columns
   while (rows > 2 * kShare) {
     const int64_t parts = ceil_div(rows, kShare);
     A* fewer = device.scratch<A>(parts * columns);
-    launch(device, "sum_partials", sum_rows_kernel<A, A>, {strips * parts, 512}, partials, rows, columns,
-           kShare, fewer);
+    launch(device, "sum_partials", sum_rows_kernel<A, A>,
+           {.blocks = strips * parts, .threads = 32 * kSumWarps}, partials, rows, columns, kShare, fewer);
     partials = fewer;
     rows = parts;
   }
-  launch(device, "sum_partials", sum_rows_kernel<A, T>, {strips, 512}, partials, rows, columns, rows, out);
+  launch(device, "sum_partials", sum_rows_kernel<A, T>, {.blocks = strips, .threads = 32 * kSumWarps},
+         partials, rows, columns, rows, out);
 }
 
 }  // namespace nearops::cuda

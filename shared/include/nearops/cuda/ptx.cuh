@@ -1,5 +1,5 @@
 // The PTX instructions that the tuned kernels use. Most need sm_80: before it they compile to a trap,
-// which may_run_tuned() keeps from running.
+// so a path that uses them accepts only a card that has_sm80().
 #pragma once
 
 #include "nearops/core/numerics.h"
@@ -41,7 +41,7 @@ NEAROPS_D void wait_for_copy_groups() {
 
 // A barrier for a block of `Threads`, at which whole warps may arrive from different places in the code.
 template <int Threads>
-NEAROPS_D void meet() {
+NEAROPS_D void sync_named_barrier() {
   asm volatile("barrier.sync 1, %0;" ::"n"(Threads) : "memory");
 }
 
@@ -160,15 +160,16 @@ NEAROPS_D void store_if(T* to, T element, bool real) {
 #undef NEAROPS_STORE
 }
 
-// The same number, from which the compiler can neither hoist work out of a loop nor repeat it inside one.
-NEAROPS_D int pinned(int value) {
+// An optimisation barrier: the same number, from which the compiler can neither hoist work out of a loop nor
+// repeat it inside one.
+NEAROPS_D int opaque(int value) {
   asm volatile("" : "+r"(value));
   return value;
 }
 
 // The same for an address in global memory.
 template <class T>
-NEAROPS_D T* pinned(T* global) {
+NEAROPS_D T* opaque(T* global) {
   asm volatile("" : "+l"(global));
   __builtin_assume(__isGlobal(global));
   return global;
@@ -238,12 +239,12 @@ NEAROPS_D float fast_reciprocal(float x) {
   return x;
 }
 
-NEAROPS_D float fast_softmax_scale(float total) { return total == 0 ? 0 : fast_reciprocal(total); }
+NEAROPS_D float fast_softmax_scale(float row_sum) { return row_sum == 0 ? 0 : fast_reciprocal(row_sum); }
 NEAROPS_D float fast_exp(float x) { return fast_exp2(x * kLog2E); }
 NEAROPS_D float fast_log(float x) { return fast_log2(x) * kLn2; }
 
 NEAROPS_D double fast_reciprocal(double x) { return 1 / x; }
-NEAROPS_D double fast_softmax_scale(double total) { return softmax_scale(total); }
+NEAROPS_D double fast_softmax_scale(double row_sum) { return softmax_scale(row_sum); }
 NEAROPS_D double fast_exp(double x) { return exp(x); }
 NEAROPS_D double fast_log(double x) { return log(x); }
 

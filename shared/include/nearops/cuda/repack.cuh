@@ -18,10 +18,12 @@ union Chunk {
 template <bool kPack, int Pixels>
 __global__ void repack_kernel(Map map, Map packed, Divisor chunks, Divisor width, int per_plane) {
   int64_t plane = blockIdx.x;
-  int item = peel(plane, per_plane) * blockDim.x + threadIdx.x;
-  const int head = peel(plane, map.size[kHead]), c = peel(item, chunks) * 8;
+  int item = pop_coordinate(plane, per_plane) * blockDim.x + threadIdx.x;
+  const int head = pop_coordinate(plane, map.size[kHead]);
+  const int c = pop_coordinate(item, chunks) * 8;
   int y = item * Pixels;
-  const int x = peel(y, width), channels = int(map.size[kChannel]) - c;
+  const int x = pop_coordinate(y, width);
+  const int channels = int(map.size[kChannel]) - c;
   if (y >= map.size[kY]) return;
   uint16_t* plain = map.at<uint16_t>(plane, y, x, head, c);
   uint16_t* rows = packed.at<uint16_t>(plane, y, x, head, c);
@@ -54,17 +56,21 @@ __global__ void repack_kernel(Map map, Map packed, Divisor chunks, Divisor width
 
 template <bool kPack>
 void repack(Cuda& device, const Map& map, const Map& packed) {
-  const auto &n = map.size, &s = map.stride;
-  const int64_t pixels = n[kY] * n[kX], chunks = packed.size[kChannel] / 8;
+  const auto& n = map.size;
+  const auto& s = map.stride;
+  const int64_t pixels = n[kY] * n[kX];
+  const int64_t chunks = packed.size[kChannel] / 8;
   const View<4> planes{map.data,
                        map.dtype,
                        {n[kBatch], n[kHead], n[kChannel], pixels},
                        {s[kBatch], s[kHead], s[kChannel], s[kX]}};
   with_flag(s[kY] == n[kX] && planes.has_aligned_rows(16), [&](auto planar) {
     constexpr int kPixels = planar ? 8 : 1;
-    const int per_plane = int(ceil_div(pixels / kPixels * chunks, 128));
+    constexpr int kThreads = 128;
+    const int per_plane = int(ceil_div(pixels / kPixels * chunks, kThreads));
     launch(device, kPack ? "pack" : "unpack", repack_kernel<kPack, kPixels>,
-           {n[kBatch] * n[kHead] * per_plane, 128}, map, packed, Divisor(chunks), Divisor(n[kX]), per_plane);
+           {.blocks = n[kBatch] * n[kHead] * per_plane, .threads = kThreads}, map, packed, Divisor(chunks),
+           Divisor(n[kX]), per_plane);
   });
 }
 

@@ -9,10 +9,14 @@ namespace nearops::cuda {
 
 template <class T, int Lanes>
 __global__ void deltas_kernel(Map out, Map grad_out, int64_t rows, const Acc<T>* grad_lse, Acc<T>* deltas) {
-  const int64_t row = lesser(thread_item() / Lanes, rows - 1);
+  const int64_t row = min(thread_item() / Lanes, rows - 1);
   int64_t batch = row;
-  const auto next = [&](MapAxis axis) { return out.size[axis] == 1 ? 0 : peel(batch, out.size[axis]); };
-  const int head = next(kHead), x = next(kX), y = next(kY);
+  const auto next = [&](MapAxis axis) {
+    return out.size[axis] == 1 ? 0 : pop_coordinate(batch, out.size[axis]);
+  };
+  const int head = next(kHead);
+  const int x = next(kX);
+  const int y = next(kY);
   Acc<T> sum = 0;
 #pragma unroll 8
   for (int64_t c = threadIdx.x % Lanes; c < out.size[kChannel]; c += Lanes) {

@@ -21,6 +21,7 @@ NEAROPS_D T exchange(T value, int lane_xor) {
 // Over each group of `Lanes` neighbouring lanes; every lane gets the result.
 template <int Lanes = 32, class T>
 NEAROPS_D T warp_sum(T value) {
+  static_assert(std::has_single_bit(unsigned(Lanes)) && Lanes <= 32);
 #pragma unroll
   for (int step = Lanes / 2; step > 0; step /= 2) value += exchange(value, step);
   return value;
@@ -28,6 +29,7 @@ NEAROPS_D T warp_sum(T value) {
 
 template <int Lanes = 32, class T>
 NEAROPS_D T warp_max(T value) {
+  static_assert(std::has_single_bit(unsigned(Lanes)) && Lanes <= 32);
 #pragma unroll
   for (int step = Lanes / 2; step > 0; step /= 2) value = fmax(value, exchange(value, step));
   return value;

@@ -13,8 +13,13 @@ __global__ void convert_kernel(Map narrow, float* wide) {
   if (rest >= narrow.numel()) return;
   T* element = narrow.at<T>();
 #pragma unroll
-  for (int axis = 4; axis >= 0; --axis) element += peel(rest, narrow.size[axis]) * narrow.stride[axis];
-  kWiden ? void(wide[thread_item()] = *element) : void(*element = T(wide[thread_item()]));
+  for (int axis = 4; axis >= 0; --axis)
+    element += pop_coordinate(rest, narrow.size[axis]) * narrow.stride[axis];
+  if constexpr (kWiden) {
+    wide[thread_item()] = *element;
+  } else {
+    *element = T(wide[thread_item()]);
+  }
 }
 
 template <bool kWiden>
@@ -30,14 +35,23 @@ void convert(Cuda& device, Map narrow, const Map& wide) {
 
 }  // namespace detail
 
-// Room for a map in float32, planar if the map is. Call narrow_into() once it is written.
-inline Map wide_staging(Cuda& device, const Map& map) {
-  if (!map) return map;
-  Map wide = device.scratch_like(map, DType::Float32);
+// The layout of a map's float32 copy, which is planar if the map is.
+inline Map wide_layout(const Map& map) {
+  Map wide = map.dense(nullptr, DType::Float32);
   if (map.stride[kChannel] > map.stride[kX]) {
-    wide.stride[kX] = 1, wide.stride[kY] = map.size[kX], wide.stride[kChannel] = map.size[kY] * map.size[kX];
+    wide.stride[kX] = 1;
+    wide.stride[kY] = map.size[kX];
+    wide.stride[kChannel] = map.size[kY] * map.size[kX];
     wide.stride[kHead] = wide.stride[kChannel] * map.size[kChannel];
   }
+  return wide;
+}
+
+// SharedLayout for such a copy. Call narrow_into() once it is written.
+inline Map wide_staging(Cuda& device, const Map& map) {
+  if (!map) return map;
+  Map wide = wide_layout(map);
+  wide.data = device.scratch<float>(map.numel());
   return wide;
 }
 

@@ -38,7 +38,7 @@ class TorchCpu final : public Cpu {
 
  private:
   void* allocate(int64_t bytes) override {
-    return buffers_.emplace_back(anchor_.new_empty({greater(bytes, 1)}, DType::Bool)).data();
+    return buffers_.emplace_back(anchor_.new_empty({max(bytes, 1)}, DType::Bool)).data();
   }
 
   const Tensor& anchor_;
@@ -62,7 +62,7 @@ class TorchCuda final : public Cuda {
   // Bare memory takes less of the host's time than a tensor.
   void* allocate(int64_t bytes) override {
     void* buffer;
-    if (aoti_torch_cuda_caching_allocator_raw_alloc(greater(bytes, 1), &buffer) != 0)
+    if (aoti_torch_cuda_caching_allocator_raw_alloc(max(bytes, 1), &buffer) != 0)
       throw_out_of_memory(false, std::to_string(bytes) + " bytes");
     return buffers_.emplace_back(buffer);
   }
@@ -71,9 +71,26 @@ class TorchCuda final : public Cuda {
   std::vector<void*> buffers_;
 };
 
+// Stands for a GPU that is only described. Nothing reads or writes its memory.
+class PlannedCuda final : public Cuda {
+ public:
+  PlannedCuda() { is_plan = true; }
+
+ private:
+  void* allocate(int64_t) override { return &somewhere_; }
+
+  std::max_align_t somewhere_;
+};
+
 // Calls launch(device) with the Cpu or the Cuda that holds `anchor`.
 template <class F>
 void on_device_of(const Tensor& anchor, F&& launch) {
+#ifdef NEAROPS_CUDA_VERSION
+  if (switches.planning) {
+    PlannedCuda device;
+    return launch(device);
+  }
+#endif
   if (anchor.on_cpu()) {
     TorchCpu device(anchor);
     return launch(device);

@@ -95,14 +95,35 @@ NEAROPS_EXPORT const char* nearops_build_info() {
       ;
 }
 
-// Each switch returns its previous setting.
-NEAROPS_EXPORT int nearops_set_general_only(int on) { return nearops::paths.general_only.exchange(on); }
-NEAROPS_EXPORT int nearops_set_tracing(int on) { return nearops::paths.tracing.exchange(on); }
+// A line each.
+NEAROPS_EXPORT const char* nearops_path_names() {
+  static const std::string lines = [] {
+    std::string text;
+    for (const std::string& name : nearops::path_names()) text.append(name).push_back('\n');
+    return text;
+  }();
+  return lines.c_str();
+}
+
+// Any other name forces none.
+NEAROPS_EXPORT void nearops_force_path(const char* name) {
+  const auto found = nearops::path_names().find(name);
+  nearops::switches.forced_path = found == nearops::path_names().end() ? nullptr : found->c_str();
+}
+
+// Null describes none.
+NEAROPS_EXPORT void nearops_describe_card(const nearops::Card* card, int planning) {
+  const std::lock_guard lock(nearops::switches.mutex);
+  nearops::switches.described_card = card ? std::optional(*card) : std::nullopt;
+  nearops::switches.planning = planning;
+}
+
+NEAROPS_EXPORT void nearops_set_tracing(int on) { nearops::switches.tracing = on; }
 
 // The kernels that ran since the last call, a line each.
 NEAROPS_EXPORT const char* nearops_take_trace() {
   thread_local std::string taken;
-  const std::lock_guard lock(nearops::paths.mutex);
-  taken = std::exchange(nearops::paths.trace, {});
+  const std::lock_guard lock(nearops::switches.mutex);
+  taken = std::exchange(nearops::switches.trace, {});
   return taken.c_str();
 }

@@ -116,9 +116,9 @@ class Tensor {
       const int axis = order.size() ? order.begin()[i] : i;
       strides[axis] = step;
       require(sizes[axis] >= 0, "a size must not be negative, got ", sizes[axis]);
-      if (greater(sizes[axis], 1) > kMostElements / step)
+      if (max(sizes[axis], 1) > kMostElements / step)
         throw_out_of_memory(on_cpu(), "a tensor of shape " + describe(sizes));
-      step *= greater(sizes[axis], 1);
+      step *= max(sizes[axis], 1);
     }
     AtenTensorOpaque* result;
     if (aoti_torch_empty_strided(int64_t(sizes.size()), sizes.data(), strides.data(),

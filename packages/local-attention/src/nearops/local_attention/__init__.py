@@ -1,6 +1,6 @@
 """Sliding-window attention on images."""
 
-from ._runtime.library import build_info, general_kernels, trace_kernels
+from ._runtime.library import build_info, force_path, general_kernels, trace_kernels
 from .functional import f_similar, f_weighting, local_attention, merge_attention
 from .modules import LocalAttention, TorchLocalAttention
 
@@ -11,6 +11,7 @@ __all__ = [
     "build_info",
     "f_similar",
     "f_weighting",
+    "force_path",
     "general_kernels",
     "local_attention",
     "merge_attention",

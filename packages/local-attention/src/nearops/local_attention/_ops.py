@@ -8,8 +8,8 @@ from torch import Tensor
 
 from . import reference
 from ._runtime.checks import accumulator
-from ._runtime.derivatives import backward_composite
-from ._runtime.operators import Operator, Saved, empty_like_if
+from ._runtime.derivatives import Call, backward_composite
+from ._runtime.operators import Operator, Saved, empty_like_if, fake_gradients
 
 BORDERS = ("mask", "zero", "shift")
 Grads = Sequence[Tensor | None]
@@ -26,56 +26,70 @@ _WINDOW = "int kh, int kw, bool causal"
 
 
 def _similar_backward(saved: Saved, grad: Tensor) -> Grads:
-    (fine, coarse), window = saved.inputs, saved.options[:3]
+    fine, coarse = saved.inputs
+    *window, _fill = saved.options
     return (
-        weighting(grad, coarse, *window) if saved.needs[0] else None,
-        spread(grad, fine, coarse, *window) if saved.needs[1] else None,
+        weighting(grad, coarse, *window) if saved.needs.fine else None,
+        spread(grad, fine, coarse, *window) if saved.needs.coarse else None,
     )
 
 
 def _weighting_backward(saved: Saved, grad: Tensor) -> Grads:
     taps, coarse = saved.inputs
     return (
-        similar(grad, coarse, *saved.options, 0.0) if saved.needs[0] else None,
-        spread(taps, grad, coarse, *saved.options) if saved.needs[1] else None,
+        similar(grad, coarse, *saved.options, 0.0) if saved.needs.taps else None,
+        spread(taps, grad, coarse, *saved.options) if saved.needs.coarse else None,
     )
 
 
 def _spread_backward(saved: Saved, grad: Tensor) -> Grads:
     taps, fine, _ = saved.inputs
     return (
-        similar(fine, grad, *saved.options, 0.0) if saved.needs[0] else None,
-        weighting(taps, grad, *saved.options) if saved.needs[1] else None,
+        similar(fine, grad, *saved.options, 0.0) if saved.needs.taps else None,
+        weighting(taps, grad, *saved.options) if saved.needs.fine else None,
     )
+
+
+def _similar_fake(call: Call) -> Any:
+    batch, _, height, width = call.fine.shape
+    return call.fine.new_empty(batch, height, width, count_taps(call.kh, call.kw, call.causal))
+
+
+def _weighting_fake(call: Call) -> Any:
+    batch, height, width, _ = call.taps.shape
+    return call.taps.new_empty(batch, call.coarse.shape[1], height, width)
 
 
 similar: Operator = Operator(
     f"similar(Tensor fine, Tensor coarse, {_WINDOW}, float fill) -> Tensor",
-    fake=lambda fine, _, *window: fine.new_empty(fine.shape[0], *fine.shape[2:], count_taps(*window[:3])),
+    fake=_similar_fake,
     backward=_similar_backward,
-    linear=(0, 1),
-    tangent=lambda *args: similar.op(*args[:-1], 0.0),
-    batched=(0, 1),
+    linear=("fine", "coarse"),
+    tangent=lambda call: similar.op(*call._replace(fill=0.0)),
+    batched=("fine", "coarse"),
 )
 weighting: Operator = Operator(
     f"weighting(Tensor taps, Tensor coarse, {_WINDOW}) -> Tensor",
-    fake=lambda taps, coarse, *_: taps.new_empty(taps.shape[0], coarse.shape[1], *taps.shape[1:3]),
+    fake=_weighting_fake,
     backward=_weighting_backward,
-    linear=(0, 1),
-    batched=(0, 1),
+    linear=("taps", "coarse"),
+    batched=("taps", "coarse"),
 )
 spread: Operator = Operator(
     f"spread(Tensor taps, Tensor fine, Tensor like, {_WINDOW}) -> Tensor",
-    fake=lambda taps, fine, like, *_: like.new_empty(like.shape),
+    fake=lambda call: call.like.new_empty(call.like.shape),
     backward=_spread_backward,
-    linear=(0, 1),
-    batched=(0, 1, 2),
+    linear=("taps", "fine"),
+    batched=("taps", "fine", "like"),
 )
 
 # Fused attention. With `planar`, its results and gradients are NCHW in memory.
 
 _INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? bias"
 _OPTIONS = "int kh, int kw, int dh, int dw, bool causal, int border, float scale, bool planar"
+
+
+_MAPS = ("query", "key", "value")
 
 
 def _new_map(like: Tensor, channels: int, planar: bool) -> Tensor:
@@ -85,27 +99,29 @@ def _new_map(like: Tensor, channels: int, planar: bool) -> Tensor:
     )
 
 
-def _attention_fake(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    lse = query.new_empty(query.shape[:4], dtype=accumulator(query.dtype))
-    return _new_map(query, value.shape[4], planar=rest[-1]), lse
+def _attention_fake(call: Call) -> tuple[Tensor, Tensor]:
+    lse = call.query.new_empty(call.query.shape[:4], dtype=accumulator(call.query.dtype))
+    return _new_map(call.query, call.value.shape[4], call.planar), lse
 
 
-def _attention_backward_fake(*args: Any) -> tuple[Tensor, ...]:
-    (*maps, bias), (planar, *needs) = args[2:6], args[-5:]
-    grads = [
-        _new_map(x, x.shape[4], planar) if need else x.new_empty(0)
-        for x, need in zip(maps, needs, strict=False)
-    ]
-    return (*grads, empty_like_if(needs[3], bias, maps[0]))
+def _attention_backward_fake(call: Call) -> tuple[Tensor, ...]:
+    maps = (call.query, call.need_query), (call.key, call.need_key), (call.value, call.need_value)
+    grads = [_new_map(x, x.shape[4], call.planar) if need else x.new_empty(0) for x, need in maps]
+    return *grads, empty_like_if(call.need_bias, call.bias, call.query)
 
 
-def _attention_composite(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, *options: Any
-) -> Any:
-    kh, kw, dh, dw, causal, border, scale, _ = options
-    window: dict[str, Any] = {"dilation": (dh, dw), "causal": causal, "border": BORDERS[border]}
+def _attention_composite(call: Call) -> Any:
     return reference.local_attention(
-        query, key, value, (kh, kw), bias=bias, scale=scale, return_lse=True, **window
+        call.query,
+        call.key,
+        call.value,
+        (call.kh, call.kw),
+        dilation=(call.dh, call.dw),
+        causal=call.causal,
+        border=BORDERS[call.border],
+        bias=call.bias,
+        scale=call.scale,
+        return_lse=True,
     )
 
 
@@ -121,14 +137,15 @@ attention = Operator(
     composite=_attention_composite,
     saves_outputs=True,
     editable=True,
-    batched=(0, 1, 2),
+    batched=_MAPS,
 )
 attention_backward = Operator(
     f"attention_backward(Tensor grad_out, Tensor? grad_lse, {_INPUTS}, Tensor out, Tensor lse, {_OPTIONS},"
     " bool need_query, bool need_key, bool need_value, bool need_bias) -> (Tensor, Tensor, Tensor, Tensor)",
     fake=_attention_backward_fake,
-    composite=backward_composite(_attention_composite, grads=2, inputs=4, outputs=2, needs=4),
-    batched=lambda *args: () if args[-1] else (0, 1, 2, 3, 4, 6, 7),  # the bias's gradient has no batch axis
+    composite=backward_composite(_attention_composite),
+    # The bias's gradient has no batch axis.
+    batched=lambda call: () if call.need_bias else ("grad_out", "grad_lse", *_MAPS, "out", "lse"),
 )
 
 # The merge of two attentions.
@@ -136,26 +153,31 @@ attention_backward = Operator(
 _PARTS = "Tensor a, Tensor b, Tensor lse_a, Tensor lse_b"
 
 
-def _merge_composite(*parts: Tensor) -> Any:
-    return reference.merge_attention(parts[:2], parts[2:], return_lse=True)
+def _merge_composite(call: Call) -> Any:
+    return reference.merge_attention((call.a, call.b), (call.lse_a, call.lse_b), return_lse=True)
+
+
+def _merge_batched(call: Call) -> Sequence[str]:
+    tensors = [name for name in call._fields if not name.startswith("need_")]
+    return tensors if min(call.a.dim(), call.b.dim()) > 2 else ()
 
 
 def _merge_backward(saved: Saved, grad_out: Tensor | None, grad_lse: Tensor | None) -> Any:
-    grad_out = torch.zeros_like(saved.inputs[0]) if grad_out is None else grad_out
+    grad_out = torch.zeros_like(saved.inputs.a) if grad_out is None else grad_out
     return merge_backward(grad_out, grad_lse, *saved.inputs, *saved.needs)
 
 
 merge = Operator(
     f"merge({_PARTS}) -> (Tensor, Tensor)",
-    fake=lambda a, b, lse_a, lse_b: (a.new_empty(a.shape), lse_a.new_empty(lse_a.shape)),
+    fake=lambda call: (call.a.new_empty(call.a.shape), call.lse_a.new_empty(call.lse_a.shape)),
     backward=_merge_backward,
     composite=_merge_composite,
-    batched=lambda a, b, lse_a, lse_b: range(4) if min(a.dim(), b.dim()) > 2 else (),
+    batched=_merge_batched,
 )
 merge_backward = Operator(
     f"merge_backward(Tensor grad_out, Tensor? grad_lse, {_PARTS},"
     " bool need_a, bool need_b, bool need_lse_a, bool need_lse_b) -> (Tensor, Tensor, Tensor, Tensor)",
-    fake=lambda *args: tuple(map(empty_like_if, args[6:], args[2:6])),
-    composite=backward_composite(_merge_composite, grads=2, inputs=4, outputs=0, needs=4),
-    batched=lambda *args: range(6) if min(args[2].dim(), args[3].dim()) > 2 else (),
+    fake=fake_gradients,
+    composite=backward_composite(_merge_composite),
+    batched=_merge_batched,
 )

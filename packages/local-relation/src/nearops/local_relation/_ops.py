@@ -6,15 +6,26 @@ import torch
 from torch import Tensor
 
 from . import reference
-from ._runtime.derivatives import backward_composite
-from ._runtime.operators import Operator, Saved, empty_like_if
+from ._runtime.derivatives import Call, backward_composite
+from ._runtime.operators import Operator, Saved, fake_gradients
 
 _INPUTS = "Tensor query, Tensor key, Tensor value, Tensor prior, Tensor? saliency"
 _OPTIONS = "int sy, int sx, int dy, int dx, float scale, float pad_logit, int method"
 _NEEDS = "bool need_query, bool need_key, bool need_value, bool need_prior, bool need_saliency"
 
 
-def _fake(query: Tensor, key: Tensor, value: Tensor, prior: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+_MAPS = ("query", "key", "value", "saliency")
+
+
+def _composite(call: Call) -> Any:
+    inputs = call.query, call.key, call.value, call.prior, call.saliency
+    return reference.relation(
+        *inputs, call.sy, call.sx, call.dy, call.dx, call.scale, call.pad_logit, call.method
+    )
+
+
+def _fake(call: Call) -> tuple[Tensor, Tensor]:
+    query, value, prior = call.query, call.value, call.prior
     (batch, channels, *size), groups = query.shape, prior.shape[0]
     layout = torch.channels_last if channels > groups else torch.contiguous_format
     lse = torch.empty(batch, groups, *size, dtype=prior.dtype, device=query.device, memory_format=layout)
@@ -32,17 +43,16 @@ relation = Operator(
     f"relation({_INPUTS}, {_OPTIONS}) -> (Tensor, Tensor)",
     fake=_fake,
     backward=_backward,
-    composite=reference.relation,
+    composite=_composite,
     saves_outputs=True,
     editable=True,
-    batched=(0, 1, 2, 4),
+    batched=_MAPS,
 )
 relation_backward = Operator(
     f"relation_backward(Tensor grad_out, {_INPUTS}, Tensor out, Tensor lse, {_OPTIONS}, {_NEEDS})"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    fake=lambda *args: tuple(
-        empty_like_if(need, x, args[1]) for need, x in zip(args[-5:], args[1:6], strict=True)
-    ),
-    composite=backward_composite(reference.relation, grads=1, inputs=5, outputs=2, needs=5),
-    batched=lambda *args: () if args[-2] else (0, 1, 2, 3, 5, 6, 7),  # the prior's gradient has no batch axis
+    fake=fake_gradients,
+    composite=backward_composite(_composite),
+    # The prior's gradient has no batch axis.
+    batched=lambda call: () if call.need_prior else ("grad_out", *_MAPS, "out", "lse"),
 )

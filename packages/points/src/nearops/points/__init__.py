@@ -1,7 +1,7 @@
 """Attention, sampling and neighbour search on point clouds."""
 
 from . import attention, attention_steps, neighbors, search  # noqa: F401
-from ._runtime.library import build_info, general_kernels, trace_kernels
+from ._runtime.library import build_info, force_path, general_kernels, trace_kernels
 from .edges import Edges
 from .functional import (
     edge_attention,
@@ -53,6 +53,7 @@ __all__ = [
     "edge_softmax",
     "edge_sum",
     "farthest_point_sample",
+    "force_path",
     "furthestsampling",
     "general_kernels",
     "grouping",

@@ -1,4 +1,4 @@
-"""The registered operators over edges: schemas, fakes and derivatives. csrc/edges.h defines them.
+"""The registered operators over edges: schemas, fakes and derivatives. csrc/problems/edges.h defines them.
 
 They take float32 or float64, and tables of shape (3, L, heads, d).
 """
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ._runtime.derivatives import Call, needs_of
 from ._runtime.operators import Operator, Saved, empty_like_if
 
 Grads = Sequence[Tensor | None]
@@ -58,35 +59,35 @@ class Graph(NamedTuple):
         result: Tensor = table_sum(scalars, own_rows, self.own, other, self.table_rows, self.length, count)
         return result
 
-    def far_grads(self, scalars: Tensor, own_rows: Tensor, rows: Any, needs: Sequence[bool]) -> Grads:
+    def far_grads(self, scalars: Tensor, own_rows: Tensor, rows: Any, needs: Any) -> Grads:
         """Give the gradients of the far end's rows and table."""
         return (
-            self.reversed().sum(scalars, own_rows, None, rows.shape[0]) if needs[0] else None,
-            self.sum_by_table(scalars, own_rows, rows) if needs[1] else None,
+            self.reversed().sum(scalars, own_rows, None, rows.shape[0]) if needs.rows else None,
+            self.sum_by_table(scalars, own_rows, rows) if needs.table else None,
         )
 
 
 def _dot_backward(saved: Saved, grad: Tensor) -> Grads:
     own_rows, rows, table, own, other, table_rows = saved.inputs
-    graph = Graph(own, other, table_rows, saved.options[0])
-    grad_own = graph.sum(grad, rows, table, own_rows.shape[0]) if saved.needs[0] else None
-    return grad_own, *graph.far_grads(grad, own_rows, rows, saved.needs[1:])
+    graph = Graph(own, other, table_rows, saved.options.length)
+    grad_own = graph.sum(grad, rows, table, own_rows.shape[0]) if saved.needs.own_rows else None
+    return grad_own, *graph.far_grads(grad, own_rows, rows, saved.needs)
 
 
 def _sum_backward(saved: Saved, grad: Tensor) -> Grads:
     scalars, rows, table, own, other, table_rows, _ = saved.inputs
-    graph, grad = Graph(own, other, table_rows, saved.options[0]), grad.contiguous()
-    return graph.dot(grad, rows, table) if saved.needs[0] else None, *graph.far_grads(
-        scalars, grad, rows, saved.needs[1:]
+    graph, grad = Graph(own, other, table_rows, saved.options.length), grad.contiguous()
+    return graph.dot(grad, rows, table) if saved.needs.scalars else None, *graph.far_grads(
+        scalars, grad, rows, saved.needs
     )
 
 
 def _table_sum_backward(saved: Saved, grad: Tensor) -> Grads:
     scalars, own_rows, own, _, table_rows = saved.inputs
-    graph = Graph(own, None, table_rows, saved.options[0])
+    graph = Graph(own, None, table_rows, saved.options.length)
     return (
-        graph.dot(own_rows, None, grad) if saved.needs[0] else None,
-        graph.sum(scalars, None, grad, own_rows.shape[0]) if saved.needs[1] else None,
+        graph.dot(own_rows, None, grad) if saved.needs.scalars else None,
+        graph.sum(scalars, None, grad, own_rows.shape[0]) if saved.needs.own_rows else None,
     )
 
 
@@ -94,35 +95,35 @@ _FAR = "Tensor? rows, Tensor? table, Tensor own, Tensor? other, Tensor? table_ro
 
 edge_dot = Operator(
     f"edge_dot(Tensor own_rows, {_FAR}, SymInt length) -> Tensor",
-    fake=lambda own_rows, rows, table, own, *_: own_rows.new_empty(own.shape[0], own_rows.shape[1]),
+    fake=lambda call: call.own_rows.new_empty(call.own.shape[0], call.own_rows.shape[1]),
     backward=_dot_backward,
-    linear=(0, (1, 2)),
+    linear=("own_rows", ("rows", "table")),
 )
 edge_sum = Operator(
     f"edge_sum(Tensor scalars, {_FAR}, Tensor? order, SymInt length, SymInt count, bool sorted) -> Tensor",
-    fake=lambda scalars, rows, table, *rest: scalars.new_empty(
-        rest[-2], *(table if rows is None else rows).shape[-2:]
+    fake=lambda call: call.scalars.new_empty(
+        call.count, *(call.table if call.rows is None else call.rows).shape[-2:]
     ),
     backward=_sum_backward,
-    linear=(0, (1, 2)),
+    linear=("scalars", ("rows", "table")),
 )
 table_sum = Operator(
     "table_sum(Tensor scalars, Tensor own_rows, Tensor own, Tensor? other, Tensor table_rows, SymInt length,"
     " SymInt other_count) -> Tensor",
-    fake=lambda scalars, own_rows, *rest: scalars.new_empty(3, rest[-2], *own_rows.shape[1:]),
+    fake=lambda call: call.scalars.new_empty(3, call.length, *call.own_rows.shape[1:]),
     backward=_table_sum_backward,
-    linear=(0, 1),
+    linear=("scalars", "own_rows"),
 )
 sort_edges = Operator(
     "sort_edges(Tensor own, SymInt queries) -> (Tensor, Tensor)",
-    fake=lambda own, queries: (
-        own.new_empty(own.shape, dtype=torch.int64),
-        own.new_empty(queries + 1, dtype=torch.int64),
+    fake=lambda call: (
+        call.own.new_empty(call.own.shape, dtype=torch.int64),
+        call.own.new_empty(call.queries + 1, dtype=torch.int64),
     ),
 )
 expand = Operator(
     "expand(Tensor offsets, SymInt edges) -> Tensor",
-    fake=lambda offsets, edges: offsets.new_empty(edges, dtype=torch.int32),
+    fake=lambda call: call.offsets.new_empty(call.edges, dtype=torch.int32),
 )
 
 # The softmax over each query's edges.
@@ -161,28 +162,30 @@ def _exponentials(graph: Graph, logits: Tensor, count: int) -> tuple[Tensor, Ten
     return weights * _per_edge(graph, 1 / total), top + total.log()
 
 
-def _softmax_composite(scores: Tensor, offsets: Tensor, order: Tensor | None) -> Tensor:
+def _softmax_composite(call: Call) -> Tensor:
+    scores, offsets, order = call
     return _exponentials(_softmax_graph(scores.shape[0], offsets, order), scores, offsets.shape[0] - 1)[0]
 
 
-def _softmax_backward_composite(
-    grad: Tensor, weights: Tensor, offsets: Tensor, order: Tensor | None
-) -> Tensor:
+def _softmax_backward_composite(call: Call) -> Any:
+    grad, weights, offsets, order = call
     graph = _softmax_graph(grad.shape[0], offsets, order)
     return weights * (grad - _per_edge(graph, _per_query_sum(graph, grad * weights, offsets.shape[0] - 1)))
 
 
 softmax_backward = Operator(
     "softmax_backward(Tensor grad, Tensor weights, Tensor offsets, Tensor? order) -> Tensor",
-    fake=lambda grad, *_: grad.new_empty(grad.shape),
+    fake=lambda call: call.grad.new_empty(call.grad.shape),
     composite=_softmax_backward_composite,
 )
 softmax = Operator(
     "softmax(Tensor scores, Tensor offsets, Tensor? order) -> Tensor",
-    fake=lambda scores, *_: scores.new_empty(scores.shape),
-    backward=lambda saved, grad: [softmax_backward(grad, *saved.outputs, *saved.inputs[1:])],
+    fake=lambda call: call.scores.new_empty(call.scores.shape),
+    backward=lambda saved, grad: [
+        softmax_backward(grad, *saved.outputs, saved.inputs.offsets, saved.inputs.order)
+    ],
     composite=_softmax_composite,
-    unsaved=(0,),
+    unsaved=("scores",),
     saves_outputs=True,
 )
 
@@ -196,101 +199,93 @@ _INPUTS = (
 )
 
 
-def _attention_graph(inputs: Sequence[Any], own: Tensor, other: Tensor, table_rows: Tensor | None) -> Graph:
-    return Graph(
-        own, other, table_rows, next((table.shape[1] for table in inputs[4:7] if table is not None), 0)
-    )
+def _attention_graph(call: Call) -> Graph:
+    tables = [x for x in (call.query_table, call.key_table, call.value_table) if x is not None]
+    return Graph(call.own, call.other, call.table_rows, tables[0].shape[1] if tables else 0)
 
 
-def _logits(graph: Graph, inputs: Sequence[Any], scale: float) -> Tensor:
-    query, key, _, bias, query_table, key_table, _ = inputs
-    logits = scale * graph.dot(query, key, query_table)
-    if key_table is not None:
-        logits = logits + graph.reversed().dot(key, None, key_table)
+def _weights_and_lse(graph: Graph, call: Call) -> tuple[Tensor, Tensor]:
+    query, key = call.query, call.key
+    logits = call.scale * graph.dot(query, key, call.query_table)
+    if call.key_table is not None:
+        logits = logits + graph.reversed().dot(key, None, call.key_table)
+    if call.bias is not None:
+        logits = logits + call.bias
     valid = graph.dot(torch.ones_like(query[..., :1]), torch.ones_like(key[..., :1])) > 0
-    result: Tensor = (logits if bias is None else logits + bias).masked_fill(~valid, -torch.inf)
-    return result
+    return _exponentials(Graph(call.own), logits.masked_fill(~valid, -torch.inf), query.shape[0])
 
 
-def _attention_composite(*args: Any) -> tuple[Tensor, Tensor]:
-    inputs, (own, other, table_rows, _, _, scale) = args[:7], args[7:]
-    graph, count = _attention_graph(inputs, own, other, table_rows), inputs[0].shape[0]
-    weights, lse = _exponentials(Graph(own), _logits(graph, inputs, scale), count)
-    return graph.sum(weights, inputs[2], inputs[6], count), lse
+def _attention_composite(call: Call) -> tuple[Tensor, Tensor]:
+    graph = _attention_graph(call)
+    weights, lse = _weights_and_lse(graph, call)
+    return graph.sum(weights, call.value, call.value_table, call.query.shape[0]), lse
 
 
-def _far_sums(
-    graph: Graph,
-    inputs: Sequence[Any],
-    numbers: Sequence[Tensor],
-    grad_out: Tensor,
-    scale: float,
-    needs: Sequence[bool],
-) -> Grads:
-    """Give the gradients of key and value from the weights and the logits' gradients."""
-    query, key, key_table, by_key = inputs[0], inputs[1], inputs[5], graph.reversed()
-    return (
-        by_key.sum(numbers[1], scale * query, key_table, key.shape[0]) if needs[0] else None,
-        by_key.sum(numbers[0], grad_out, None, key.shape[0]) if needs[1] else None,
-    )
+def _key_gradient(graph: Graph, inputs: Call, grad_logits: Tensor, scale: float) -> Tensor:
+    return graph.reversed().sum(grad_logits, scale * inputs.query, inputs.key_table, inputs.key.shape[0])
 
 
-def _attention_backward_composite(*args: Any) -> tuple[Tensor, ...]:
-    inputs, (out, _, grad_out, grad_lse, scale), needs = args[:7], args[12:17], args[17:]
-    graph, by_query, count = _attention_graph(inputs, *args[7:10]), Graph(args[7]), out.shape[0]
+def _value_gradient(graph: Graph, inputs: Call, weights: Tensor, grad_out: Tensor) -> Tensor:
+    return graph.reversed().sum(weights, grad_out, None, inputs.key.shape[0])
+
+
+def _attention_backward_composite(call: Call) -> tuple[Tensor, ...]:
+    graph, by_query, count = _attention_graph(call), Graph(call.own), call.query.shape[0]
     # From the inputs alone: the saved log-sum-exp may be coarse, and the saved result has no derivative.
-    weights = _exponentials(by_query, _logits(graph, inputs, scale), count)[0]
-    grad_weights = graph.dot(grad_out, inputs[2], inputs[6])
-    delta = _per_query_sum(by_query, weights * grad_weights, count) - (0 if grad_lse is None else grad_lse)
-    grads = weights * (grad_weights - _per_edge(by_query, delta))
-    results = (
-        scale * graph.sum(grads, inputs[1], inputs[4], out.shape[0]),
-        *_far_sums(graph, inputs, (weights, grads), grad_out, scale, needs[1:]),
-        weights,
-        grads,
-    )
-    return tuple(
-        x if need and x is not None else out.new_empty(0) for x, need in zip(results, needs, strict=True)
+    weights, _ = _weights_and_lse(graph, call)
+    grad_weights = graph.dot(call.grad_out, call.value, call.value_table)
+    delta = _per_query_sum(by_query, weights * grad_weights, count)
+    if call.grad_lse is not None:
+        delta = delta - call.grad_lse
+    grad_logits = weights * (grad_weights - _per_edge(by_query, delta))
+    unwanted = call.out.new_empty
+    return (
+        call.scale * graph.sum(grad_logits, call.key, call.query_table, count)
+        if call.need_query
+        else unwanted(0),
+        _key_gradient(graph, call, grad_logits, call.scale) if call.need_key else unwanted(0),
+        _value_gradient(graph, call, weights, call.grad_out) if call.need_value else unwanted(0),
+        weights if call.need_weights else unwanted(0),
+        grad_logits if call.need_logits else unwanted(0),
     )
 
 
-def _attention_backward_fake(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    per_edge = query.new_empty(rest[4].shape[0], query.shape[1])
-    return tuple(map(empty_like_if, rest[-5:], (query, key, value, per_edge, per_edge)))
+def _attention_backward_fake(call: Call) -> tuple[Tensor, ...]:
+    per_edge = call.query.new_empty(call.own.shape[0], call.query.shape[1])
+    likes = call.query, call.key, call.value, per_edge, per_edge
+    return tuple(map(empty_like_if, needs_of(call).values(), likes))
 
 
 def _attention_backward(saved: Saved, grad_out: Tensor | None, grad_lse: Tensor | None) -> Grads:
-    inputs, (scale,), needs = saved.inputs, saved.options, saved.needs
-    graph = _attention_graph(inputs, *inputs[7:10])
-    grad_out = torch.zeros_like(saved.outputs[0]) if grad_out is None else grad_out.contiguous()
+    inputs, scale, needs = saved.inputs, saved.options.scale, saved.needs
+    graph = _attention_graph(inputs)
+    out, lse = saved.outputs
+    grad_out = torch.zeros_like(out) if grad_out is None else grad_out.contiguous()
     # The kernel adds to keys and values atomically.
     apart = avoids_atomics(grad_out)
-    wanted = (
-        needs[0],
-        needs[1] and not apart,
-        needs[2] and not apart,
-        needs[6] or apart,
-        any(needs[3:6]) or apart,
-    )
-    by_query, by_key, by_value, weights, grads = attention_backward(
-        *inputs, *saved.outputs, grad_out, grad_lse, scale, *wanted
+    need_weights = needs.value_table or apart
+    need_logits = needs.bias or needs.query_table or needs.key_table or apart
+    wanted = needs.query, needs.key and not apart, needs.value and not apart, need_weights, need_logits
+    by_query, by_key, by_value, weights, grad_logits = attention_backward(
+        *inputs, out, lse, grad_out, grad_lse, scale, *wanted
     )
     if apart:
-        by_key, by_value = _far_sums(graph, inputs, (weights, grads), grad_out, scale, needs[1:])
+        by_key = _key_gradient(graph, inputs, grad_logits, scale) if needs.key else None
+        by_value = _value_gradient(graph, inputs, weights, grad_out) if needs.value else None
     return (
         by_query,
         by_key,
         by_value,
-        grads,
-        scale * graph.sum_by_table(grads, inputs[0]) if needs[4] else None,
-        graph.reversed().sum_by_table(grads, inputs[1]) if needs[5] else None,
-        graph.sum_by_table(weights, grad_out) if needs[6] else None,
+        grad_logits,
+        scale * graph.sum_by_table(grad_logits, inputs.query) if needs.query_table else None,
+        graph.reversed().sum_by_table(grad_logits, inputs.key) if needs.key_table else None,
+        graph.sum_by_table(weights, grad_out) if needs.value_table else None,
     )
 
 
 attention = Operator(
     f"attention({_INPUTS}, float scale) -> (Tensor, Tensor)",
-    fake=lambda query, *_: (query.new_empty(query.shape), query.new_empty(query.shape[:2])),
+    fake=lambda call: (call.query.new_empty(call.query.shape), call.query.new_empty(call.query.shape[:2])),
     backward=_attention_backward,
     composite=_attention_composite,
     saves_outputs=True,

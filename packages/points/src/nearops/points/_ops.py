@@ -5,18 +5,18 @@ from torch import Tensor
 
 from ._edge_ops import Grads, Graph, avoids_atomics
 from ._runtime.checks import accumulator
-from ._runtime.derivatives import backward_composite
-from ._runtime.operators import Operator, Saved, empty_like_if
+from ._runtime.derivatives import Call, backward_composite
+from ._runtime.operators import Operator, Saved, fake_gradients
 
 sample = Operator(
     "sample(Tensor xyz, Tensor ends, Tensor sample_ends, SymInt samples) -> Tensor",
-    fake=lambda xyz, ends, sample_ends, samples: xyz.new_empty(samples, dtype=torch.int32),
+    fake=lambda call: call.xyz.new_empty(call.samples, dtype=torch.int32),
 )
 knn = Operator(
     "knn(Tensor xyz, Tensor query_xyz, Tensor? ends, Tensor? query_ends, int k) -> (Tensor, Tensor)",
-    fake=lambda xyz, query, ends, query_ends, k: (
-        xyz.new_empty(query.shape[0], k, dtype=torch.int32),
-        xyz.new_empty(query.shape[0], k),
+    fake=lambda call: (
+        call.xyz.new_empty(call.query_xyz.shape[0], call.k, dtype=torch.int32),
+        call.xyz.new_empty(call.query_xyz.shape[0], call.k),
     ),
 )
 
@@ -34,23 +34,24 @@ def scatter(slots: Tensor, index: Tensor, count: int) -> Tensor:
 
 _scatter: Operator = Operator(
     "scatter(Tensor slots, Tensor index, SymInt count) -> Tensor",
-    fake=lambda slots, index, count: slots.new_empty(count, slots.shape[2]),
-    backward=lambda saved, grad: [gather(grad, saved.inputs[1])],
-    linear=(0,),
-    unsaved=(0,),
+    fake=lambda call: call.slots.new_empty(call.count, call.slots.shape[2]),
+    backward=lambda saved, grad: [gather(grad, saved.inputs.index)],
+    linear=("slots",),
+    unsaved=("slots",),
 )
 gather: Operator = Operator(
     "gather(Tensor rows, Tensor index) -> Tensor",
-    fake=lambda rows, index: rows.new_empty(*index.shape, rows.shape[1]),
-    backward=lambda saved, grad: [scatter(grad, saved.inputs[1], saved.shapes[0][0])],
-    linear=(0,),
-    unsaved=(0,),
+    fake=lambda call: call.rows.new_empty(*call.index.shape, call.rows.shape[1]),
+    backward=lambda saved, grad: [scatter(grad, saved.inputs.index, saved.shapes["rows"][0])],
+    linear=("rows",),
+    unsaved=("rows",),
 )
 
 _INPUTS = "Tensor rows, Tensor position, Tensor weight, Tensor index"
 
 
-def _aggregate_composite(rows: Tensor, position: Tensor, weight: Tensor, index: Tensor) -> Tensor:
+def _aggregate_composite(call: Call) -> Tensor:
+    rows, position, weight, index = call.rows, call.position, call.weight, call.index
     channel = torch.arange(rows.shape[1], device=rows.device) % weight.shape[2]
     terms: Tensor = (gather(rows, index) + position) * weight[..., channel]
     return terms.masked_fill(((index < 0) | (index >= rows.shape[0]))[..., None], 0).sum(1)
@@ -59,22 +60,22 @@ def _aggregate_composite(rows: Tensor, position: Tensor, weight: Tensor, index: 
 def _aggregate_backward(saved: Saved, grad: Tensor) -> Grads:
     rows, _, _, index = saved.inputs
     needs = saved.needs
-    apart = needs[0] and (rows.dtype != accumulator(rows.dtype) or avoids_atomics(rows))
+    apart = needs.rows and (rows.dtype != accumulator(rows.dtype) or avoids_atomics(rows))
     by_row, by_slot, by_weight = aggregate_backward(
-        grad, *saved.inputs, needs[0] and not apart, needs[1] or apart, needs[2]
+        grad, *saved.inputs, needs.rows and not apart, needs.position or apart, needs.weight
     )
     return scatter(by_slot, index, rows.shape[0]) if apart else by_row, by_slot, by_weight
 
 
 aggregate = Operator(
     f"aggregate({_INPUTS}) -> Tensor",
-    fake=lambda rows, position, weight, index: rows.new_empty(index.shape[0], rows.shape[1]),
+    fake=lambda call: call.rows.new_empty(call.index.shape[0], call.rows.shape[1]),
     backward=_aggregate_backward,
-    linear=((0, 1), 2),
+    linear=(("rows", "position"), "weight"),
 )
 aggregate_backward = Operator(
     f"aggregate_backward(Tensor grad, {_INPUTS}, bool need_rows, bool need_position, bool need_weight)"
     " -> (Tensor, Tensor, Tensor)",
-    fake=lambda *args: tuple(map(empty_like_if, args[5:], args[1:4])),
-    composite=backward_composite(_aggregate_composite, grads=1, inputs=4, outputs=0, needs=3),
+    fake=fake_gradients,
+    composite=backward_composite(_aggregate_composite),
 )

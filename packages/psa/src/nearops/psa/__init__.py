@@ -1,6 +1,6 @@
 """PSANet's point-wise spatial attention."""
 
-from ._runtime.library import build_info, general_kernels, trace_kernels
+from ._runtime.library import build_info, force_path, general_kernels, trace_kernels
 from .functional import psa_attention, psa_mask, psa_softmax
 from .modules import PSA, PSAMask
 
@@ -9,6 +9,7 @@ __all__ = [
     "PSA",
     "PSAMask",
     "build_info",
+    "force_path",
     "general_kernels",
     "psa_attention",
     "psa_mask",

@@ -4,57 +4,64 @@ from typing import Any
 
 from torch import Tensor
 
+from ._runtime.derivatives import Call
 from ._runtime.operators import Operator
 from ._runtime.softmax import softmax_and_lse
 
 _OPTIONS = "bool distribute, SymInt mask_height, SymInt mask_width"
 
 
-def _new_matrix(masks: Tensor, *_: Any) -> Tensor:
-    batch, _channels, height, width = masks.shape
-    return masks.new_empty(batch, height * width, height, width)
+def _options(call: Call) -> tuple[bool, int, int]:
+    return call.distribute, call.mask_height, call.mask_width
 
 
-def _new_masks(matrix: Tensor, *rest: Any) -> Tensor:
-    return matrix.new_empty(matrix.shape[0], rest[-2] * rest[-1], *matrix.shape[2:])
+def _new_matrix(call: Call) -> Any:
+    batch, _, height, width = call.masks.shape
+    return call.masks.new_empty(batch, height * width, height, width)
 
 
-def _softmax_composite(masks: Tensor, *options: Any) -> Tensor:
-    return softmax_and_lse(to_matrix(masks, *options).movedim(1, -1))[0].movedim(-1, 1).contiguous()
+def _new_masks(matrix: Tensor, call: Call) -> Tensor:
+    batch, _, height, width = matrix.shape
+    return matrix.new_empty(batch, call.mask_height * call.mask_width, height, width)
 
 
-def _softmax_backward_composite(grad: Tensor, out: Tensor, *options: Any) -> Any:
-    return to_masks(out * (grad - (grad * out).sum(1, keepdim=True)), *options)
+def _softmax_composite(call: Call) -> Tensor:
+    return softmax_and_lse(to_matrix(*call).movedim(1, -1))[0].movedim(-1, 1).contiguous()
+
+
+def _softmax_backward_composite(call: Call) -> Any:
+    grad, out = call.grad, call.out
+    return to_masks(out * (grad - (grad * out).sum(1, keepdim=True)), *_options(call))
 
 
 to_matrix: Operator = Operator(
     f"to_matrix(Tensor masks, {_OPTIONS}) -> Tensor",
     fake=_new_matrix,
     backward=lambda saved, grad: [to_masks(grad, *saved.options)],
-    linear=(0,),
-    unsaved=(0,),
-    batched=(0,),
+    linear=("masks",),
+    unsaved=("masks",),
+    batched=("masks",),
 )
 to_masks: Operator = Operator(
     f"to_masks(Tensor matrix, {_OPTIONS}) -> Tensor",
-    fake=_new_masks,
+    fake=lambda call: _new_masks(call.matrix, call),
     backward=lambda saved, grad: [to_matrix(grad, *saved.options)],
-    linear=(0,),
-    unsaved=(0,),
-    batched=(0,),
+    linear=("matrix",),
+    unsaved=("matrix",),
+    batched=("matrix",),
 )
 softmax_backward = Operator(
     f"softmax_backward(Tensor grad, Tensor out, {_OPTIONS}) -> Tensor",
-    fake=_new_masks,
+    fake=lambda call: _new_masks(call.grad, call),
     composite=_softmax_backward_composite,
-    batched=(0, 1),
+    batched=("grad", "out"),
 )
 softmax = Operator(
     f"softmax(Tensor masks, {_OPTIONS}) -> Tensor",
     fake=_new_matrix,
     backward=lambda saved, grad: [softmax_backward(grad, *saved.outputs, *saved.options)],
     composite=_softmax_composite,
-    unsaved=(0,),
+    unsaved=("masks",),
     saves_outputs=True,
-    batched=(0,),
+    batched=("masks",),
 )

@@ -1,6 +1,6 @@
 """Fused GRU and LSTM cells, and whole sequences."""
 
-from ._runtime.library import build_info, general_kernels, trace_kernels
+from ._runtime.library import build_info, force_path, general_kernels, trace_kernels
 from .cells import GRUCell, LSTMCell
 from .functional import GRUFused, LSTMFused, gru_cell, lstm_cell
 from .modules import GRU, LSTM
@@ -14,6 +14,7 @@ __all__ = [
     "LSTMCell",
     "LSTMFused",
     "build_info",
+    "force_path",
     "general_kernels",
     "gru_cell",
     "lstm_cell",

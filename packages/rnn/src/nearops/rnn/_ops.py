@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import reference
-from ._runtime.derivatives import pull_back
+from ._runtime.derivatives import Call, needs_of, pull_back, pull_back_call
 from ._runtime.operators import Operator, Saved, empty_like_if
 from ._runtime.torch_internals import transforms_active
 
@@ -22,50 +22,61 @@ def _or_empty(results: Grads, like: Tensor) -> tuple[Tensor, ...]:
 # One step.
 
 _CELL = "Tensor input, Tensor hidden, Tensor state, Tensor? input_bias, Tensor? hidden_bias"
+_ROWS = ("input", "hidden", "state")
 
 
-def _cell_composite(*args: Any) -> tuple[Tensor, ...]:
-    *inputs, lstm = args
-    return reference.lstm_cell(*inputs) if lstm else _or_empty([reference.gru_cell(*inputs), None], inputs[0])
+def _cell_composite(call: Call) -> tuple[Tensor, ...]:
+    inputs = call.input, call.hidden, call.state, call.input_bias, call.hidden_bias
+    if call.lstm:
+        return reference.lstm_cell(*inputs)
+    return _or_empty([reference.gru_cell(*inputs), None], call.input)
 
 
 def _cell_backward(saved: Saved, grad_h: Tensor | None, grad_c: Tensor | None) -> Grads:
     (lstm,), needs = saved.options, saved.needs
     # The kernel sums the biases' gradients over the batch, which must not take in vmap's axis.
-    sums = (needs[3] or needs[4]) and not transforms_active()
-    need_input, need_hidden = needs[:2] if sums else (needs[0] or needs[3], needs[1] or needs[4])
+    sums = (needs.input_bias or needs.hidden_bias) and not transforms_active()
+    need_input = needs.input or (needs.input_bias and not sums)
+    need_hidden = needs.hidden or (needs.hidden_bias and not sums)
     wanted = (need_input or need_hidden, False) if lstm else (need_input, need_hidden)  # the LSTM's are equal
     by_input, by_hidden, by_state, summed = cell_backward(
-        *saved.inputs, grad_h, grad_c if lstm else None, lstm, *wanted, needs[2], sums
+        *saved.inputs, grad_h, grad_c if lstm else None, lstm, *wanted, needs.state, sums
     )
     by_hidden = by_input if lstm else by_hidden
     if sums:
         return by_input, by_hidden, by_state, *((summed, summed) if lstm else summed.view(2, -1))
-    input_sum = by_input.sum(0) if needs[3] else None
-    hidden_sum = None if not needs[4] else input_sum if lstm and needs[3] else by_hidden.sum(0)
+    input_sum = by_input.sum(0) if needs.input_bias else None
+    hidden_sum = (
+        None if not needs.hidden_bias else input_sum if lstm and needs.input_bias else by_hidden.sum(0)
+    )
     return by_input, by_hidden, by_state, input_sum, hidden_sum
 
 
-def _cell_backward_fake(*args: Any) -> tuple[Tensor, ...]:
-    state, lstm, sums = args[2], args[7], args[11]
-    return *map(empty_like_if, args[8:11], args[:3]), state.new_empty(
-        (4 if lstm else 6) * state.shape[1] if sums else 0
+def _cell_backward_fake(call: Call) -> tuple[Tensor, ...]:
+    sums = call.state.new_empty((4 if call.lstm else 6) * call.state.shape[1] if call.need_sums else 0)
+    return (
+        empty_like_if(call.need_input, call.input),
+        empty_like_if(call.need_hidden, call.hidden),
+        empty_like_if(call.need_state, call.state),
+        sums,
     )
 
 
-def _cell_backward_composite(*args: Any) -> tuple[Tensor, ...]:
-    lstm, needs, sums = args[7], args[8:11], args[11]
-    grads: Any = pull_back(_cell_composite, (*args[:5], lstm), (True, True, True), args[5:7])
-    summed = torch.cat([x.sum(0) for x in grads[: 1 if lstm else 2]]) if sums else None
-    return _or_empty([*(x if need else None for x, need in zip(grads, needs, strict=True)), summed], args[0])
+def _cell_backward_composite(call: Call) -> tuple[Tensor, ...]:
+    varied = dict.fromkeys(_ROWS, True)
+    by_input, by_hidden, by_state = pull_back_call(_cell_composite, call, varied, (call.grad_h, call.grad_c))
+    gates: Any = [by_input] if call.lstm else [by_input, by_hidden]
+    summed = torch.cat([x.sum(0) for x in gates]) if call.need_sums else None
+    results = zip((by_input, by_hidden, by_state, summed), needs_of(call).values(), strict=True)
+    return _or_empty([x if need else None for x, need in results], call.input)
 
 
 cell = Operator(
     f"cell({_CELL}, bool lstm) -> (Tensor, Tensor)",
-    fake=lambda *args: (empty_like_if(True, args[2]), empty_like_if(args[5], args[2])),
+    fake=lambda call: (empty_like_if(True, call.state), empty_like_if(call.lstm, call.state)),
     backward=_cell_backward,
     composite=_cell_composite,
-    batched=(0, 1, 2),
+    batched=_ROWS,
 )
 cell_backward = Operator(
     f"cell_backward({_CELL}, Tensor? grad_h, Tensor? grad_c, bool lstm,"
@@ -73,7 +84,7 @@ cell_backward = Operator(
     " -> (Tensor, Tensor, Tensor, Tensor)",
     fake=_cell_backward_fake,
     composite=_cell_backward_composite,
-    batched=lambda *args: () if args[11] else (0, 1, 2, 5, 6),
+    batched=lambda call: () if call.need_sums else (*_ROWS, "grad_h", "grad_c"),
 )
 
 # A matrix product that may round to TF32, whatever torch's switch for matrix products says.
@@ -81,18 +92,18 @@ cell_backward = Operator(
 
 def _product_backward(saved: Saved, grad: Tensor) -> Grads:
     (left, right), needs = saved.inputs, saved.needs
-    by_left = tf32_product(grad, right.T) if needs[0] else None
+    by_left = tf32_product(grad, right.T) if needs.left else None
     # Laid out like the weight that `right` transposes.
-    by_right = tf32_product(grad.T, left).T if needs[1] else None
+    by_right = tf32_product(grad.T, left).T if needs.right else None
     return by_left, by_right
 
 
 tf32_product = Operator(
     "tf32_product(Tensor left, Tensor right) -> Tensor",
-    fake=lambda left, right: left.new_empty(left.shape[0], right.shape[1]),
+    fake=lambda call: call.left.new_empty(call.left.shape[0], call.right.shape[1]),
     backward=_product_backward,
-    linear=(0, 1),
-    batched=(0,),
+    linear=("left", "right"),
+    batched=("left",),
 )
 
 # One layer in one direction. The results are h at every step, the last h and c, and, for the backward
@@ -104,10 +115,9 @@ _SEQUENCE = (
 _OPTIONS = "bool reverse, bool allow_tf32"
 
 
-def _sequence_fake(
-    gates: Tensor, weight: Tensor, bias: Any, h: Tensor, c: Tensor | None, *_: Any
-) -> tuple[Tensor, ...]:
-    steps, lstm = h.new_empty(gates.shape[0], *h.shape), c is not None
+def _sequence_fake(call: Call) -> tuple[Tensor, ...]:
+    gates, h, lstm = call.gates, call.first_h, call.first_c is not None
+    steps = h.new_empty(gates.shape[0], *h.shape)
     return (
         steps,
         h.new_empty(h.shape),
@@ -117,27 +127,36 @@ def _sequence_fake(
     )
 
 
-def _sequence_composite(*args: Any) -> tuple[Tensor, ...]:
-    gates, (steps, h, c) = args[0], reference.sequence(*args[:8])
+def _sequence_composite(call: Call) -> tuple[Tensor, ...]:
+    gates = call.gates
+    steps, h, c = reference.sequence(
+        gates, call.weight, call.bias, call.first_h, call.first_c, call.idle, call.reset, call.reverse
+    )
     return _or_empty(
         [steps, h, c, None if c is None else torch.zeros_like(steps), torch.zeros_like(gates)], gates
     )
 
 
-def _sequence_backward_composite(*args: Any) -> tuple[Tensor, ...]:
-    (gates, weight, bias, first_h, first_c, idle, reset), grads, reverse = args[:7], args[10:13], args[13]
+def _sequence_backward_fake(call: Call) -> tuple[Tensor, ...]:
+    lstm = call.first_c is not None
+    gates, h = call.gates, call.first_h
+    return tuple(map(empty_like_if, (not lstm, True, True, lstm), (gates, gates, h, h)))
+
+
+def _sequence_backward_composite(call: Call) -> tuple[Tensor, ...]:
+    gates, first_h, first_c = call.gates, call.first_h, call.first_c
 
     # Each step's h is an output of its own. Stacked, each would get a derivative the size of the whole stack.
     def run(gates: Tensor, nudge: Tensor, h: Tensor, c: Tensor | None) -> Any:
         each_h, *last = reference.sequence_steps(
-            gates, weight, bias, h, c, idle, reset, reverse, nudge, first_h
+            gates, call.weight, call.bias, h, c, call.idle, call.reset, call.reverse, nudge, first_h
         )
         return (*each_h, *last)
 
     needs = (first_c is None, True, True, first_c is not None)
-    each_grad = [None] * gates.shape[0] if grads[0] is None else grads[0].unbind()
+    each_grad = [None] * gates.shape[0] if call.grad_h is None else call.grad_h.unbind()
     inputs = gates, torch.zeros_like(gates), first_h, first_c
-    return _or_empty(pull_back(run, inputs, needs, [*each_grad, *grads[1:]]), gates)
+    return _or_empty(pull_back(run, inputs, needs, [*each_grad, call.grad_last_h, call.grad_last_c]), gates)
 
 
 def first_steps(like: Tensor, idle: Tensor | None, reverse: bool) -> Tensor:
@@ -154,8 +173,8 @@ def _sequence_backward(
     grad_last_c: Tensor | None,
     *_: Any,
 ) -> Grads:
-    weight, first_h, first_c, idle, reset = (saved.inputs[i] for i in (1, 3, 4, 5, 6))
-    h, c, hidden = saved.outputs[0], *saved.outputs[3:]
+    _gates, weight, _bias, first_h, first_c, idle, reset = saved.inputs
+    h, _last_h, _last_c, c, hidden = saved.outputs
     lstm, (reverse, tf32), needs = first_c is not None, saved.options, saved.needs
     product = tf32_product if tf32 else torch.mm
     grads = grad_h, grad_last_h, grad_last_c if lstm else None
@@ -166,7 +185,7 @@ def _sequence_backward(
     )
 
     by_weight = None
-    if needs[1]:
+    if needs.weight:
         entering = torch.cat([h[1:], first_h[None]] if reverse else [first_h[None], h[:-1]])
         # Steps that make no use of the weight are cut out, since 0 times a NaN is not 0.
         cuts = [
@@ -175,13 +194,19 @@ def _sequence_backward(
         unused = functools.reduce(torch.logical_or, cuts)[..., None] if cuts else None
         factors = [x if unused is None else torch.where(unused, 0, x) for x in (by_hidden, entering)]
         by_weight = product(factors[0].flatten(0, 1).T, factors[1].flatten(0, 1))
-    if needs[3]:
+    if needs.first_h:
         first = -1 if reverse else 0
         recurrent = product(by_hidden[first], weight)
         for cut in (reset, idle):
             recurrent = recurrent if cut is None else recurrent.masked_fill(cut[first, :, None], 0)
         by_h = by_h + recurrent
-    return by_hidden if lstm else by_gates, by_weight, by_hidden.sum((0, 1)) if needs[2] else None, by_h, by_c
+    return (
+        by_hidden if lstm else by_gates,
+        by_weight,
+        by_hidden.sum((0, 1)) if needs.bias else None,
+        by_h,
+        by_c,
+    )
 
 
 def _sequence_operator(name: str, from_nothing: bool) -> Operator:
@@ -200,8 +225,6 @@ sequence_from_nothing = _sequence_operator("sequence_from_nothing", True)
 sequence_backward = Operator(
     f"sequence_backward({_SEQUENCE}, Tensor h, Tensor? c, Tensor hidden, Tensor? grad_h, Tensor? grad_last_h,"
     f" Tensor? grad_last_c, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor)",
-    fake=lambda gates, weight, bias, h, c, *_: tuple(
-        map(empty_like_if, (c is None, True, True, c is not None), (gates, gates, h, h))
-    ),
+    fake=_sequence_backward_fake,
     composite=_sequence_backward_composite,
 )

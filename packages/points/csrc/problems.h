@@ -1,0 +1,6 @@
+// The problems that this package's kernels solve, and their launchers.
+#pragma once
+
+#include "problems/clouds.h"
+#include "problems/edges.h"
+#include "problems/neighbors.h"

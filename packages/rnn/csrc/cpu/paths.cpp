@@ -1,0 +1,71 @@
+// The CPU paths of a sequence. Both go a step at a time, and differ in their matrix product.
+#include "nearops/core/paths.h"
+
+#include "cpu/thin_product.h"
+#include "time_loop.h"
+
+namespace nearops::rnn {
+namespace {
+
+constexpr int kMostThinRows = 8;
+
+View<2> weight_matrix(const Sequence& p, const RecurrentWeight& weight) {
+  return View<2>{.size = {p.gates() * p.units, p.units}}.dense(const_cast<void*>(weight.dense()), p.dtype);
+}
+
+void sequence_thin(Cpu& device, const Sequence& p, const RecurrentWeight& weight) {
+  View<2> transposed = weight_matrix(p, weight);
+  std::swap(transposed.size[0], transposed.size[1]);
+  std::swap(transposed.stride[0], transposed.stride[1]);
+  ThinProduct product(device, transposed);
+  const TimeLoop loop(p);
+  loop.forward(device, [&](int64_t step) {
+    product.multiply(loop.h_before(step), p.batch, loop.gates_at(p.hidden, step));
+  });
+}
+
+void sequence_backward_thin(Cpu& device, const Sequence& p, const SequenceGrads& g,
+                            const RecurrentWeight& weight) {
+  ThinProduct product(device, weight_matrix(p, weight));
+  void* const recurrent = device.scratch<char>(p.batch * p.units * bytes_of(p.dtype));
+  const TimeLoop loop(p);
+  loop.backward(device, g, [&](int64_t step) {
+    product.multiply(loop.gates_at(g.hidden, step), p.batch, recurrent);
+    return recurrent;
+  });
+}
+
+constexpr auto kAcceptsThin = [](const Card&, const Sequence& p, const auto&...) {
+  return !is_half(p.dtype) && p.units % ThinProduct::kOutputMultiple == 0;
+};
+
+// A single step would not repay copying the weight.
+constexpr auto kThinPays = [](const Card&, const Sequence& p, const auto&...) {
+  return p.batch <= kMostThinRows && p.steps > 1;
+};
+
+const PathTable<Cpu, Sequence, RecurrentWeight> kForwardPaths(
+    "sequence", {
+                    {.name = "thin", .accepts = kAcceptsThin, .pays = kThinPays, .run = sequence_thin},
+                    {.name = "general", .run = sequence_by_steps<Cpu>},
+                });
+
+const PathTable<Cpu, Sequence, SequenceGrads, RecurrentWeight> kBackwardPaths(
+    "sequence_backward",
+    {
+        {.name = "thin", .accepts = kAcceptsThin, .pays = kThinPays, .run = sequence_backward_thin},
+        {.name = "general", .run = sequence_backward_by_steps<Cpu>},
+    });
+
+}  // namespace
+
+void sequence(Cpu& device, const Sequence& p, const RecurrentWeight& weight) {
+  kForwardPaths.run(device, p, weight);
+}
+
+void sequence_backward(Cpu& device, const Sequence& p, const SequenceGrads& g,
+                       const RecurrentWeight& weight) {
+  kBackwardPaths.run(device, p, g, weight);
+}
+
+}  // namespace nearops::rnn

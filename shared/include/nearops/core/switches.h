@@ -1,0 +1,59 @@
+// What the Python run-time sets and reads. It is process-wide, because autograd runs CUDA backward passes on
+// threads of its own.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+
+namespace nearops {
+
+// What paths and tile plans know of a GPU.
+struct Card {
+  int architecture = 0;  // that the running code was compiled for, as in 90; the card's own may be later
+  int multiprocessors = 0;
+  int shared_bytes = 0;  // the most that one block can have
+  int l2_bytes = 0;
+
+  // Each block takes this much of a multiprocessor's shared memory beyond what it asks for.
+  static constexpr int kReservedBytes = 1024;
+
+  bool has_sm80() const { return architecture >= 80; }  // cp.async, and mma in bfloat16 and TF32
+  bool has_clusters() const { return architecture >= 90; }
+  int blocks_that_fit(int64_t bytes) const {
+    return int((shared_bytes + kReservedBytes) / (bytes + kReservedBytes));
+  }
+};
+
+struct Switches {
+  std::atomic<const char*> forced_path{nullptr};  // one of path_names()
+  std::atomic<bool> tracing{false};
+  std::atomic<bool> planning{false};  // CUDA launches are traced for the described card, and nothing runs
+
+  std::mutex mutex;
+  std::string trace;                   // kernel names, a line each
+  std::optional<Card> described_card;  // the GPU is taken to be no more than this
+
+  bool is_forced(std::string_view name) const {
+    const char* forced = forced_path;
+    return forced && name == forced;
+  }
+
+  void record(std::string_view kernel, std::string_view suffix = "") {
+    if (!tracing) return;
+    const std::lock_guard lock(mutex);
+    trace.append(kernel).append(suffix).push_back('\n');
+  }
+};
+inline Switches switches;
+
+// Those of all this package's paths. It is filled while the library loads.
+inline std::set<std::string>& path_names() {
+  static std::set<std::string> names{"general"};
+  return names;
+}
+
+}  // namespace nearops

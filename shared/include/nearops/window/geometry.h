@@ -1,0 +1,322 @@
+// The geometry of a sliding window: which keys a query sees, and which queries see a key. Every window
+// kernel, on either device, takes it from here.
+#pragma once
+
+#include <numeric>
+
+#include "nearops/core/base.h"
+
+namespace nearops {
+
+// What becomes of a window at the ends of an axis. The registered operators take these numbers.
+enum class Border {
+  Mask,    // taps outside are left out
+  Zero,    // they count, with a key and a value of 0
+  Shift,   // the window slides inward
+  Wrap,    // they continue at the other end
+  Causal,  // the window ends at its query, and so has fewer taps near the start
+};
+
+// Which end of a query-key pair a kernel writes results for. It reads the other end.
+enum class Owner { Query, Key };
+
+// One axis of a window.
+//
+// Each query has a centre among the keys: `ratio` neighbouring queries share one, or else their centres lie
+// `step` apart. The window's `size` taps lie `dilation` apart around a lead, which is the centre itself, or
+// with a `stride` the one that so many neighbouring centres share.
+//
+// Keys whose positions are congruent modulo the dilation form a lattice, with the queries centred on them. No
+// window leaves its lattice, except by wrapping. So a dilated axis is `dilation` independent plain ones.
+struct Axis {
+  struct Options {
+    int64_t queries = 1;
+    int64_t keys = 1;
+    int64_t size = 1;
+    int64_t stride = 1;
+    int64_t dilation = 1;
+    int64_t step = 0;  // 0 if the queries are as many as the keys, or a whole multiple
+    Border border = Border::Mask;
+    bool halved = false;  // leaves out the taps past the centre, without moving the window
+  };
+
+  int queries, keys, size;
+  Border border;
+  Divisor stride, dilation, ratio, step;
+
+  // The border as numbers, so that kernels need no branches. kFar stands for no limit.
+  static constexpr int kFar = 1 << 30;
+  int before;                  // the taps before the lead
+  int lead_offset;             // of the lead, among the centres that share it
+  int lookahead;               // how far past its centre a query sees
+  int slack_low, slack_high;   // how far a window may stick out at each end before it is pushed back
+  int overhang;                // how far outside the axis a tap still counts
+  int edge_low, edge_high;     // so many keys at each end are in the window of every centre beyond them
+  int bias_centre, bias_size;  // the bias has an entry for each offset of a key from the centre
+  int tap_step, query_step;    // between the taps that fall on one key, and between their queries
+
+  Axis() : Axis(Options{}) {}
+  explicit Axis(const Options& options);
+
+  // Whether every window is that of its neighbour, moved on: the case that the simplest kernels take.
+  NEAROPS_HD bool slides() const { return stride.value == 1 && border <= Border::Zero; }
+
+  // ---- In positions on one lattice, which has `count` keys ----
+
+  NEAROPS_HD int lattices() const { return min(dilation.value, keys); }
+  NEAROPS_HD int lattice_keys(int residue) const { return (keys - residue + dilation.value - 1) / dilation; }
+
+  // The keys under a centre's taps, from tap 0 on. They may lie outside the lattice.
+  NEAROPS_HD Span keys_of(int centre, int count) const {
+    const int lead =
+        stride.value == 1 ? centre : min(centre / stride * stride.value + lead_offset, count - 1);
+    const int first = clamp(lead - before, -slack_low, count - size + slack_high);
+    return {first, min(first + size, centre + 1 + lookahead)};
+  }
+
+  // The centres whose windows hold a key. Under Border::Wrap, that may lie outside the lattice.
+  NEAROPS_HD Span centres_of(int key, int count) const {
+    Span centres{key + before + 1 - size, key + before + 1};  // first as leads
+    if (stride.value > 1) {
+      if (centres.begin >= count) return {count, count};
+      const auto first_led_from = [&](int lead) {
+        return (max(lead - lead_offset, 0) + stride.value - 1) / stride * stride.value;
+      };
+      centres = {first_led_from(centres.begin), first_led_from(centres.end)};
+    }
+    return {max(key < edge_low ? 0 : max(centres.begin, 0), key - lookahead),
+            key >= count - edge_high ? count : min(centres.end, count)};
+  }
+
+  // The next three count the queries too. That needs a step of 1, and a ratio or a dilation of 1.
+  template <Owner kOwner>
+  NEAROPS_HD int owners(int count) const {
+    return kOwner == Owner::Query ? count * ratio.value : count;
+  }
+
+  // The others that count for an owner. Both ends grow with the owner.
+  template <Owner kOwner>
+  NEAROPS_HD Span reach(int owner, int count) const {
+    if constexpr (kOwner == Owner::Query) {
+      return keys_of(owner / ratio, count).within({-overhang, count + overhang});
+    } else {
+      const Span centres = centres_of(owner, count);
+      return {centres.begin * ratio.value, centres.end * ratio.value};
+    }
+  }
+
+  // The halo of a tile: all that `length` owners from `first` on reach.
+  template <Owner kOwner>
+  NEAROPS_HD Span halo(int first, int length, int count) const {
+    const int end = owners<kOwner>(count);
+    const int begin = reach<kOwner>(first, count).begin;
+    return {begin, first < end ? reach<kOwner>(min(first + length, end) - 1, count).end : begin};
+  }
+
+  // ---- In positions on the whole axis ----
+
+  // The window of one query.
+  struct Taps {
+    int first;     // the position of tap 0, perhaps outside the axis
+    Span inside;   // the taps that have a key
+    Span counted;  // and those that count, with or without one
+    int bias;      // the bias index of tap 0
+  };
+
+  NEAROPS_HD Taps taps(int query) const {
+    int centre = query * step.value / ratio;
+    const int residue = pop_coordinate(centre, dilation);
+    const int count = lattice_keys(residue);
+    const Span under = keys_of(centre, count);
+    const Span all{0, under.size()};
+    const Span inside = border == Border::Wrap ? all : all.within({-under.begin, count - under.begin});
+    return {.first = under.begin * dilation.value + residue,
+            .inside = inside,
+            .counted = border == Border::Zero ? all : inside,
+            .bias = under.begin - centre + bias_centre};
+  }
+
+  NEAROPS_HD int position(const Taps& taps, int tap) const {
+    const int unwrapped = taps.first + tap * dilation.value;
+    if (border != Border::Wrap) return unwrapped;
+    return unwrapped < 0 ? unwrapped + keys : unwrapped >= keys ? unwrapped - keys : unwrapped;
+  }
+
+  // Calls f(query, tap, bias index) for each query whose window holds the key at `position`. With a step, use
+  // meeting_taps() instead.
+  template <class F>
+  NEAROPS_HD void for_each_query(int position, F&& f) const {
+    const int laps = border == Border::Wrap;
+    for (int lap = -laps; lap <= laps; ++lap) {
+      const int unwrapped = position + lap * keys;
+      const int key = floor_div(unwrapped, dilation);
+      const int residue = unwrapped - key * dilation.value;
+      const int count = lattice_keys(residue);
+      const Span centres = centres_of(key, count);
+      for (int centre = centres.begin; centre < centres.end; ++centre) {
+        const int query = (centre * dilation.value + residue) * ratio.value;
+        const int tap = key - keys_of(centre, count).begin;
+        for (int phase = 0; phase < ratio.value; ++phase) f(query + phase, tap, key - centre + bias_centre);
+      }
+    }
+  }
+
+  // Bounds the positions that windows around these centres reach, on all lattices and before any wrapping.
+  NEAROPS_HD Span margins_around(Span centres) const {
+    return {centres.begin - bias_centre * dilation.value,
+            centres.end + (bias_size - 1 - bias_centre) * dilation.value};
+  }
+
+  // ---- The same in closed form, for an axis that slides() and has a ratio of 1 ----
+
+  NEAROPS_HD int key_under(int query, int tap) const {
+    return query * step.value + (tap - before) * dilation.value;
+  }
+  NEAROPS_HD bool has_key(int position) const { return unsigned(position) < unsigned(keys); }
+
+  // The first query that could see a key. It may lie outside the axis.
+  NEAROPS_HD int first_query(int position) const {
+    return -floor_div((size - 1 - before) * dilation.value - position, step);
+  }
+
+  // The lengths of the halos of so many neighbouring queries, and of so many keys.
+  int64_t keys_under(int64_t count) const {
+    return (count - 1) * step.value + (size - 1) * dilation.value + 1;
+  }
+  int64_t queries_over(int64_t count) const {
+    return (count - 1 + (size - 1) * dilation.value) / step.value + 1;
+  }
+
+  // `count` taps fall on a key: `tap` of `query`, then tap + tap_step of query - query_step, and so on.
+  struct MeetingTaps {
+    int tap, query, count;
+  };
+
+  NEAROPS_HD MeetingTaps meeting_taps(int position) const {
+    for (int tap = 0; tap < size; ++tap) {
+      const int centre = position - (tap - before) * dilation.value;
+      if (centre < 0) break;
+      const int query = centre / step;
+      if (query * step.value == centre && query < queries) {
+        return {
+            .tap = tap, .query = query, .count = 1 + min((size - 1 - tap) / tap_step, query / query_step)};
+      }
+    }
+    return {};
+  }
+};
+
+// Every position that a window reaches, and every tap's number, must fit an int.
+inline Axis::Axis(const Options& o)
+    : queries(int(o.queries)), keys(int(o.keys)), size(int(o.size)), border(o.border) {
+  constexpr int64_t kLongest = 1 << 29;
+  constexpr int64_t kLargestSize = (1 << 14) - 1;
+  require(o.size >= 1 && o.size <= kLargestSize, "kernel_size must be in [1, ", kLargestSize, "], got ",
+          o.size);
+  require(o.dilation >= 1 && o.dilation <= kLongest / o.size, "dilation must be in [1, ", kLongest / o.size,
+          "], got ", o.dilation);
+  require(o.stride >= 1 && o.stride <= o.size, "stride must be in [1, ", o.size, "], got ", o.stride);
+  require(max(o.queries, o.keys) <= kLongest, "an image side must be at most ", kLongest, ", got ",
+          max(o.queries, o.keys));
+  require(o.border >= Border::Mask && o.border <= Border::Causal, "unknown border ", int(o.border));
+  stride = o.stride;
+  dilation = o.dilation;
+  if (o.step) {
+    require(o.step >= 1 && o.step <= kLongest / max(o.queries, 1),
+            "stride times the query's side must be in [1, ", kLongest, "]");
+    require(slides(), "only a window that slides can have a step");
+    step = o.step;
+  } else {
+    require(keys == 0 ? queries == 0 : queries >= keys && queries % keys == 0, "the query's side, ", queries,
+            ", must be a whole multiple of the key's, ", keys);
+    ratio = keys ? queries / keys : 1;
+    require(ratio.value == 1 || stride.value == 1, "an axis has a stride or coarser keys, not both");
+  }
+
+  const bool shifts = border == Border::Shift;
+  const bool causal = border == Border::Causal;
+  require(!shifts || size * dilation.value <= keys,
+          "a shifted window needs kernel_size * dilation <= ", keys);
+  require(border != Border::Wrap || (size - 1) * dilation.value < keys,
+          "a wrapped window needs (kernel_size - 1) * dilation < ", keys);
+  before = causal ? size - 1 : size / 2;
+  lead_offset = causal ? stride.value - 1 : stride.value / 2;
+  lookahead = causal || o.halved ? 0 : kFar;
+  slack_low = shifts || causal ? 0 : kFar;
+  slack_high = shifts ? 0 : kFar;
+  overhang = border == Border::Zero || border == Border::Wrap ? kFar : 0;
+  edge_low = shifts || causal ? size : -kFar;
+  edge_high = shifts ? size : before + 1;
+  const bool one_entry_a_tap = causal || (!shifts && stride.value == 1);
+  bias_centre = one_entry_a_tap ? before : size - 1;
+  bias_size = one_entry_a_tap ? size : 2 * size - 1;
+  const int common = std::gcd(step.value, dilation.value);
+  tap_step = step.value / common;
+  query_step = dilation.value / common;
+}
+
+// A window of up to three axes. Those that it lacks have one position and one tap.
+struct Window {
+  Axis z, y, x;
+  bool halved = false;  // keeps the taps up to the centre, in reading order. `y` must be halved too.
+  Divisor batch_ratio;  // this many query batches share a key batch
+
+  NEAROPS_HD int taps() const { return halved ? y.size * x.size / 2 + 1 : z.size * y.size * x.size; }
+  NEAROPS_HD int tap_rows() const { return halved ? y.before + 1 : y.size; }
+  NEAROPS_HD int taps_in_row(int row) const { return min(x.size, taps() - row * x.size); }
+  NEAROPS_HD int bias_size() const { return z.bias_size * y.bias_size * x.bias_size; }
+
+  NEAROPS_HD bool is_flat() const { return z.queries == 1 && z.size == 1; }
+  // Whether some taps outside the image count.
+  NEAROPS_HD bool padded() const {
+    return y.border == Border::Zero || x.border == Border::Zero || z.border == Border::Zero;
+  }
+
+  struct Position {
+    int z, y, x;
+  };
+
+  // A tap, with the position at its other end.
+  struct Tap : Position {
+    int index, bias;
+    bool inside;
+  };
+
+  // Calls f(Tap) for the taps of a query that count.
+  template <class F>
+  NEAROPS_HD void for_each_key(Position query, F&& f) const {
+    const Axis::Taps frames = z.taps(query.z);
+    const Axis::Taps rows = y.taps(query.y);
+    const Axis::Taps columns = x.taps(query.x);
+    for (int h = frames.counted.begin; h < frames.counted.end; ++h) {
+      for (int i = rows.counted.begin; i < rows.counted.end; ++i) {
+        const int first_index = (h * y.size + i) * x.size;
+        const int first_bias = ((frames.bias + h) * y.bias_size + rows.bias + i) * x.bias_size + columns.bias;
+        const bool row_inside = frames.inside.contains(h) && rows.inside.contains(i);
+        const int end = min(columns.counted.end, taps() - first_index);
+        for (int j = columns.counted.begin; j < end; ++j) {
+          const Position key{
+              .z = z.position(frames, h), .y = y.position(rows, i), .x = x.position(columns, j)};
+          f(Tap{key, first_index + j, first_bias + j, row_inside && columns.inside.contains(j)});
+        }
+      }
+    }
+  }
+
+  // Calls f(Tap) for the queries of one batch that see a key.
+  template <class F>
+  NEAROPS_HD void for_each_query(Position key, F&& f) const {
+    z.for_each_query(key.z, [&](int query_z, int h, int bias_z) {
+      y.for_each_query(key.y, [&](int query_y, int i, int bias_y) {
+        x.for_each_query(key.x, [&](int query_x, int j, int bias_x) {
+          const Position query{.z = query_z, .y = query_y, .x = query_x};
+          const int index = (h * y.size + i) * x.size + j;
+          if (index < taps())
+            f(Tap{query, index, (bias_z * y.bias_size + bias_y) * x.bias_size + bias_x, true});
+        });
+      });
+    });
+  }
+};
+
+}  // namespace nearops

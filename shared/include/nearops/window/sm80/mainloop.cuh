@@ -1,0 +1,178 @@
+// One warp's main loop over the others: where it is, and what is masked.
+#pragma once
+
+#include "nearops/window/sm80/fragments.cuh"
+#include "nearops/window/sm80/ring.cuh"
+
+namespace nearops::cuda::sm80 {
+
+// Where a block, a warp and a lane are along one axis, in lattice positions. An axis has a dilation or a
+// ratio, never both, so queries and keys have the same lattices.
+template <Owner kOwner>
+struct AxisPosition {
+  int keys, owners, warp_first, owner;
+  Span block_halo, warp_halo;
+
+  NEAROPS_D AxisPosition(const Axis& axis, int residue, int block, int warps, int warp, int offset)
+      : keys(axis.lattice_keys(residue)),
+        owners(axis.owners<kOwner>(keys)),
+        warp_first((block * warps + warp) * kSide),
+        owner(warp_first + offset),
+        block_halo(axis.halo<kOwner>(block * warps * kSide, warps * kSide, keys)),
+        warp_halo(axis.halo<kOwner>(warp_first, kSide, keys)) {}
+};
+
+// Which of a lane's scores count: bit 4 * owner + row.
+struct Mask {
+  unsigned bits;
+  NEAROPS_D bool operator()(int owner, int row) const { return bits >> (4 * owner + row) & 1; }
+};
+
+template <int HeadDim, Owner kOwner>
+struct Mainloop {
+  static_assert(HeadDim % 16 == 0, "a matrix instruction takes 16 channels");
+  static constexpr int kPixelBytes = pixel_bytes(HeadDim);
+  static constexpr int kSecond = 2 * HeadDim;  // the byte offset of a pixel's second row of channels
+  static constexpr int kSpare = 4 * HeadDim;   // and of its spare bytes
+
+  const Plan<kOwner>& plan;
+  const bool halved;
+  int batch;  // what remains of the block's index once the members below have peeled it
+  const int head, residue_x, residue_y;
+  const int warp = uniform_warp_id();
+  const AxisPosition<kOwner> x, y;
+
+  // The others that each of the lane's owners meets. In a halved window, the centre's row ends at the centre:
+  // the columns beyond `level_end` have one row of keys less.
+  Span columns, rows[2];
+  int level_end;
+
+  // The current step.
+  int top, slot;
+  unsigned row_bits, earlier_row_bits;
+  uint32_t dot_address, mix_address;
+
+  NEAROPS_D Mainloop(const Plan<kOwner>& plan, bool halved, int block = blockIdx.x)
+      : plan(plan),
+        halved(halved),
+        batch(block),
+        head(pop_coordinate(batch, plan.heads)),
+        residue_x(pop_coordinate(batch, plan.lattices_x)),
+        residue_y(pop_coordinate(batch, plan.lattices_y)),
+        x(plan.x, residue_x, pop_coordinate(batch, plan.blocks_x), 1 << plan.log_warps_x,
+          warp & ((1 << plan.log_warps_x) - 1), owner_column()),
+        y(plan.y, residue_y, pop_coordinate(batch, plan.blocks_y), plan.warps_y, warp >> plan.log_warps_x,
+          owner_row()) {
+    columns = plan.x.template reach<kOwner>(x.owner, x.keys);
+    level_end = kOwner == Owner::Query ? x.owner / plan.x.ratio + 1 : x.owner * plan.x.ratio.value;
+#pragma unroll
+    for (int o = 0; o < 2; ++o) {
+      rows[o] = plan.y.template reach<kOwner>(y.owner + o, y.keys);
+      rows[o] = {opaque(rows[o].begin), opaque(owns(o) ? rows[o].end : rows[o].begin)};
+    }
+  }
+
+  NEAROPS_D bool owns(int o) const { return y.owner + o < y.owners && x.owner < x.owners; }
+  NEAROPS_D int rows_left() const { return y.warp_halo.end - top; }
+  NEAROPS_D int patches() const {
+    return (x.warp_halo.size() + kSide - 1) >> (std::bit_width(unsigned(kSide)) - 1);
+  }
+  NEAROPS_D ImageId image(int of_batch, int of_head) const {
+    return {of_batch, of_head, residue_y, residue_x};
+  }
+
+  NEAROPS_D OwnerRows owner_rows(const ByteMap& map) const {
+    return map.plane ? plane_rows(map, fresh_thread_id() % 32, 0) : own_pixels(map);
+  }
+
+  // The same in planes, for a lane of the warp that lies `warps_on` to the right.
+  NEAROPS_D OwnerRows plane_rows(const ByteMap& map, int lane, int warps_on) const {
+    const int top = y.warp_first + (lane & 2);
+    const int left = x.warp_first + kSide * warps_on + lane % 2 * 2;
+    const int channel = lane / 4;
+    const int bytes = left < x.owners ? map.bytes - 2 * channel : 0;
+    char* upper = step_from(image(batch, head).at(map, top, left), channel, map.plane);
+    return {{upper, upper + map.stride[0]},
+            {top < y.owners ? bytes : 0, top + 1 < y.owners ? bytes : 0},
+            map.plane};
+  }
+
+  // The same for a map that is known to have no planes.
+  NEAROPS_D OwnerRows own_pixels(const ByteMap& map) const {
+    char* upper = image(batch, head).at(map, opaque(y.owner), opaque(x.owner));
+    return {{upper, upper + map.stride[0]}, {owns(0) ? map.bytes : 0, owns(1) ? map.bytes : 0}, 0};
+  }
+
+  // Asks for the first rows of others.
+  NEAROPS_D Ring<HeadDim, kOwner> start(const Source& source) const {
+    Ring<HeadDim, kOwner> ring(plan, source, y.block_halo, x.block_halo, y.keys, x.keys);
+#pragma unroll 1
+    for (int i = 0; i <= plan.lead; ++i) ring.fetch();
+    return ring;
+  }
+
+  // Calls visit() once per step of this warp.
+  template <class Visit>
+  NEAROPS_D void run(Ring<HeadDim, kOwner>& ring, Visit visit) {
+    top = y.warp_halo.begin;
+    slot = top - y.block_halo.begin;
+#pragma unroll 1
+    for (int step = 0; step < plan.steps; ++step, top += kSide, slot = wrap(slot + kSide)) {
+      wait_for_copies();
+      __syncthreads();
+      begin_step();
+      ring.fetch();
+      if (top < y.warp_halo.end && patches() > 0) visit();
+    }
+  }
+
+  NEAROPS_D int column(int patch) const { return x.warp_halo.begin + kSide * patch + patch_column(); }
+
+  NEAROPS_D Mask mask(int patch) const {
+    const int at = column(patch);
+    const bool level = kOwner == Owner::Query ? at < level_end : at >= level_end;
+    return {!columns.contains(at) ? 0 : level ? row_bits : earlier_row_bits};
+  }
+
+  // Where a patch is for Operand::times and for Accumulator::add. A patch that overhangs the warp's halo
+  // repeats its last row and column, which the mask leaves out.
+  NEAROPS_D uint32_t for_dots(int patch) const {
+    return dot_address + column_offset(patch, lane_id() % 8 / 2);
+  }
+  NEAROPS_D uint32_t for_sums(int patch) const {
+    return mix_address + column_offset(patch, lane_id() % 8 / 2);
+  }
+
+  NEAROPS_D int column_offset(int patch, int i) const {
+    return min(kSide * patch + i, x.warp_halo.size() - 1) * kPixelBytes;
+  }
+  NEAROPS_D int row_offset(int i) const {
+    return wrap(slot + min(i, y.warp_halo.end - 1 - top)) * plan.row_bytes +
+           (x.warp_halo.begin - x.block_halo.begin) * kPixelBytes;
+  }
+
+ private:
+  NEAROPS_D int wrap(int row) const { return min(unsigned(row), row - plan.ring_rows); }
+
+  NEAROPS_D unsigned step_bits(int skip_first, int skip_last) const {
+    const auto bits = [&](Span span) {
+      return bits_of<kSide>({span.begin + skip_first, span.end - skip_last}, top);
+    };
+    return bits(rows[0]) | bits(rows[1]) << kSide;
+  }
+
+  NEAROPS_D void begin_step() {
+    earlier_row_bits = row_bits = step_bits(0, 0);
+    if (halved)
+      earlier_row_bits = kOwner == Owner::Query ? step_bits(0, 1) : step_bits(plan.y.ratio.value, 0);
+    // A matrix of load_matrices is 2x4 pixels, column by column, and one chunk of channels.
+    const int row = lane_id() % 2;
+    const int low = lane_id() / 8 % 2;
+    const int high = lane_id() / 16;
+    const uint32_t ring = shared_address(shared_memory<char>());
+    dot_address = ring + row_offset(2 * high + row) + 16 * low;
+    mix_address = ring + row_offset(2 * low + row) + 16 * high;
+  }
+};
+
+}  // namespace nearops::cuda::sm80

@@ -1,0 +1,219 @@
+// The tile plan of the sm80 engine, which runs window attention on mma.sync. docs/kernels.md has a picture.
+//
+// A kernel has owners, whose results it writes, and others, which stream past them: queries own the forward
+// pass and the query gradient, keys own the key and value gradients. So nothing is ever added atomically.
+// A warp owns 4x4 pixels, the 16 rows of a matrix instruction, and takes the others that they reach in
+// patches of 4x4, a row of patches per step. A block keeps the rows that its warps are on in a ring buffer.
+#pragma once
+
+#include <optional>
+
+#include "nearops/core/switches.h"
+#include "nearops/window/problem.h"
+
+namespace nearops::cuda::sm80 {
+
+constexpr int kSide = 4;  // of a warp's tile of owners, and of a patch
+static_assert(kSide * kSide == 16,
+              "a tile is the rows of an m16n8k16 instruction, and a patch its inner axis");
+
+// Kernels exist for the powers of two between these. Other heads are padded with zeros.
+constexpr int kLeastHeadDim = 16;
+constexpr int kMostHeadDim = 128;
+
+struct Tuning {
+  // The warps of a block, as rows and log2 of the columns, in order of preference.
+  struct BlockShape {
+    int warps_y, log_warps_x;
+  };
+  static constexpr BlockShape kBlockShapes[] = {{2, 2}, {4, 1}, {2, 1}, {1, 2}, {1, 1}, {1, 0}};
+  static constexpr int kLeastUsualWarps = 4;  // smaller blocks are a last resort
+
+  // The cost model of choose_plan(), in units of one warp's work on one patch.
+  static constexpr double kPrologueCost = 4;        // of a warp
+  static constexpr double kPixelsPerUnit = 16;      // of the halo, to fetch
+  static constexpr double kWarpsToHideLatency = 8;  // with so many resident, waiting costs as much as working
+
+  // To a thread. Fewer would spill, and a spilled register is reloaded behind the copies in flight.
+  static constexpr int registers(int head_dim, Owner owner) {
+    return head_dim > 64 ? 255 : head_dim > 32 || owner == Owner::Key ? 128 : 96;
+  }
+
+  // Up to this head, finding its place is much of a warp's work in the forward pass, and it has the registers
+  // to keep the place for several batches. A block takes one for every so many waves of work, up to the most.
+  static constexpr int kMostLoopingHeadDim = 32;
+  static constexpr int kWavesPerBatch = 4;
+  static constexpr int kMostBatches = 4;
+
+  // The forward pass takes one step of the online softmax for so many patches.
+  static constexpr int patches_per_softmax(int head_dim) { return head_dim <= kMostLoopingHeadDim ? 3 : 4; }
+};
+
+inline int head_dim_for(int64_t channels) {
+  return int(std::bit_ceil(uint64_t(clamp(channels, kLeastHeadDim, 2 * kMostHeadDim))));
+}
+inline int head_dim_of(const WindowAttention& p) {
+  return head_dim_for(max(p.query.size[kChannel], p.value.size[kChannel]));
+}
+
+// What the host has decided for one launch.
+template <Owner kOwner>
+struct Plan {
+  Axis y, x;
+  int warps_y, log_warps_x;
+  Divisor blocks_y, blocks_x, lattices_y, lattices_x, heads;
+  int64_t blocks;
+  int steps;  // the most that a warp takes
+  int lead;   // the steps by which a block's last warps run ahead of its first
+  int ring_rows, row_bytes;
+  // Shared memory holds the ring, then the head's bias, then what each warp has to itself.
+  int bias_offset, warps_offset, shared_bytes;
+
+  NEAROPS_HD int warps() const { return warps_y << log_warps_x; }
+};
+
+// A pixel in the ring holds two rows of `head_dim` 16-bit channels, and some spare bytes. That makes an odd
+// number of 16-byte chunks, so with ring rows 4 mod 8 chunks apart, any 2x4 pixels lie in different banks.
+constexpr int kSpareBytes = 16;
+NEAROPS_HD constexpr int pixel_bytes(int head_dim) { return 4 * head_dim + kSpareBytes; }
+static_assert(pixel_bytes(kLeastHeadDim) / 16 % 2 == 1);
+inline int64_t ring_row_bytes(int64_t pixels, int head_dim) {
+  return round_up(pixels * pixel_bytes(head_dim) - 64, 128) + 64;
+}
+
+// Masked scores look the bias up at most 2 * (kSide - 1) rows and columns outside the table.
+NEAROPS_HD int bias_margin(const Window& window) { return (2 * kSide - 1) * window.x.bias_size + 2 * kSide; }
+
+// The bias entries that one warp's queries can touch, along an axis.
+NEAROPS_HD int warp_bias_size(const Axis& axis) { return axis.size + (axis.slides() ? 0 : kSide - 1); }
+
+// The room that a warp needs to sum the bias's gradient.
+inline int64_t bias_sums_bytes(const Window& window) {
+  return sizeof(float) * kSide * int64_t(warp_bias_size(window.y)) * warp_bias_size(window.x);
+}
+
+// The largest figures of any block along an axis.
+struct Extent {
+  int blocks, longest_halo, longest_warp_halo, lead;
+};
+
+template <Owner kOwner>
+Extent measure(const Axis& axis, int warps) {
+  Extent extent{};
+  for (const int residue : {0, axis.lattices() - 1}) {  // lattices come in at most two lengths
+    const int keys = axis.lattice_keys(residue);
+    const int owners = axis.owners<kOwner>(keys);
+    extent.blocks = max(extent.blocks, ceil_div(owners, kSide * warps));
+    for (int first = 0; first < owners; first += kSide * warps) {
+      const Span halo = axis.halo<kOwner>(first, kSide * warps, keys);
+      extent.longest_halo = max(extent.longest_halo, halo.size());
+      for (int warp = first; warp < min(first + kSide * warps, owners); warp += kSide) {
+        const Span warp_halo = axis.halo<kOwner>(warp, kSide, keys);
+        extent.longest_warp_halo = max(extent.longest_warp_halo, warp_halo.size());
+        extent.lead = max(extent.lead, warp_halo.begin - halo.begin);
+      }
+    }
+    if (axis.lattices() == 1) break;
+  }
+  return extent;
+}
+
+// What a kernel asks of a plan.
+struct Demand {
+  int head_dim;
+  int64_t warp_bytes = 0;  // of shared memory that each warp has to itself
+};
+
+template <Owner kOwner>
+Plan<kOwner> make_plan(const WindowAttention& p, Demand demand, Tuning::BlockShape shape) {
+  const Window& window = p.window;
+  const Map& owner = kOwner == Owner::Query ? p.query : p.key;
+  const Extent y = measure<kOwner>(window.y, shape.warps_y);
+  const Extent x = measure<kOwner>(window.x, 1 << shape.log_warps_x);
+  const int lead = ceil_div(y.lead, kSide);
+  const int ring_rows = kSide * min(lead + 2, ceil_div(y.longest_halo, kSide));
+  const int64_t row_bytes = ring_row_bytes(x.longest_halo, demand.head_dim);
+  const int64_t bias_offset = row_bytes * ring_rows;
+  const int64_t bias_floats = p.bias ? int64_t(window.bias_size()) + 2 * bias_margin(window) : 0;
+  const int64_t warps_offset = bias_offset + round_up(4 * bias_floats, 16);
+  const int64_t shared_bytes = warps_offset + (demand.warp_bytes * shape.warps_y << shape.log_warps_x);
+  return {.y = window.y,
+          .x = window.x,
+          .warps_y = shape.warps_y,
+          .log_warps_x = shape.log_warps_x,
+          .blocks_y = y.blocks,
+          .blocks_x = x.blocks,
+          .lattices_y = window.y.lattices(),
+          .lattices_x = window.x.lattices(),
+          .heads = owner.size[kHead],
+          .blocks = owner.size[kBatch] * owner.size[kHead] * y.blocks * x.blocks * window.y.lattices() *
+                    window.x.lattices(),
+          .steps = ceil_div(y.longest_warp_halo, kSide),
+          .lead = lead,
+          .ring_rows = ring_rows,
+          .row_bytes = int(row_bytes),
+          .bias_offset = int(bias_offset),
+          .warps_offset = int(warps_offset),
+          .shared_bytes = int(min(shared_bytes, 1 << 30))};
+}
+
+// The blocks that a multiprocessor holds at once; 0 if the plan cannot run.
+template <Owner kOwner>
+int blocks_at_once(const Card& card, const Plan<kOwner>& plan, int head_dim) {
+  constexpr int kRegistersPerLane = 65536 / 32;  // of a multiprocessor
+  if (plan.blocks >> 31) return 0;
+  return min(kRegistersPerLane / Tuning::registers(head_dim, kOwner) / plan.warps(),
+             card.blocks_that_fit(plan.shared_bytes));
+}
+
+// Whether there is a plan, which is so if the smallest block fits.
+template <Owner kOwner>
+bool can_plan(const Card& card, const WindowAttention& p, Demand demand) {
+  return blocks_at_once(card, make_plan<kOwner>(p, demand, std::end(Tuning::kBlockShapes)[-1]),
+                        demand.head_dim) > 0;
+}
+
+// Larger blocks fetch less halo per owner; smaller ones leave fewer warps idle at the image's edge, and
+// more of them fit a multiprocessor. The cost below weighs the three.
+template <Owner kOwner>
+Plan<kOwner> choose_plan(const Card& card, const WindowAttention& p, Demand demand) {
+  const double patches =
+      double(ceil_div(p.window.tap_rows() + kSide - 1, kSide)) * ceil_div(p.window.x.size + kSide - 1, kSide);
+  std::optional<Plan<kOwner>> best;
+  double best_cost = 0;
+  for (const Tuning::BlockShape shape : Tuning::kBlockShapes) {
+    if (best && shape.warps_y << shape.log_warps_x < Tuning::kLeastUsualWarps) break;
+    const Plan<kOwner> plan = make_plan<kOwner>(p, demand, shape);
+    const int resident_warps = blocks_at_once(card, plan, demand.head_dim) * plan.warps();
+    if (resident_warps == 0) continue;
+    const double halo = double(kSide * shape.warps_y + p.window.tap_rows() - 1) * plan.row_bytes /
+                        pixel_bytes(demand.head_dim);
+    const double block_cost =
+        plan.warps() * (patches + Tuning::kPrologueCost) + halo / Tuning::kPixelsPerUnit;
+    const double cost = double(plan.blocks) * block_cost * (1 + Tuning::kWarpsToHideLatency / resident_warps);
+    if (best && cost >= best_cost) continue;
+    best = plan;
+    best_cost = cost;
+  }
+  return best.value();
+}
+
+// Which batches the blocks of the forward pass take. The first `step` groups of blocks each take every
+// step'th batch below `looped`. Each later group takes one batch, and so fills the gaps that the long ones
+// leave at the end.
+struct BatchSchedule {
+  int step, looped;
+
+  int groups(int batches) const { return step + batches - looped; }
+};
+
+inline BatchSchedule schedule_batches(const Card& card, const Plan<Owner::Query>& plan, int head_dim,
+                                      int batches) {
+  const int64_t wave = blocks_at_once(card, plan, head_dim) * card.multiprocessors;
+  const int most = head_dim <= Tuning::kMostLoopingHeadDim ? Tuning::kMostBatches : 1;
+  const int each = int(clamp(plan.blocks / wave / Tuning::kWavesPerBatch, 1, most));
+  const int looped = batches - (each == 1 ? 0 : int(wave * batches / plan.blocks));
+  return {.step = ceil_div(looped, each), .looped = looped};
+}
+
+}  // namespace nearops::cuda::sm80
