@@ -86,6 +86,13 @@ def other_cards(session: nox.Session) -> None:
     session.run(*tests)
 
 
+@nox.session
+def programs(session: nox.Session) -> None:
+    """Run other people's packages on the drop-ins. Later releases of transformers break DiNAT themselves."""
+    install_project(session, *TEST_TOOLS, "transformers==4.53.3", "fvcore")
+    session.run("pytest", "-q", "tests/natten/real_programs.py", *session.posargs)
+
+
 @nox.session(python=False)
 def spills(session: nox.Session) -> None:
     """Check the spills of the kernels that `tests` built. `nox -s spills -- --record` accepts them."""
@@ -175,14 +182,20 @@ def installs(session: nox.Session) -> None:
     env = {"NEAROPS_CUDA": "0"}
     session.run("python", "-m", "build", "--sdist", "--outdir", outside, "packages/psa", silent=True)
     ways = ["./packages/psa", f"{url}#subdirectory=packages/psa", *map(str, outside.iterdir()), ".", url]
-    everything = ["nearops", *(f"nearops-{package.name}" for package in PACKAGES)]
+    everything = [
+        "nearops",
+        *(nox.project.load_toml(path / "pyproject.toml")["project"]["name"] for path in PACKAGES),
+    ]
     for installer in (["python", "-m", "pip"], ["uv", "pip"]):
         for way in ways:
             session.run("uv", "pip", "uninstall", *everything, silent=True)
             session.run(*installer, "install", way, env=env, silent=True)
             session.run("python", "-c", SMOKE_TEST)
+    session.run("python", "-m", "pip", "install", ".[natten]", env=env, silent=True)
     session.run("uv", "pip", "uninstall", "nearops-rnn")
-    session.run("python", "-c", f"import localAttention, nearops.local_relation, pointops2; {SMOKE_TEST}")
+    session.run(
+        "python", "-c", f"import localAttention, natten, nearops.local_relation, pointops2; {SMOKE_TEST}"
+    )
     shutil.rmtree(outside)
 
 

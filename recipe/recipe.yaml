@@ -77,6 +77,30 @@ outputs:
             - nearops.${{ operator | replace("-", "_") }}
           pip_check: false
 
+  # It takes the import name of another project, so it is opt-in, and cannot be installed beside that.
+  - package:
+      name: nearops-natten
+      version: ${{ load_from_file("../packages/natten/pyproject.toml").project.version | split("+") | first }}
+    build:
+      noarch: python
+      script: $PYTHON -m pip install -v --no-deps --no-build-isolation ./packages/natten
+    requirements:
+      host:
+        - python ${{ python_min }}.*
+        - pip
+        - scikit-build-core >=1.0
+      run:
+        - python >=${{ python_min }}
+        - nearops-local-attention >=${{ load_from_file("../packages/local-attention/pyproject.toml").project.version }}
+      run_constraints:
+        - natten <0a0
+    tests:
+      - python:
+          imports: [natten]
+          pip_check: false
+    about:
+      summary: nearops's stand-in for NATTEN, not the original
+
 about:
   summary: PyTorch operators over neighbourhoods, with native CPU and CUDA kernels
   license: MIT

@@ -51,6 +51,12 @@ CALLS = {
     "attention 7x7": (local_attention, attention((8, 56, 56, 4, 32), 7)),
     "attention 13x13, heads of 128": (local_attention, attention((2, 64, 64, 2, 128), 13, border="shift")),
     "attention 7x7, float32": (local_attention, attention((8, 56, 56, 4, 32), 7, torch.float32)),
+    "attention 7x7, float32, shifted": (
+        local_attention,
+        attention((8, 56, 56, 4, 32), 7, torch.float32, border="shift"),
+    ),
+    "attention on a line": (local_attention, attention((2, 4096, 4, 64), 64, border="causal")),
+    "attention 5x7x7": (local_attention, attention((1, 8, 48, 96, 4, 32), (5, 7, 7), border="wrap")),
     "f_similar 9x9": (local_attention, similar(9, torch.float16)),
     "f_similar 21x21, float32": (local_attention, similar(21, torch.float32)),
     "local_relation": (local_relation, relation),

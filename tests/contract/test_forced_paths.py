@@ -23,8 +23,8 @@ PATHS = {
 @for_dtypes(torch.float32, torch.float16)
 @for_cases(lambda case: case.family in PATHS["cuda"])
 def test_paths_that_would_not_be_chosen(case, device, dtype):
-    inputs = case.make(device, dtype)
-    for path in PATHS[device].get(case.family, []):
+    inputs, chosen = case.make(device, dtype), case.paths.get(dtype, "").split()
+    for path in (path for path in PATHS[device].get(case.family, []) if path not in chosen):
         try:
             with case.package.force_path(path):
                 actual = case.run(inputs)

@@ -2,11 +2,15 @@ import functools
 
 import torch
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import nearops.local_attention as ours
 from nearops.local_attention import reference
 from tests.benchmarks.row import Row, Workload, compiled, randn
 from tests.contract.layouts import channels_first
+
+from .cases import bias_sizes
+from .peers import flash_attention, flex, natten
 
 
 def windows(x, size):
@@ -71,46 +75,6 @@ def cogview(block, shape):
     return make
 
 
-def block_mask(near, tokens, block):
-    """What create_block_mask() gives. That needs much memory, or else a long compilation."""
-    from torch.nn.attention.flex_attention import BlockMask
-
-    blocks = tokens.view(-1, block)
-    pairs = torch.stack([near(0, 0, queries[:, None, None], blocks).sum((0, 2)) for queries in blocks])
-    lists = []
-    for chosen in ((pairs > 0) & (pairs < block**2), pairs == block**2):
-        marks = chosen[None, None].int()
-        lists += [marks.sum(3).int(), marks.argsort(dim=3, descending=True, stable=True).int()]
-    return BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=block, mask_mod=near)
-
-
-def flex(inputs, size, block):
-    """FlexAttention, with the tokens put in 8x8 tiles beforehand."""
-    from torch.nn.attention.flex_attention import flex_attention
-
-    _, height, width, _, _ = inputs[0].shape
-
-    def position(token):
-        return token // 64 // (width // 8) * 8 + token % 64 // 8, token // 64 % (width // 8) * 8 + token % 8
-
-    def near(batch, head, query, key):
-        (qy, qx), (ky, kx) = position(query), position(key)
-        return ((qy - ky).abs() <= size // 2) & ((qx - kx).abs() <= size // 2)
-
-    tokens = torch.arange(height * width, device="cuda")
-    mask = block_mask(near, tokens, block)
-    tiles = dict.fromkeys(["BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"], 64)
-    attend = functools.partial(flex_attention, block_mask=mask, kernel_options=tiles if block == 64 else None)
-    y, x = position(tokens)
-    return compiled(attend)(), [tensor[:, y, x].transpose(1, 2).contiguous() for tensor in inputs]
-
-
-def natten(size):
-    from natten import na2d
-
-    return functools.partial(na2d, kernel_size=size)
-
-
 def fused(shape, size, block=None, bias=False, **options):
     def make(device):
         inputs = randn(device, torch.bfloat16, *[shape] * 3)
@@ -131,6 +95,72 @@ def fused(shape, size, block=None, bias=False, **options):
         return Workload(inputs, of(ours), of(reference), peers, batched=(0, 1, 2))
 
     return make
+
+
+def any_window(
+    shape, size, dtype=torch.bfloat16, keys=None, bias=False, padded=False, on_cpu=None, border="shift"
+):
+    def make(device):
+        own = on_cpu if on_cpu and device == "cpu" else shape
+        inputs = randn(device, dtype, own, *[keys or own] * 2)
+        names = ["query", "key", "value"]
+        if padded:  # each image lacks up to seven columns, and has four registers
+            batch, height, width = inputs[0].shape[:3]
+            widths = width - torch.arange(batch, device=device)[:, None, None] % 8
+            inputs += randn(device, dtype, *[(batch, 4, *own[-2:])] * 2)
+            inputs.append((torch.arange(width, device=device) < widths).repeat(1, height, 1))
+            names += ["extra_key", "extra_value", "key_mask"]
+        batched = range(len(inputs))
+        if bias:
+            inputs.append(torch.randn(own[-2], *bias_sizes(len(own) - 3, size, border=border), device=device))
+            names.append("bias")
+
+        def of(module):
+            return lambda *x: module.local_attention(
+                **dict(zip(names, x, strict=True)), kernel_size=size, border=border
+            )
+
+        def head_by_head(*maps):
+            """For a volume, whose plain form would otherwise fill the card."""
+            heads = zip(*(x.split(1, -2) for x in maps), strict=True)
+            return torch.cat([checkpoint(of(reference), *head, use_reentrant=False) for head in heads], -2)
+
+        if device == "cpu" or len(own) == 5:
+            return Workload(inputs, of(ours), of(reference), batched=batched)
+        peers = {"FlexAttention": lambda: flex(inputs, size, 128, border)}
+        if len(own) == 4:
+            return Workload(
+                inputs,
+                of(ours),
+                of(reference),
+                peers | {"FlashAttention-2": lambda: flash_attention(size)},
+                batched,
+            )
+        return Workload(inputs, of(ours), head_by_head, peers, batched, time_plain=False)
+
+    return make
+
+
+def two_steps(device):
+    from natten.functional import na2d_av, na2d_qk
+
+    inputs = [
+        *randn(device, torch.bfloat16, *[(64, 4, 56, 56, 32)] * 3),
+        torch.randn(4, 13, 13, device=device),
+    ]
+    inputs[0] /= 32**0.5
+
+    def plain(*maps):
+        q, k, v = (x.movedim(1, 3) for x in maps[:3])
+        weights = reference.window_scores(q, k, 7, border="shift", bias=maps[3]).softmax(-1)
+        return reference.window_sum(weights, v, 7, border="shift").movedim(3, 1)
+
+    return Workload(
+        inputs,
+        lambda q, k, v, rpb: na2d_av(na2d_qk(q, k, 7, rpb=rpb).softmax(-1), v, 7),
+        plain,
+        batched=(0, 1, 2),
+    )
 
 
 def layer(device):
@@ -233,6 +263,60 @@ ROWS = [
         on_cpu=False,
     ),
     Row("A6", f"local_attention, NCHW {IMAGE}, 11x11", layer, (0.24, 0.9), 0.06, original(3.24, 13.4)),
+    Row(
+        "A9",
+        f"local_attention, float32 {A3}, 7x7, shift, bias",
+        any_window(A3, 7, torch.float32, bias=True),
+        (0.55, 2.6),
+        0.14,
+    ),
+    Row(
+        "A10",
+        "natten's na2d_qk with rpb, softmax and na2d_av, bfloat16 (64, 4, 56, 56, 32), 7x7",
+        two_steps,
+        (0.4, 1.3),
+        0.17,
+    ),
+    Row(
+        "A12",
+        "local_attention, bfloat16 (8, 128, 128, 4, 32) on 32x32 keys, 7x7, bias",
+        any_window((8, 128, 128, 4, 32), 7, keys=(8, 32, 32, 4, 32), bias=True, border="mask"),
+        (0.08, 0.33),
+        0.024,
+    ),
+    Row(
+        "A13",
+        "A3 with a key mask and 4 extra tokens",
+        any_window(A3, 7, padded=True, border="mask"),
+        (0.18, 0.72),
+        0.069,
+    ),
+    Row(
+        "L1",
+        "local_attention, bfloat16 (4, 16384, 16, 64), 64, causal",
+        any_window((4, 16384, 16, 64), 64, on_cpu=(1, 16384, 2, 64), border="causal"),
+        (0.25, 0.95),
+        0.18,
+    ),
+    Row(
+        "V1",
+        "local_attention, bfloat16 (1, 16, 64, 64, 8, 64), 7x7x7, shift",
+        any_window((1, 16, 64, 64, 8, 64), 7, on_cpu=(1, 8, 32, 32, 2, 64)),
+        (0.7, 2.8),
+        0.089,
+    ),
+    Row(
+        "V2",
+        "local_attention, bfloat16 (1, 8, 96, 192, 32, 32), 5x7x7, shift, and wrap on the last axis",
+        any_window(
+            (1, 8, 96, 192, 32, 32),
+            (5, 7, 7),
+            on_cpu=(1, 8, 24, 48, 2, 32),
+            border=("shift", "shift", "wrap"),
+        ),
+        (2.3, 9.5),
+        0.4,
+    ),
 ]
 
 

@@ -8,20 +8,28 @@ from tests.contract.compare import assert_correct
 from tests.contract.families import for_dtypes
 from tests.contract.layouts import channels_first
 
-from .cases import bilinear, fused
+from .cases import bilinear, fused, two_steps
 
 CASES = [
-    fused("plain", (1, 50, 197, 2, 12), (5, 3), bias=(5, 3)),
+    fused("plain", (1, 50, 197, 2, 12), (5, 3), bias=True),
     fused("even-zero", (1, 49, 130, 1, 5), (4, 2), border="zero", value_depth=17),
-    fused("shift", (1, 51, 195, 1, 9), (3, 4), dilation=(5, 2), border="shift", bias=(5, 7)),
+    fused("shift", (1, 51, 195, 1, 9), (3, 4), dilation=(5, 2), border="shift", bias=True),
     fused("reach-past-a-tile", (1, 125, 250, 1, 2), 3, dilation=(20, 40)),
     fused("tall-blocks", (1, 90, 6, 1, 10), (41, 2)),
-    fused("causal", (1, 34, 131, 1, 16), (5, 3), causal=True, bias=(5, 3)),
-    fused("coarse-shared", (2, 54, 200, 4, 3), 3, key=(1, 18, 100, 2, 3), bias=(3, 3)),
+    fused("causal", (1, 34, 131, 1, 16), (5, 3), causal=True, bias=True),
+    fused("coarse-shared", (2, 54, 200, 4, 3), 3, key=(1, 18, 100, 2, 3), bias=True),
     fused("very-coarse", (1, 120, 210, 1, 3), 3, key=(1, 3, 3, 1, 3)),
     fused("small-causal", (2, 34, 131, 1, 64), (5, 3), key=(1, 17, 131, 1, 64), causal=True, value_depth=128),
-    fused("small-dilated", (1, 37, 9, 2, 30), 8, dilation=(3, 2), border="zero", value_depth=61, bias=(8, 8)),
+    fused("small-dilated", (1, 37, 9, 2, 30), 8, dilation=(3, 2), border="zero", value_depth=61, bias=True),
     fused("small-shift", (1, 35, 8, 1, 125), (3, 4), dilation=2, border="shift", value_depth=32),
+    fused("wrapped", (1, 50, 200, 1, 5), (3, 4), dilation=(4, 3), border="wrap", masked=True, extra=3),
+    fused("long-line", (2, 3100, 1, 16), 9, stride=4, border="wrap", bias=True, extra=9),
+    fused(
+        "volume", (1, 4, 33, 130, 2, 3), (3, 2, 2), stride=2, border=("wrap", "causal", "shift"), bias=True
+    ),
+    *two_steps(
+        "wrapped", (2, 3, 34, 129, 2, 4), (2, 3, 2), key=(1, 3, 34, 129, 1, 4), border="wrap", bias=True
+    ),
     *bilinear("small", (1, 64, 33, 9), 1, 17),
     *bilinear("small-causal", (1, 127, 6, 12), 5, 7, causal=True, coarse=(1, 127, 3, 4)),
     *bilinear("plain", (1, 11, 50, 197), 4, 3),

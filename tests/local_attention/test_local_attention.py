@@ -66,7 +66,7 @@ def test_random_windows(device, dtype, border, depth, data):
         keys = tuple(max(n, k * d) for n, k, d in zip(keys, size, dilation, strict=True))
     causal = border != "shift" and data.draw(st.booleans())
     size = tuple(k | 1 for k in size) if causal else size
-    bias = data.draw(st.sampled_from([None, tuple(2 * k - 1 for k in size) if border == "shift" else size]))
+    bias = data.draw(st.booleans())
     query = (1, keys[0] * ratio[0], keys[1] * ratio[1], 2, depth)
     case = fused(
         "random",
@@ -88,8 +88,8 @@ def test_random_windows(device, dtype, border, depth, data):
     [
         pytest.param(fused("one-block", (1, 8, 8, 1, 16), (3, 1)), marks=pytest.mark.kernels),
         fused("plain", (1, 37, 26, 2, 16), 7),
-        fused("zero", (1, 30, 10, 2, 24), (5, 6), border="zero", bias=(5, 6)),
-        fused("shift", (1, 27, 45, 1, 16), (6, 13), border="shift", bias=(11, 25)),
+        fused("zero", (1, 30, 10, 2, 24), (5, 6), border="zero", bias=True),
+        fused("shift", (1, 27, 45, 1, 16), (6, 13), border="shift", bias=True),
         fused("dilated-causal", (1, 41, 22, 1, 32), (9, 3), dilation=(2, 3), causal=True),
         fused("coarse", (2, 33, 20, 2, 16), 5, key=(1, 11, 10, 1, 16)),
         fused("one-row", (1, 18, 30, 1, 8), (1, 3), dilation=(4, 1)),

@@ -115,7 +115,11 @@ void check_queries(const Axis& axis, int key, const std::vector<Pair>& pairs) {
       expect(Span{0, int(axis.queries_over(1))}.contains(query - axis.first_query(key)), "first_query");
     }
   } else {
-    axis.for_each_query(key, [&](int query, int tap, int bias) { found.insert({query, tap, bias}); });
+    const Axis::Viewers viewers = axis.viewers(key);
+    for (int i = 0; i < axis.count(viewers); ++i) {
+      const auto [query, tap, bias] = axis.viewer(viewers, i);
+      found.insert({query, tap, bias});
+    }
   }
   expect(found == expected, "a key's queries");
 }
@@ -124,19 +128,19 @@ void check_queries(const Axis& axis, int key, const std::vector<Pair>& pairs) {
 template <Owner kOwner>
 void check_halos(const Axis& axis, int residue, const std::vector<Pair>& pairs) {
   const int dilation = axis.dilation.value;
-  const int count = axis.lattice_keys(residue);
+  const Axis::Lattice lattice = axis.lattice(residue);
+  const int ratio = axis.ratio.value;
   const int length = draw(1, 9);
-  for (int first = 0; first < axis.owners<kOwner>(count); first += length) {
+  for (int first = 0; first < axis.owners<kOwner>(lattice); first += length) {
     std::set<int> reached;
     for (const Pair& pair : pairs) {
-      if (pair.query / axis.ratio % dilation != residue) continue;
-      const int query = pair.query / dilation;
-      const int key = query / axis.ratio + pair.offset;
-      if (kOwner == Owner::Query && Span{first, first + length}.contains(query)) reached.insert(key);
-      if (kOwner == Owner::Key && Span{first, min(first + length, count)}.contains(key))
-        reached.insert(query);
+      const int owner = kOwner == Owner::Query ? pair.query : pair.key;
+      if (kOwner == Owner::Key && !pair.inside) continue;
+      if (owner % dilation != residue || !Span{first, first + length}.contains(owner / dilation)) continue;
+      reached.insert(kOwner == Owner::Query ? owner / dilation / ratio + pair.offset
+                                            : (owner / dilation - pair.offset) * ratio + pair.query % ratio);
     }
-    const Span halo = axis.halo<kOwner>(first, length, count);
+    const Span halo = axis.halo<kOwner>(first, length, lattice);
     if (reached.empty()) {
       expect(halo.size() <= 0, "an empty halo");
     } else {
@@ -169,24 +173,24 @@ void check_window() {
     while (options.step || options.halved || options.queries > 8);
     return Axis(options);
   };
-  const Window window{.z = draw_axis(), .y = draw_axis(), .x = draw_axis()};
-  const auto for_each_position = [&](int Axis::* length, auto f) {
-    for (int z = 0; z < window.z.*length; ++z) {
+  const Window window{.z = draw_axis(), .y = draw_axis(), .x = draw_axis(), .batch_ratio = draw(1, 2)};
+  const auto for_each_position = [&](int batches, int Axis::* length, auto f) {
+    for (int frame = 0; frame < batches * window.z.*length; ++frame) {
       for (int y = 0; y < window.y.*length; ++y) {
-        for (int x = 0; x < window.x.*length; ++x) f(Window::Position{.z = z, .y = y, .x = x});
+        for (int x = 0; x < window.x.*length; ++x) f(Window::Position{.frame = frame, .y = y, .x = x});
       }
     }
   };
   const auto pair = [](Window::Position query, Window::Position key, const Window::Tap& tap) {
-    return std::tuple{query.z, query.y, query.x, key.z, key.y, key.x, tap.index, tap.bias};
+    return std::tuple{query.frame, query.y, query.x, key.frame, key.y, key.x, tap.index, tap.bias};
   };
   std::multiset<decltype(pair({}, {}, {}))> by_query, by_key;
-  for_each_position(&Axis::queries, [&](Window::Position query) {
+  for_each_position(2 * window.batch_ratio.value, &Axis::queries, [&](Window::Position query) {
     window.for_each_key(query, [&](const Window::Tap& tap) {
       if (tap.inside) by_query.insert(pair(query, tap, tap));
     });
   });
-  for_each_position(&Axis::keys, [&](Window::Position key) {
+  for_each_position(2, &Axis::keys, [&](Window::Position key) {
     window.for_each_query(key, [&](const Window::Tap& tap) { by_key.insert(pair(tap, key, tap)); });
   });
   expect(!by_query.empty() && by_query == by_key, "a window's pairs");

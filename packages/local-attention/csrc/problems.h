@@ -7,15 +7,28 @@
 namespace nearops::local_attention {
 
 // Three tensors joined by the window. Each of three operators makes one of them from the other two, and
-// their derivatives are each other:
-//   similar    taps[p, t] = fine[p] . coarse[p + t], or `fill` outside the image
-//   weighting  fine[p]    = the sum of taps[p, t] * coarse[p + t] over t
-//   spread     coarse[r]  = the sum of taps[p, t] * fine[p] over all p + t = r
+// their derivatives are each other. With key(p, t) the key under tap t of query p:
+//   similar    taps[p, t] = scale * fine[p] . coarse[key(p, t)] + bias, or `fill` if the tap is left out
+//   weighting  fine[p]    = scale * the sum of taps[p, t] * coarse[key(p, t)] over t
+//   spread     coarse[r]  = scale * the sum of taps[p, t] * fine[p] over all key(p, t) = r
+// A fourth, offset_sums, gives the bias's gradient: for each entry, the sum of the taps that read it.
 struct Bilinear {
-  Map fine, coarse;  // at the queries' and the keys' resolution, with one head
+  Map fine, coarse;  // at the queries' and the keys' resolution
   Map taps;          // like `fine`, with a channel per tap
   Window window;
   double fill;
+  Divisor head_ratio;
+  double scale = 1;
+  void* bias;  // (head, window.bias_size()) in the accumulator's type, or null
+
+  // Whether it has no more than f_similar and f_weighting can ask for.
+  bool is_plain() const {
+    const auto plain = [](const Axis& axis) {
+      return axis.border == Border::Mask && axis.stride.value == 1 && axis.dilation.value == 1;
+    };
+    return window.is_flat() && plain(window.y) && plain(window.x) && fine.size[kHead] == 1 && scale == 1 &&
+           !bias;
+  }
 };
 
 // Two attentions of the same queries, as if under one softmax. All arrays are dense.
@@ -61,6 +74,7 @@ struct MergeWeights {
   void similar(Device&, const Bilinear&);                                                \
   void weighting(Device&, const Bilinear&);                                              \
   void spread(Device&, const Bilinear&);                                                 \
+  void offset_sums(Device&, const Bilinear&);                                            \
   void attention(Device&, const WindowAttention&);                                       \
   void attention_backward(Device&, const WindowAttention&, const WindowAttentionGrads&); \
   void merge(Device&, const Merge&);                                                     \

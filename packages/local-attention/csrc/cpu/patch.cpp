@@ -13,9 +13,9 @@ class Copy {
   static constexpr int kSide = cpu::kLanes<A>;
 
  public:
-  Copy(const Map& map, const Region& region, const Patch<A>& patch)
+  Copy(const Map& map, const Region& region, const Patch<A>& patch, A* corner)
       : plain_(map.at<T>(region.batch, region.y.begin, region.x.begin, region.head)),
-        rows_(patch.column(region.x.begin)),
+        rows_{corner, patch.column(patch.region().x.begin).step},
         padded_channels_(patch.padded_channels()),
         height_(region.y.size()),
         width_(region.x.size()),
@@ -94,9 +94,10 @@ class Copy {
 };
 
 template <bool kRead, class A>
-void copy(const Map& map, const Region& region, const Patch<A>& patch) {
+void copy(const Map& map, const Region& region, const Patch<A>& patch, A* corner) {
   with_floating(map.dtype, [&]<class T>() {
-    if constexpr (std::is_same_v<Acc<T>, A>) cpu::run_here([&] { Copy<T, kRead>(map, region, patch).run(); });
+    if constexpr (std::is_same_v<Acc<T>, A>)
+      cpu::run_here([&] { Copy<T, kRead>(map, region, patch, corner).run(); });
   });
 }
 
@@ -124,14 +125,57 @@ void Patch<A>::clear(const Region& region) {
 }
 
 template <class A>
+bool Patch<A>::sticks_out() const {
+  return min(region_.y.begin, region_.x.begin) < 0 || region_.y.end > map_.size[kY] ||
+         region_.x.end > map_.size[kX];
+}
+
+// Calls f(a rectangle of the map, its corner in the patch) on those that make up the region.
+template <class A>
+template <class F>
+void Patch<A>::for_each_part(F f) const {
+  const auto for_each_lap = [](Span span, int length, auto g) {
+    for (const int lap : {-length, 0, length}) {
+      const Span part = Span{span.begin - lap, span.end - lap}.within({0, length});
+      if (part.size() > 0) g(part, part.begin + lap);
+    }
+  };
+  for_each_lap(region_.y, int(map_.size[kY]), [&](Span y, int top) {
+    for_each_lap(region_.x, int(map_.size[kX]),
+                 [&](Span x, int left) { f(Region{region_.batch, region_.head, y, x}, at(top, left)); });
+  });
+}
+
+template <class A>
 void Patch<A>::read(const Region& region) {
   cover(region);
-  if (map_ && !in_place_) copy<true>(map_, region_, *this);
+  if (map_ && !in_place_)
+    for_each_part([&](const Region& part, A* corner) { copy<true>(map_, part, *this, corner); });
 }
 
 template <class A>
 void Patch<A>::write() const {
-  if (map_ && !in_place_) copy<false>(map_, region_, *this);
+  if (map_ && !in_place_) copy<false>(map_, region_, *this, first_);
+}
+
+template <class A>
+void Patch<A>::begin_adding(const Region& region) {
+  region_ = region;
+  sticks_out() ? clear(region) : read(region);
+}
+
+template <class A>
+void Patch<A>::end_adding() const {
+  if (!map_ || !sticks_out()) return write();
+  for_each_part([&](const Region& part, const A* corner) {
+    for (int y = 0; y < part.y.size(); ++y) {
+      for (int x = 0; x < part.x.size(); ++x) {
+        const A* from = corner + y * pitch_ + x * padded_channels_;
+        A* to = map_.at<A>(part.batch, part.y.begin + y, part.x.begin + x, part.head);
+        for (int64_t c = 0; c < map_.size[kChannel]; ++c) to[c * map_.stride[kChannel]] += from[c];
+      }
+    }
+  });
 }
 
 template class Patch<float>;

@@ -21,10 +21,8 @@ const PathTable<Cpu, Bilinear> kWeightingPaths(
 // Whether the keys see their queries through the same window.
 bool can_mirror(const Card&, const Bilinear& p) {
   const Window& w = p.window;
-  const auto symmetric = [](const Axis& axis) {
-    return axis.slides() && axis.ratio.value == 1 && axis.dilation.value == 1 && axis.size % 2 == 1;
-  };
-  return w.is_flat() && symmetric(w.y) && symmetric(w.x) && !w.halved && w.batch_ratio.value == 1 &&
+  const auto symmetric = [](const Axis& axis) { return axis.ratio.value == 1 && axis.size % 2 == 1; };
+  return p.is_plain() && symmetric(w.y) && symmetric(w.x) && !w.halved && w.batch_ratio.value == 1 &&
          p.taps.dtype == DType::Float32;
 }
 

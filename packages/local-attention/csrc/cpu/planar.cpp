@@ -162,10 +162,7 @@ bool accepts(const Card&, const Bilinear& p) {
   const Window& w = p.window;
   const bool layout = p.fine.stride[kX] == 1 && p.coarse.stride[kX] == 1 && p.taps.stride[kChannel] == 1;
   const bool fills_cells = w.y.keys >= 2 && w.x.keys >= kLanes && p.fine.size[kChannel] >= kChannels;
-  const auto plain = [](const Axis& axis) {
-    return axis.slides() && axis.ratio.value == 1 && axis.dilation.value == 1;
-  };
-  const bool slides = w.is_flat() && !w.halved && plain(w.y) && plain(w.x);
+  const bool slides = p.is_plain() && !w.halved && w.y.ratio.value == 1 && w.x.ratio.value == 1;
   const bool small = w.taps() >= kLanes && w.taps() <= kMostTaps && w.x.size <= kWidestWindow;
   return p.fine.dtype == DType::Float32 && layout && fills_cells && slides && small;
 }

@@ -21,13 +21,13 @@ struct SmallWindow {
   // Fewer than four vectors leave too few sums in flight. With AVX-512's registers, column.h is as quick.
   static bool suits(const Window& window, const Patch<A>& keys) {
     const int64_t vectors = keys.padded_channels() / kLanes;
-    return Bytes == 32 && window.taps() <= kMostTaps && (vectors == 4 || vectors == 8);
+    return Bytes == 32 && window.frame_taps() <= kMostTaps && (vectors == 4 || vectors == 8);
   }
 
   // It writes whole vectors.
   void dot(const A* own, A scale, A* numbers) const {
     V products[kMostTaps / kLanes][kLanes];
-    const int groups = ceil_div(window.taps(), kLanes);
+    const int groups = ceil_div(window.frame_taps(), kLanes);
     const bool whole = rows.inside.size() == window.tap_rows() && columns.inside.size() == window.x.size;
     for (int g = whole ? groups - 1 : 0; g < groups; ++g) std::fill_n(products[g], kLanes, V{});
     in_registers(own, [&]<int Vectors>(V(&mine)[Vectors]) {
@@ -69,7 +69,7 @@ struct SmallWindow {
   template <class F>
   void for_each_key(F f) const {
     const int width = window.x.size;
-    const int taps = window.taps();
+    const int taps = window.frame_taps();
     const int dy = window.y.dilation.value;
     const int dx = window.x.dilation.value;
     const Span inside = columns.inside;

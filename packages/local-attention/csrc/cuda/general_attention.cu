@@ -4,11 +4,15 @@
 #include "nearops/cuda/partial_sums.cuh"
 #include "nearops/cuda/softmax.cuh"
 #include "nearops/cuda/softmax_deltas.cuh"
+#include "nearops/window/extra_sums.cuh"
 
 namespace nearops::local_attention::general {
 namespace {
 
-constexpr int kMostBiasTables = 32768;  // which are enough to fill a GPU
+constexpr int kEnoughGroups = 32768;  // to fill a GPU
+constexpr int64_t kMostBiasPartials = 1 << 26;
+
+constexpr int kNoBias = -1;  // the bias index of an extra token
 
 // The logits of one head.
 template <class A>
@@ -22,7 +26,7 @@ struct Logits {
         pad(A(p.pad_logit)) {}
 
   NEAROPS_D A of(const Tap& tap, A dot) const {
-    const A added = bias ? bias[tap.bias] : 0;
+    const A added = bias && tap.bias != kNoBias ? bias[tap.bias] : 0;
     return tap.inside ? fma(scale, dot, added) : pad + added;
   }
 };
@@ -38,9 +42,20 @@ struct RowTerms {
   }
 };
 
-// The corner of the image of keys that a query sees.
-NEAROPS_D Pixel corner_for(const WindowAttention& p, const Pixel& query) {
-  return {.batch = int(query.batch) / p.window.batch_ratio, .head = query.head / p.head_ratio};
+// Calls f(Tap, the key, the value) for all that count for a query: its window, and then the extra tokens.
+template <class T, int N, class F>
+NEAROPS_D void for_each_key(const WindowAttention& p, LaneGroup<T, N> group, const Pixel& query, F f) {
+  const Pixel corner{.head = query.head / p.head_ratio};
+  const auto keys = group.row(p.key, corner);
+  const auto values = group.row(p.value, corner);
+  p.window.for_each_key(query.position(), [&](const Tap& tap) {
+    if (!tap.inside || p.keeps(tap)) f(tap, keys[tap], values[tap]);
+  });
+#pragma unroll 1
+  for (int token = 0; token < p.extra_tokens(); ++token) {
+    const Tap tap{{.frame = p.window.key_batch(int(query.batch)), .x = token}, 0, kNoBias, true};
+    f(tap, group.row(p.extra_key, corner)[tap], group.row(p.extra_value, corner)[tap]);
+  }
 }
 
 template <class T, int N>
@@ -51,14 +66,13 @@ __global__ void __launch_bounds__(kItemThreads, 2)
   if (pixel.batch >= p.query.size[kBatch]) return;
   const Logits<A> logits(p, pixel.head);
   const Factor query(group, p.query, pixel);
-  const auto keys = group.row(p.key, corner_for(p, pixel));
+#pragma unroll 1
   for (int64_t first = 0; first < p.out.size[kChannel]; first += group.channels()) {
-    const auto values = group.row(p.value, corner_for(p, pixel), first);
     Slab<T, N> out;
     OnlineSoftmax<A> softmax;
-    p.window.for_each_key(pixel.position(), [&](const Tap& tap) {
-      const Slab<T, N> value = tap.inside ? values[tap] : Slab<T, N>();
-      const A logit = logits.of(tap, tap.inside ? query.dot(keys[tap]) : 0);
+    for_each_key(p, group, pixel, [&](const Tap& tap, const Row<T, N>& key, const Row<T, N>& values) {
+      const Slab<T, N> value = tap.inside ? values.from(first) : Slab<T, N>();
+      const A logit = logits.of(tap, tap.inside ? query.dot(key) : 0);
       out.scale(softmax.raise_max(logit));
       out.add(softmax.add(logit), value);
     });
@@ -75,10 +89,9 @@ __global__ void norms_kernel(const __grid_constant__ WindowAttention p, LaneGrou
   const Pixel pixel = pixel_of(p.query, group.item());
   const Logits<A> logits(p, pixel.head);
   const Factor query(group, p.query, pixel);
-  const auto keys = group.row(p.key, corner_for(p, pixel));
   OnlineSoftmax<A> softmax;
-  p.window.for_each_key(pixel.position(), [&](const Tap& tap) {
-    softmax.merge({logits.of(tap, tap.inside ? query.dot(keys[tap]) : 0), 1});
+  for_each_key(p, group, pixel, [&](const Tap& tap, const Row<T, N>& key, const Row<T, N>&) {
+    softmax.merge({logits.of(tap, tap.inside ? query.dot(key) : 0), 1});
   });
   if (group.lane() == 0) norms[group.item()] = softmax.norm();
 }
@@ -90,25 +103,24 @@ __global__ void __launch_bounds__(kItemThreads, 2)
                        const __grid_constant__ WindowAttentionGrads g, LaneGroup<T, N> group,
                        RowTerms<Acc<T>> terms, int64_t shares, Acc<T>* bias_partials) {
   using A = Acc<T>;
-  const int64_t plan = shares * p.query.size[kHead];
-  for (int64_t row = group.item(); group.item() < plan && row < p.rows(); row += plan) {
+  const int64_t groups = shares * p.query.size[kHead];
+#pragma unroll 1
+  for (int64_t row = group.item(); group.item() < groups && row < p.rows(); row += groups) {
     const Pixel pixel = pixel_of(p.query, row);
-    const Pixel corner = corner_for(p, pixel);
     const Logits<A> logits(p, pixel.head);
     const Factor query(group, p.query, pixel);
     const Factor grad_out(group, g.out, pixel);
-    const auto keys = group.row(p.key, corner);
-    const auto values = group.row(p.value, corner);
     const RowNorm<A> norm = terms.norm(p, row);
     const A delta = terms.deltas[row];
+#pragma unroll 1
     for (int64_t first = 0; first < (g.query ? p.query.size[kChannel] : 1); first += group.channels()) {
       Slab<T, N> grad_query;
-      p.window.for_each_key(pixel.position(), [&](const Tap& tap) {
-        const A dot = tap.inside ? query.dot(keys[tap]) : 0;
-        const A grad_weight = tap.inside ? grad_out.dot(values[tap]) : 0;
+      for_each_key(p, group, pixel, [&](const Tap& tap, const Row<T, N>& key, const Row<T, N>& value) {
+        const A dot = tap.inside ? query.dot(key) : 0;
+        const A grad_weight = tap.inside ? grad_out.dot(value) : 0;
         const A grad = norm.weight(logits.of(tap, dot)) * (grad_weight - delta);
-        if (tap.inside) grad_query.add(grad, keys[tap].from(first));
-        if (g.bias && first == 0 && group.lane() == 0)
+        if (tap.inside) grad_query.add(grad, key.from(first));
+        if (g.bias && tap.bias != kNoBias && first == 0 && group.lane() == 0)
           bias_partials[group.item() * p.window.bias_size() + tap.bias] += grad;
       });
       grad_query.store(logits.scale, group.row(g.query, pixel, first));
@@ -116,37 +128,79 @@ __global__ void __launch_bounds__(kItemThreads, 2)
   }
 }
 
+// A key and its value, and their gradients from channel `first` on.
+template <class T, int N>
+struct KeySums {
+  using A = Acc<T>;
+
+  const LaneGroup<T, N> group;
+  const Factor<T, N> key, value;
+  const int64_t first;
+  Slab<T, N> grad_key, grad_value;
+
+  // Takes in the query at the other end of a tap.
+  NEAROPS_D void add(const WindowAttention& p, const Map& grad_outs, RowTerms<A> terms, int head,
+                     const Tap& tap) {
+    const auto query = group.row(p.query, {.head = head})[tap];
+    const auto grad_out = group.row(grad_outs, {.head = head})[tap];
+    const int64_t row = p.row(tap.frame, tap.y, tap.x, head);
+    const A weight = terms.norm(p, row).weight(Logits<A>(p, head).of(tap, key.dot(query)));
+    grad_value.add(weight, grad_out.from(first));
+    grad_key.add(weight * (value.dot(grad_out) - terms.deltas[row]), query.from(first));
+  }
+};
+
 template <class T, int N>
 __global__ void __launch_bounds__(kItemThreads, 2)
     key_grads_kernel(const __grid_constant__ WindowAttention p,
                      const __grid_constant__ WindowAttentionGrads g, LaneGroup<T, N> group,
                      RowTerms<Acc<T>> terms) {
-  using A = Acc<T>;
   const Pixel pixel = pixel_of(p.key, group.item());
   if (pixel.batch >= p.key.size[kBatch]) return;
-  const Factor key(group, p.key, pixel);
-  const Factor value(group, p.value, pixel);
-  const int heads = p.head_ratio.value;
-  const int batches = p.window.batch_ratio.value;
+  const int heads = p.keeps(pixel.position()) ? p.head_ratio.value : 0;
+#pragma unroll 1
   for (int64_t first = 0; first < max(g.key.size[kChannel], g.value.size[kChannel]);
        first += group.channels()) {
-    Slab<T, N> grad_key, grad_value;
-    for (int sharer = 0; sharer < heads * batches; ++sharer) {
-      const Pixel corner{.batch = pixel.batch * batches + sharer / heads,
-                         .head = pixel.head * heads + sharer % heads};
-      const Logits<A> logits(p, corner.head);
-      const auto queries = group.row(p.query, corner);
-      const auto grad_out = group.row(g.out, corner);
-      p.window.for_each_query(pixel.position(), [&](const Tap& tap) {
-        const int64_t row = p.row(corner.batch, tap.y, tap.x, corner.head);
-        const A weight = terms.norm(p, row).weight(logits.of(tap, key.dot(queries[tap])));
-        if (g.value) grad_value.add(weight, grad_out[tap].from(first));
-        if (g.key)
-          grad_key.add(weight * (value.dot(grad_out[tap]) - terms.deltas[row]), queries[tap].from(first));
-      });
+    KeySums<T, N> sums{
+        .group = group, .key = {group, p.key, pixel}, .value = {group, p.value, pixel}, .first = first};
+#pragma unroll 1
+    for (int head = pixel.head * heads; head < (pixel.head + 1) * heads; ++head)
+      p.window.for_each_query(pixel.position(),
+                              [&](const Tap& tap) { sums.add(p, g.out, terms, head, tap); });
+    sums.grad_key.store(Acc<T>(p.scale), group.row(g.key, pixel, first));
+    sums.grad_value.store(1, group.row(g.value, pixel, first));
+  }
+}
+
+// A lane group is one of the workers of `shares`, with one token, and runs of one query.
+template <class T, int N>
+__global__ void __launch_bounds__(kItemThreads, 2)
+    extra_grads_kernel(const __grid_constant__ WindowAttention p, const __grid_constant__ Map grad_out,
+                       LaneGroup<T, N> group, RowTerms<Acc<T>> terms,
+                       const __grid_constant__ ExtraSums shares) {
+  using A = Acc<T>;
+  if (group.item() >= shares.workers()) return;
+  const ExtraSums::Owners owners = shares.owners(int(group.item()));
+  const Pixel token{.batch = owners.batch, .x = owners.first_token, .head = owners.head};
+  const auto partials = shares.partials_of<A>(owners, token.x);
+#pragma unroll 1
+  for (int first = 0; first < max(partials.key_channels, partials.value_channels);
+       first += group.channels()) {
+    KeySums<T, N> sums{.group = group,
+                       .key = {group, p.extra_key, token},
+                       .value = {group, p.extra_value, token},
+                       .first = first};
+#pragma unroll 1
+    for (int64_t i = owners.share; i < shares.runs; i += shares.shares) {
+      const ExtraSums::Run run = shares.run(owners, int(i));
+      sums.add(p, grad_out, terms, run.head,
+               {{.frame = run.frame, .y = run.y, .x = run.x.begin}, 0, kNoBias, true});
     }
-    grad_key.store(A(p.scale), group.row(g.key, pixel, first));
-    grad_value.store(1, group.row(g.value, pixel, first));
+#pragma unroll
+    for (int c = 0; c < sums.grad_key.kChannels; ++c) {
+      partials.store(first + group.lane() * sums.grad_key.kChannels + c, A(p.scale) * sums.grad_key[c],
+                     sums.grad_value[c]);
+    }
   }
 }
 
@@ -160,37 +214,55 @@ void with_lane_group(const WindowAttention& p, std::initializer_list<Map> maps, 
   });
 }
 
-}  // namespace
-
 void attention(Cuda& device, const WindowAttention& p) {
-  with_lane_group(p, {p.query, p.key, p.value, p.out}, [&]<class T, int N>(LaneGroup<T, N> group) {
-    launch(device, "attention/general", attention_kernel<T, N>, group.per_item(p.rows()), p, group);
-  });
+  with_lane_group(p, {p.query, p.key, p.value, p.extra_key, p.extra_value, p.out},
+                  [&]<class T, int N>(LaneGroup<T, N> group) {
+                    launch(device, "attention/general", attention_kernel<T, N>, group.per_item(p.rows()), p,
+                           group);
+                  });
+}
+
+template <class T, int N>
+void launch_backward(Cuda& device, const WindowAttention& p, const WindowAttentionGrads& g,
+                     LaneGroup<T, N> group) {
+  using A = Acc<T>;
+  const RowTerms<A> terms{.deltas = softmax_deltas<T>(device, p.out, g.out, g.lse),
+                          .norms = device.scratch<RowNorm<A>>(p.rows())};
+  launch(device, "norms", norms_kernel<T, N>, group.per_item(p.rows()), p, group, terms.norms);
+  if (g.query || g.bias) {
+    const int64_t heads = p.query.size[kHead];
+    const int64_t columns = g.bias ? heads * p.window.bias_size() : 0;
+    const int64_t shares =
+        clamp(kMostBiasPartials / max(columns, 1), 1, min(p.rows() / heads, ceil_div(kEnoughGroups, heads)));
+    A* partials = device.scratch<A>(shares * columns);
+    fill_bytes(device, partials, 0, shares * columns * sizeof(A));
+    launch(device, "attention_query_grads/general", query_grads_kernel<T, N>, group.per_item(shares * heads),
+           p, g, group, terms, shares, partials);
+    sum_partials(device, partials, shares, columns, static_cast<A*>(g.bias));
+  }
+  if (g.key || g.value) {
+    launch(device, "attention_key_grads/general", key_grads_kernel<T, N>, group.per_item(pixels(p.key)), p, g,
+           group, terms);
+  }
+  if (g.extra_key || g.extra_value) {
+    const ExtraSums shares(device, p, g,
+                           {.tokens_per_worker = 1, .run_length = 1, .enough_workers = kEnoughGroups});
+    launch(device, "attention_extra_grads/general", extra_grads_kernel<T, N>,
+           group.per_item(shares.workers()), p, g.out, group, terms, shares);
+    shares.finish<T>(device, g);
+  }
 }
 
 void attention_backward(Cuda& device, const WindowAttention& p, const WindowAttentionGrads& g) {
-  with_lane_group(p, {p.query, p.key, p.value, g.out, g.query, g.key, g.value},
-                  [&]<class T, int N>(LaneGroup<T, N> group) {
-                    using A = Acc<T>;
-                    const RowTerms<A> terms{.deltas = softmax_deltas<T>(device, p.out, g.out, g.lse),
-                                            .norms = device.scratch<RowNorm<A>>(p.rows())};
-                    launch(device, "norms", norms_kernel<T, N>, group.per_item(p.rows()), p, group,
-                           terms.norms);
-                    if (g.query || g.bias) {
-                      const int64_t heads = p.query.size[kHead];
-                      const int64_t shares = min(p.rows() / heads, ceil_div(kMostBiasTables, heads));
-                      const int64_t columns = g.bias ? heads * p.window.bias_size() : 0;
-                      A* partials = device.scratch<A>(shares * columns);
-                      fill_bytes(device, partials, 0, shares * columns * sizeof(A));
-                      launch(device, "attention_query_grads/general", query_grads_kernel<T, N>,
-                             group.per_item(shares * heads), p, g, group, terms, shares, partials);
-                      sum_partials(device, partials, shares, columns, static_cast<A*>(g.bias));
-                    }
-                    if (g.key || g.value) {
-                      launch(device, "attention_key_grads/general", key_grads_kernel<T, N>,
-                             group.per_item(pixels(p.key)), p, g, group, terms);
-                    }
-                  });
+  with_lane_group(p, {p.query, p.key, p.value, p.extra_key, p.extra_value, g.out, g.query, g.key, g.value},
+                  [&](auto group) { launch_backward(device, p, g, group); });
+}
+
+}  // namespace
+
+AttentionPaths attention_paths() {
+  return {.forward = {.name = "general", .run = attention},
+          .backward = {.name = "general", .run = attention_backward}};
 }
 
 }  // namespace nearops::local_attention::general

@@ -1,37 +1,42 @@
-// The launchers that paths.cu lists. Those of fused attention's tuned paths are in nearops/window.
+// The paths that paths.cu lists. The engines behind them are in nearops/window.
 #pragma once
 
+#include "nearops/core/paths.h"
 #include "problems.h"
 
 namespace nearops::local_attention {
 
+struct BilinearPaths {
+  Path<Cuda, Bilinear> similar, weighting, spread;
+};
+
+struct AttentionPaths {
+  ForwardPath forward;
+  BackwardPath backward;
+};
+
 // Half precision, on the sm80 engine.
 namespace tensor_core {
-bool accepts_similar(const Card&, const Bilinear&);
-bool accepts_weighting(const Card&, const Bilinear&);
-bool accepts_spread(const Card&, const Bilinear&);
-void similar(Cuda&, const Bilinear&);
-void weighting(Cuda&, const Bilinear&);
-void spread(Cuda&, const Bilinear&);
+BilinearPaths plain_paths();
+BilinearPaths full_paths();
+AttentionPaths full_attention_paths();
 }  // namespace tensor_core
 
-// Float32, or float32 copies, on the simt engine.
+// Float32, or float32 copies, on the simt engine: windows that slide over images.
 namespace tiled {
-bool accepts_similar(const Card&, const Bilinear&);
-bool accepts_weighting(const Card&, const Bilinear&);
-bool accepts_spread(const Card&, const Bilinear&);
-void similar(Cuda&, const Bilinear&);
-void weighting(Cuda&, const Bilinear&);
-void spread(Cuda&, const Bilinear&);
-}  // namespace tiled
+BilinearPaths paths();
+}
+
+// The same on the direct engine: any window.
+namespace direct {
+BilinearPaths paths();
+AttentionPaths attention_paths();
+}  // namespace direct
 
 // Any dtype and size.
 namespace general {
-void similar(Cuda&, const Bilinear&);
-void weighting(Cuda&, const Bilinear&);
-void spread(Cuda&, const Bilinear&);
-void attention(Cuda&, const WindowAttention&);
-void attention_backward(Cuda&, const WindowAttention&, const WindowAttentionGrads&);
+BilinearPaths paths();
+AttentionPaths attention_paths();
 }  // namespace general
 
 }  // namespace nearops::local_attention

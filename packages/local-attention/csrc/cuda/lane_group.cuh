@@ -21,9 +21,10 @@ struct Row {
   NEAROPS_D T* at(int64_t c) const { return first + (N > 1 ? c : c * map.stride[kChannel]); }
   NEAROPS_D Row from(int64_t c) const { return {map, at(c), size - c}; }
 
-  // Goes from an image's corner to the other end of a tap.
+  // Goes from the corner of frame 0 to the other end of a tap.
   NEAROPS_D Row operator[](const Tap& tap) const {
-    return {map, first + tap.y * map.stride[kY] + tap.x * map.stride[kX], size};
+    return {map, first + tap.frame * map.stride[kBatch] + tap.y * map.stride[kY] + tap.x * map.stride[kX],
+            size};
   }
 };
 
@@ -39,6 +40,8 @@ class Slab {
       if (i * N < row.size) packets_[i] = Packet<T, N>::load(row.at(i * N));
     });
   }
+
+  NEAROPS_D Acc<T> operator[](int c) const { return packets_[c / N][c % N]; }
 
   NEAROPS_D void scale(Acc<T> factor) {
     for_each([&](int i) { packets_[i].scale(factor); });
@@ -88,7 +91,7 @@ class LaneGroup {
 
   NEAROPS_D Acc<T> sum(Acc<T> part) const {
     const unsigned members = kAllLanes >> (32 - lanes())
-                                              << (lane_id() - lane());  // other plan may be elsewhere
+                                              << (lane_id() - lane());  // other groups may be elsewhere
 #pragma unroll 1
     for (int step = lanes() / 2; step > 0; step /= 2) part += __shfl_xor_sync(members, part, step);
     return part;

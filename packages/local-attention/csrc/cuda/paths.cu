@@ -1,50 +1,43 @@
 // The CUDA paths of each operator, from the fastest to the most general.
-#include "nearops/window/paths.h"
-
 #include "cuda/kernels.h"
+#include "nearops/window/simt/launch.cuh"
+#include "nearops/window/sm80/launch.cuh"
 
 namespace nearops::local_attention {
 namespace {
 
-using namespace cuda;
+namespace simt = cuda::simt;
+namespace sm80 = cuda::sm80;
+using sm80::Variant;
 
-const PathTable<Cuda, Bilinear> kSimilarPaths(
-    "similar",
-    {
-        {.name = "tensor_core", .accepts = tensor_core::accepts_similar, .run = tensor_core::similar},
-        {.name = "tiled", .accepts = tiled::accepts_similar, .run = tiled::similar},
-        {.name = "general", .run = general::similar},
-    });
+PathTable<Cuda, Bilinear> bilinear_table(const char* job, Path<Cuda, Bilinear> BilinearPaths::* path) {
+  return {job,
+          {tensor_core::plain_paths().*path, tensor_core::full_paths().*path, tiled::paths().*path,
+           direct::paths().*path, general::paths().*path}};
+}
 
-const PathTable<Cuda, Bilinear> kWeightingPaths(
-    "weighting",
-    {
-        {.name = "tensor_core", .accepts = tensor_core::accepts_weighting, .run = tensor_core::weighting},
-        {.name = "tiled", .accepts = tiled::accepts_weighting, .run = tiled::weighting},
-        {.name = "general", .run = general::weighting},
-    });
+const auto kSimilarPaths = bilinear_table("similar", &BilinearPaths::similar);
+const auto kWeightingPaths = bilinear_table("weighting", &BilinearPaths::weighting);
+const auto kSpreadPaths = bilinear_table("spread", &BilinearPaths::spread);
 
-const PathTable<Cuda, Bilinear> kSpreadPaths(
-    "spread", {
-                  {.name = "tensor_core", .accepts = tensor_core::accepts_spread, .run = tensor_core::spread},
-                  {.name = "tiled", .accepts = tiled::accepts_spread, .run = tiled::spread},
-                  {.name = "general", .run = general::spread},
-              });
-
-template <bool kBias>
 const PathTable<Cuda, WindowAttention> kAttentionPaths("attention",
                                                        {
-                                                           kTensorCoreForward<kBias>,
-                                                           kTiledForward,
-                                                           {.name = "general", .run = general::attention},
+                                                           sm80::kForward<Variant::Plain>,
+                                                           sm80::kForward<Variant::Biased>,
+                                                           tensor_core::full_attention_paths().forward,
+                                                           simt::kForward,
+                                                           direct::attention_paths().forward,
+                                                           general::attention_paths().forward,
                                                        });
 
-template <bool kBias>
 const PathTable<Cuda, WindowAttention, WindowAttentionGrads> kAttentionBackwardPaths(
     "attention_backward", {
-                              kTensorCoreBackward<kBias>,
-                              kTiledBackward,
-                              {.name = "general", .run = general::attention_backward},
+                              sm80::kBackward<Variant::Plain>,
+                              sm80::kBackward<Variant::Biased>,
+                              tensor_core::full_attention_paths().backward,
+                              simt::kBackward,
+                              direct::attention_paths().backward,
+                              general::attention_paths().backward,
                           });
 
 }  // namespace
@@ -52,13 +45,9 @@ const PathTable<Cuda, WindowAttention, WindowAttentionGrads> kAttentionBackwardP
 void similar(Cuda& device, const Bilinear& p) { kSimilarPaths.run(device, p); }
 void weighting(Cuda& device, const Bilinear& p) { kWeightingPaths.run(device, p); }
 void spread(Cuda& device, const Bilinear& p) { kSpreadPaths.run(device, p); }
-
-void attention(Cuda& device, const WindowAttention& p) {
-  (p.bias ? kAttentionPaths<true> : kAttentionPaths<false>).run(device, p);
-}
-
+void attention(Cuda& device, const WindowAttention& p) { kAttentionPaths.run(device, p); }
 void attention_backward(Cuda& device, const WindowAttention& p, const WindowAttentionGrads& g) {
-  (p.bias ? kAttentionBackwardPaths<true> : kAttentionBackwardPaths<false>).run(device, p, g);
+  kAttentionBackwardPaths.run(device, p, g);
 }
 
 }  // namespace nearops::local_attention

@@ -9,10 +9,10 @@ namespace nearops::local_attention::general {
 using Tap = Window::Tap;
 
 struct Pixel {
-  int64_t batch;
+  int64_t batch;  // the frame, in a volume
   int y, x, head;
 
-  NEAROPS_D Window::Position position() const { return {.z = 0, .y = y, .x = x}; }
+  NEAROPS_D Window::Position position() const { return {.frame = int(batch), .y = y, .x = x}; }
 
   template <class T>
   NEAROPS_D T* in(const Map& map, int64_t channel = 0) const {

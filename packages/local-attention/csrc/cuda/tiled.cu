@@ -146,7 +146,7 @@ Plan plan_sum(const Card& card, const Bilinear& p, Owner owner) {
 }
 
 bool takes(const Card& card, const Bilinear& p) {
-  return can_run(card, p.window, {p.fine, p.coarse, p.taps});
+  return p.is_plain() && can_run(card, p.window, {p.fine, p.coarse, p.taps});
 }
 
 // A small image has too few tiles to fill the GPU. This shares its channels out among more blocks, as heads
@@ -191,8 +191,6 @@ void weighted_sum(Cuda& device, const char* name, const Bilinear& problem) {
   });
 }
 
-}  // namespace
-
 bool accepts_similar(const Card& card, const Bilinear& p) {
   return takes(card, p) && fits(card, plan_similar(card, p));
 }
@@ -223,5 +221,13 @@ void similar(Cuda& device, const Bilinear& problem) {
 
 void weighting(Cuda& device, const Bilinear& p) { weighted_sum<false>(device, "weighting/tiled", p); }
 void spread(Cuda& device, const Bilinear& p) { weighted_sum<true>(device, "spread/tiled", p); }
+
+}  // namespace
+
+BilinearPaths paths() {
+  return {.similar = {.name = "tiled", .accepts = accepts_similar, .run = similar},
+          .weighting = {.name = "tiled", .accepts = accepts_weighting, .run = weighting},
+          .spread = {.name = "tiled", .accepts = accepts_spread, .run = spread}};
+}
 
 }  // namespace nearops::local_attention::tiled

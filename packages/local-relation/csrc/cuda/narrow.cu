@@ -165,7 +165,7 @@ __global__ void __launch_bounds__(kMostThreads, blocks_per_multiprocessor(Channe
 }
 
 // What the queries' kernel leaves for the keys' kernel.
-struct QueryTerms {
+struct QueryMaps {
   Map deltas;
   Norm* norms;  // of the coarse rows, laid out like `deltas`
 
@@ -193,7 +193,7 @@ template <class T, int Channels>
 __global__ void __launch_bounds__(kMostThreads, blocks_per_multiprocessor(Channels))
     query_grads_kernel(const __grid_constant__ Relation p, const __grid_constant__ RelationGrads g,
                        const __grid_constant__ Tiling tiling, Halo halo,
-                       const __grid_constant__ QueryTerms terms, float* prior_partials) {
+                       const __grid_constant__ QueryMaps terms, float* prior_partials) {
   const Tile<T> tile(tiling, p.y.queries, p.x.queries);
   const int y = tile.top + tile.y;
   const int x = tile.left + tile.x;
@@ -252,7 +252,7 @@ struct alignas(16) Query {
 template <class T, int Channels>
 __global__ void __launch_bounds__(kMostThreads, blocks_per_multiprocessor(Channels))
     key_grads_kernel(const __grid_constant__ Relation p, const __grid_constant__ RelationGrads g,
-                     const __grid_constant__ Tiling tiling, const __grid_constant__ QueryTerms terms) {
+                     const __grid_constant__ Tiling tiling, const __grid_constant__ QueryMaps terms) {
   const Tile<T> tile(tiling, p.y.keys, p.x.keys);
   const int y = tile.top + tile.y;
   const int x = tile.left + tile.x;
@@ -389,7 +389,7 @@ void backward(Cuda& device, const Relation& p, const RelationGrads& g) {
   with_types(p, [&]<class T, int Channels>() {
     const View<4> planar{
         nullptr, DType::Float32, {p.query.size[kBatch], p.groups(), p.y.queries, p.x.queries}};
-    const QueryTerms terms{.deltas = as_map(device.scratch_like(planar, DType::Float32), p.groups()),
+    const QueryMaps terms{.deltas = as_map(device.scratch_like(planar, DType::Float32), p.groups()),
                            .norms = device.scratch<Norm>(planar.numel())};
     float* partials = g.prior ? device.scratch<float>(by_query.grid.blocks * taps) : nullptr;
     launch(device, "relation_query_grads/narrow", query_grads_kernel<T, Channels>, by_query.grid, p, g,

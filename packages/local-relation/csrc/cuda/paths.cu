@@ -1,8 +1,8 @@
 // The CUDA paths, from the fastest to the most general. Wide groups under the dot product are window
 // attention with a bias, and take its paths.
-#include "nearops/window/paths.h"
-
 #include "cuda/kernels.h"
+#include "nearops/window/simt/launch.cuh"
+#include "nearops/window/sm80/launch.cuh"
 
 namespace nearops::local_relation {
 namespace {
@@ -51,16 +51,16 @@ struct ViaAttention {
 
 const PathTable<Cuda, Relation> kForwardPaths(
     "relation", {
-                    ViaAttention<kTensorCoreForward<true>>::path(),
-                    ViaAttention<kTiledForward>::path(),
+                    ViaAttention<sm80::kForward<sm80::Variant::Biased>>::path(),
+                    ViaAttention<simt::kForward>::path(),
                     {.name = "narrow", .accepts = narrow::accepts_forward, .run = narrow::forward},
                     {.name = "general", .run = general::forward},
                 });
 
 const PathTable<Cuda, Relation, RelationGrads> kBackwardPaths(
     "relation_backward", {
-                             ViaAttention<kTensorCoreBackward<true>, RelationGrads>::path(),
-                             ViaAttention<kTiledBackward, RelationGrads>::path(),
+                             ViaAttention<sm80::kBackward<sm80::Variant::Biased>, RelationGrads>::path(),
+                             ViaAttention<simt::kBackward, RelationGrads>::path(),
                              {.name = "narrow", .accepts = narrow::accepts_backward, .run = narrow::backward},
                              {.name = "general", .run = general::backward},
                          });

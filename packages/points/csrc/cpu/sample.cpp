@@ -22,7 +22,7 @@ class Sampler {
 
   int farthest() const { return farthest_[1].index; }
 
-  // Walks the tree head_dim first, by the nodes' numbers alone.
+  // Walks the tree depth first, by the nodes' numbers alone.
   void add(const Point<A>& sample, bool is_first) {
     for (int node = 1;; ++node) {
       for (; is_first || tree_.box(node).bound(sample).distance < farthest_[node].distance; node *= 2) {

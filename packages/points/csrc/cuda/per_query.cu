@@ -2,7 +2,7 @@
 //
 // A lane group keeps a running result while the query stays the same. With unsorted edges it then adds the
 // result atomically. With sorted ones it stores it, unless the query's edges cross the end of the run: such
-// parts are set split, and a second kernel joins them in order, which makes the result repeatable.
+// parts are set aside, and a second kernel joins them in order, which makes the result repeatable.
 #include <cooperative_groups.h>
 
 #include "cuda/lane_group.cuh"

@@ -11,9 +11,11 @@
 #define NEAROPS_HD __host__ __device__ __forceinline__
 #define NEAROPS_D __device__ __forceinline__
 #define NEAROPS_UNROLL _Pragma("unroll")
+#define NEAROPS_NO_UNROLL _Pragma("unroll 1")
 #else
 #define NEAROPS_HD inline
 #define NEAROPS_UNROLL _Pragma("GCC unroll 16")
+#define NEAROPS_NO_UNROLL
 #endif
 
 namespace nearops {

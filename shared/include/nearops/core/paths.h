@@ -24,7 +24,7 @@ class PathTable {
  public:
   using Entry = Path<SomeDevice, Problem...>;
 
-  // The last path must be "general".
+  // The last path must be "general". Others may share a name.
   PathTable(const char* job, std::initializer_list<Entry> paths) : job_(job), paths_(paths) {
     for (const Entry& path : paths) path_names().insert(path.name);
   }
@@ -36,11 +36,13 @@ class PathTable {
  private:
   const Entry& choose(const Card& card, const Problem&... problem) const {
     const auto holds = [&](auto condition) { return !condition || condition(card, problem...); };
+    const Entry* forced = nullptr;
     for (const Entry& path : paths_) {
       if (!switches.is_forced(path.name)) continue;
-      require(holds(path.accepts), "the forced path '", path.name, "' does not accept this call of ", job_);
-      return path;
+      if (holds(path.accepts)) return path;
+      forced = &path;
     }
+    if (forced) require(false, "the forced path '", forced->name, "' does not accept this call of ", job_);
     for (const Entry& path : paths_) {
       if (holds(path.accepts) && holds(path.pays)) return path;
     }

@@ -100,11 +100,11 @@ void launch(Cpu& device, const char* name, int64_t count, int64_t cost, F kernel
   device.parallel(count, ceil_div(kLeastCostPerThread, max(cost, 1)), task, &kernel);
 }
 
-// Calls f() on this thread, as a kernel with 32-byte vectors. Several kernels can then share one copy of it.
-template <class F>
+// Calls f() on this thread, as a kernel of its own. Several kernels can then share one copy of it.
+template <int Bytes = 32, class F>
 void run_here(F f) {
   auto kernel = [&](int64_t, int64_t) { f(); };
-  detail::task_and_path<32, decltype(kernel)>().first(0, 0, &kernel);
+  detail::task_and_path<Bytes, decltype(kernel)>().first(0, 0, &kernel);
 }
 
 // Calls kernel(item) on each item of [0, count).

@@ -160,6 +160,19 @@ NEAROPS_D void store_if(T* to, T element, bool real) {
 #undef NEAROPS_STORE
 }
 
+// sum += a * b if `wanted`, with no branch. A NaN in an unwanted product does not reach the sum.
+NEAROPS_D void fma_if(float& sum, float a, float b, bool wanted) {
+  asm("{.reg .pred p; setp.ne.u32 p, %3, 0; @p fma.rn.f32 %0, %1, %2, %0;}"
+      : "+f"(sum)
+      : "f"(a), "f"(b), "r"(int(wanted)));
+}
+
+// The largest of the warp's numbers.
+NEAROPS_D int reduce_max(int value) {
+  NEAROPS_SM80(asm volatile("redux.sync.max.s32 %0, %0, 0xffffffff;" : "+r"(value)));
+  return value;
+}
+
 // An optimisation barrier: the same number, from which the compiler can neither hoist work out of a loop nor
 // repeat it inside one.
 NEAROPS_D int opaque(int value) {

@@ -16,6 +16,10 @@ struct BaseE {
     return fast_log(x);
   }
   template <class A>
+  NEAROPS_D static A from_natural(A x) {
+    return x;
+  }
+  template <class A>
   NEAROPS_D static A to_natural(A x) {
     return x;
   }
@@ -27,12 +31,12 @@ struct Base2 {
 
   // x * log2(e), except that a mask near the end of float's range must not overflow. So only the part of x
   // below kHuge is scaled. Beyond it, unequal numbers differ by so much that the base changes no weight.
-  NEAROPS_D static float from_natural(float x) { return fmaf(bounded(x, kHuge), kLog2E - 1, x); }
+  NEAROPS_HD static float from_natural(float x) { return fmaf(bounded(x, kHuge), kLog2E - 1, x); }
   NEAROPS_D static float to_natural(float x) { return fmaf(bounded(x, kHuge * kLog2E), kLn2 - 1, x); }
 
  private:
   static constexpr float kHuge = 0x1p100f;
-  NEAROPS_D static float bounded(float x, float limit) { return fminf(fmaxf(x, -limit), limit); }
+  NEAROPS_HD static float bounded(float x, float limit) { return fminf(fmaxf(x, -limit), limit); }
 };
 
 // A finished softmax: a logit's weight is exp(logit - shift) * normaliser.
@@ -51,6 +55,14 @@ struct alignas(2 * sizeof(A)) RowNorm {
   }
 
   NEAROPS_D A weight(A logit) const { return Base::exp(logit - shift) * normaliser; }
+};
+
+// What the kernel of the queries' gradient leaves, for each query, to that of the keys'.
+template <class Base>
+struct alignas(16) QueryTerms {
+  RowNorm<float, Base> norm;
+  float delta;
+  float unused = 0;
 };
 
 // The online softmax of FlashAttention: the largest logit so far, and the sum of exp(logit - row_max).

@@ -47,7 +47,7 @@ inline Map wide_layout(const Map& map) {
   return wide;
 }
 
-// SharedLayout for such a copy. Call narrow_into() once it is written.
+// Room for such a copy. Call narrow_into() once it is written.
 inline Map wide_staging(Cuda& device, const Map& map) {
   if (!map) return map;
   Map wide = wide_layout(map);

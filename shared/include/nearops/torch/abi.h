@@ -2,10 +2,12 @@
 // no torch. A test compiles this file together with torch's own headers, so any drift is an error.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 struct AtenTensorOpaque;
 struct CUDAGuardOpaque;
+struct StableListOpaque;
 struct TorchLibraryOpaque;
 
 extern "C" {
@@ -33,6 +35,10 @@ int32_t aoti_torch_library_init_impl(const char* space, const char* key, const c
 int32_t torch_library_impl(TorchLibraryOpaque*, const char* name,
                            void (*boxed)(uint64_t* stack, uint64_t arguments, uint64_t results),
                            uint64_t built_for);
+
+int32_t torch_list_size(StableListOpaque*, size_t*);
+int32_t torch_list_get_item(StableListOpaque*, size_t index, uint64_t*);
+int32_t torch_delete_list(StableListOpaque*);
 
 int32_t torch_parallel_for(int64_t begin, int64_t end, int64_t grain, void (*)(int64_t, int64_t, void*),
                            void* context);

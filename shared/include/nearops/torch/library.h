@@ -18,6 +18,15 @@ T unbox(uint64_t slot) {
     return T(box ? reinterpret_cast<AtenTensorOpaque*>(*box) : nullptr);
   } else if constexpr (std::is_same_v<T, Tensor>) {
     return T(reinterpret_cast<AtenTensorOpaque*>(slot));
+  } else if constexpr (std::is_same_v<T, Integers>) {
+    auto* list = reinterpret_cast<StableListOpaque*>(slot);
+    size_t count;
+    check(torch_list_size(list, &count));
+    Integers integers(count);
+    for (size_t i = 0; i < count; ++i)
+      check(torch_list_get_item(list, i, reinterpret_cast<uint64_t*>(&integers[i])));
+    check(torch_delete_list(list));
+    return integers;
   } else if constexpr (std::is_same_v<T, bool>) {
     return (slot & 0xff) != 0;
   } else {

@@ -24,7 +24,8 @@ inline const std::array<int32_t, 7>& dtype_codes() {
   return codes;
 }
 
-using Shape = std::vector<int64_t>;
+using Integers = std::vector<int64_t>;  // the type of a parameter that the schema calls `int[]`
+using Shape = Integers;
 
 inline std::string describe(const Shape& shape) {
   std::string text;
@@ -61,6 +62,7 @@ class Tensor {
     const int64_t* sizes = get(aoti_torch_get_sizes);
     return Shape(sizes, sizes + rank());
   }
+  int64_t stride(int axis) const { return get(aoti_torch_get_strides)[axis]; }
   int64_t numel() const { return get(aoti_torch_get_numel); }
   DType dtype() const {
     const auto& codes = dtype_codes();
@@ -108,12 +110,12 @@ class Tensor {
 
   // An uninitialised tensor on this one's device. `order` lists its axes from the slowest in memory to
   // the fastest; left out, it is row-major.
-  Tensor new_empty(const Shape& sizes, DType type, std::initializer_list<int> order = {}) const {
+  Tensor new_empty(const Shape& sizes, DType type, const std::vector<int>& order = {}) const {
     constexpr int64_t kMostElements = int64_t(1) << 59;  // so that their bytes fit an int64_t
     Shape strides(sizes.size());
     int64_t step = 1;
     for (int i = int(sizes.size()) - 1; i >= 0; --i) {
-      const int axis = order.size() ? order.begin()[i] : i;
+      const int axis = order.empty() ? i : order[i];
       strides[axis] = step;
       require(sizes[axis] >= 0, "a size must not be negative, got ", sizes[axis]);
       if (max(sizes[axis], 1) > kMostElements / step)

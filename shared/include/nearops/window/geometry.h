@@ -61,6 +61,18 @@ struct Axis {
   // Whether every window is that of its neighbour, moved on: the case that the simplest kernels take.
   NEAROPS_HD bool slides() const { return stride.value == 1 && border <= Border::Zero; }
 
+  NEAROPS_HD bool wraps() const { return border == Border::Wrap; }
+
+  // For an axis that has no stride and does not wrap: a copy that shows a kernel's compiler as much.
+  NEAROPS_HD Axis simplified() const {
+    Axis copy = *this;
+    copy.stride.value = 1;
+    copy.border = border == Border::Shift  ? Border::Shift
+                  : border == Border::Zero ? Border::Zero
+                                           : Border::Mask;
+    return copy;
+  }
+
   // ---- In positions on one lattice, which has `count` keys ----
 
   NEAROPS_HD int lattices() const { return min(dilation.value, keys); }
@@ -88,29 +100,72 @@ struct Axis {
             key >= count - edge_high ? count : min(centres.end, count)};
   }
 
-  // The next three count the queries too. That needs a step of 1, and a ratio or a dilation of 1.
+  // ---- The same across the ends of a wrapped axis, where lattices join end to end ----
+
+  // Positions below 0, or from `keys` on, then stand for those of the lattices before and after this one.
+  struct Lattice {
+    int residue, keys;
+  };
+  NEAROPS_HD Lattice lattice(int residue) const { return {residue, lattice_keys(residue)}; }
+
+  NEAROPS_HD Span centres_of(int key, Lattice on) const {
+    if (!wraps()) return centres_of(key, on.keys);
+    if (stride.value == 1) return {key + before + 1 - size, key + before + 1};
+    const Span own = centres_of(key, on.keys);
+    const Span earlier = centres_of(key + keys_before(on), keys_before(on));
+    const Span later = centres_of(key - on.keys, keys_after(on));
+    return {earlier.size() > 0 ? earlier.begin - keys_before(on) : own.begin,
+            later.size() > 0 ? later.end + on.keys : own.end};
+  }
+
+  // The key under a centre's tap 0.
+  NEAROPS_HD int first_key(int centre, Lattice on) const {
+    if (stride.value == 1 || unsigned(centre) < unsigned(on.keys)) return keys_of(centre, on.keys).begin;
+    if (centre < 0) return keys_of(centre + keys_before(on), keys_before(on)).begin - keys_before(on);
+    return keys_of(centre - on.keys, keys_after(on)).begin + on.keys;
+  }
+
+  // The keys that count for a centre, padding included.
+  NEAROPS_HD Span counted_keys(int centre, Lattice on) const {
+    return keys_of(centre, on.keys).within({-overhang, on.keys + overhang});
+  }
+
+  // Where a key or a centre is on the whole axis.
+  NEAROPS_HD int position(int index, Lattice on) const {
+    return wrapped(index * dilation.value + on.residue);
+  }
+  NEAROPS_HD int wrapped(int position) const {
+    return !wraps()           ? position
+           : position < 0     ? position + keys
+           : position >= keys ? position - keys
+                              : position;
+  }
+
+  // ---- Between owners and others. These count the queries too, which needs a step of 1, and a ratio or a
+  // dilation of 1 ----
+
   template <Owner kOwner>
-  NEAROPS_HD int owners(int count) const {
-    return kOwner == Owner::Query ? count * ratio.value : count;
+  NEAROPS_HD int owners(Lattice on) const {
+    return kOwner == Owner::Query ? on.keys * ratio.value : on.keys;
   }
 
   // The others that count for an owner. Both ends grow with the owner.
   template <Owner kOwner>
-  NEAROPS_HD Span reach(int owner, int count) const {
+  NEAROPS_HD Span reach(int owner, Lattice on) const {
     if constexpr (kOwner == Owner::Query) {
-      return keys_of(owner / ratio, count).within({-overhang, count + overhang});
+      return counted_keys(owner / ratio, on);
     } else {
-      const Span centres = centres_of(owner, count);
+      const Span centres = centres_of(owner, on);
       return {centres.begin * ratio.value, centres.end * ratio.value};
     }
   }
 
   // The halo of a tile: all that `length` owners from `first` on reach.
   template <Owner kOwner>
-  NEAROPS_HD Span halo(int first, int length, int count) const {
-    const int end = owners<kOwner>(count);
-    const int begin = reach<kOwner>(first, count).begin;
-    return {begin, first < end ? reach<kOwner>(min(first + length, end) - 1, count).end : begin};
+  NEAROPS_HD Span halo(int first, int length, Lattice on) const {
+    const int end = owners<kOwner>(on);
+    const int begin = reach<kOwner>(first, on).begin;
+    return {begin, first < end ? reach<kOwner>(min(first + length, end) - 1, on).end : begin};
   }
 
   // ---- In positions on the whole axis ----
@@ -129,7 +184,7 @@ struct Axis {
     const int count = lattice_keys(residue);
     const Span under = keys_of(centre, count);
     const Span all{0, under.size()};
-    const Span inside = border == Border::Wrap ? all : all.within({-under.begin, count - under.begin});
+    const Span inside = wraps() ? all : all.within({-under.begin, count - under.begin});
     return {.first = under.begin * dilation.value + residue,
             .inside = inside,
             .counted = border == Border::Zero ? all : inside,
@@ -137,28 +192,30 @@ struct Axis {
   }
 
   NEAROPS_HD int position(const Taps& taps, int tap) const {
-    const int unwrapped = taps.first + tap * dilation.value;
-    if (border != Border::Wrap) return unwrapped;
-    return unwrapped < 0 ? unwrapped + keys : unwrapped >= keys ? unwrapped - keys : unwrapped;
+    return wrapped(taps.first + tap * dilation.value);
   }
 
-  // Calls f(query, tap, bias index) for each query whose window holds the key at `position`. With a step, use
-  // meeting_taps() instead.
-  template <class F>
-  NEAROPS_HD void for_each_query(int position, F&& f) const {
-    const int laps = border == Border::Wrap;
-    for (int lap = -laps; lap <= laps; ++lap) {
-      const int unwrapped = position + lap * keys;
-      const int key = floor_div(unwrapped, dilation);
-      const int residue = unwrapped - key * dilation.value;
-      const int count = lattice_keys(residue);
-      const Span centres = centres_of(key, count);
-      for (int centre = centres.begin; centre < centres.end; ++centre) {
-        const int query = (centre * dilation.value + residue) * ratio.value;
-        const int tap = key - keys_of(centre, count).begin;
-        for (int phase = 0; phase < ratio.value; ++phase) f(query + phase, tap, key - centre + bias_centre);
-      }
-    }
+  // The queries whose windows hold one key. With a step, use meeting_taps() instead.
+  struct Viewers {
+    Lattice lattice;
+    int key;  // on that
+    Span centres;
+  };
+  struct Viewer {
+    int query, tap, bias;
+  };
+
+  NEAROPS_HD Viewers viewers(int position) const {
+    const Lattice on = lattice(pop_coordinate(position, dilation));
+    return {.lattice = on, .key = position, .centres = centres_of(position, on)};
+  }
+  NEAROPS_HD int count(const Viewers& viewers) const { return viewers.centres.size() * ratio.value; }
+  NEAROPS_HD Viewer viewer(const Viewers& viewers, int i) const {
+    const int phase = pop_coordinate(i, ratio);
+    const int centre = viewers.centres.begin + i;
+    return {.query = position(centre, viewers.lattice) * ratio.value + phase,
+            .tap = viewers.key - first_key(centre, viewers.lattice),
+            .bias = viewers.key - centre + bias_centre};
   }
 
   // Bounds the positions that windows around these centres reach, on all lattices and before any wrapping.
@@ -203,6 +260,12 @@ struct Axis {
       }
     }
     return {};
+  }
+
+ private:
+  NEAROPS_HD int keys_before(Lattice on) const { return (on.residue + keys) / dilation; }
+  NEAROPS_HD int keys_after(Lattice on) const {
+    return lattice_keys(on.keys * dilation.value + on.residue - keys);
   }
 };
 
@@ -255,25 +318,72 @@ inline Axis::Axis(const Options& o)
   query_step = dilation.value / common;
 }
 
-// A window of up to three axes. Those that it lacks have one position and one tap.
+// A window of up to three axes. Those that it lacks have one position and one tap: a line lies along x.
+//
+// Kernels see a volume as a batch of frames, one for each position along z.
 struct Window {
   Axis z, y, x;
   bool halved = false;  // keeps the taps up to the centre, in reading order. `y` must be halved too.
   Divisor batch_ratio;  // this many query batches share a key batch
+  Divisor query_frames = z.queries;  // in a batch
+  Divisor key_frames = z.keys;
 
-  NEAROPS_HD int taps() const { return halved ? y.size * x.size / 2 + 1 : z.size * y.size * x.size; }
+  NEAROPS_HD int frame_taps() const { return halved ? y.size * x.size / 2 + 1 : y.size * x.size; }
+  NEAROPS_HD int taps() const { return z.size * frame_taps(); }
   NEAROPS_HD int tap_rows() const { return halved ? y.before + 1 : y.size; }
-  NEAROPS_HD int taps_in_row(int row) const { return min(x.size, taps() - row * x.size); }
-  NEAROPS_HD int bias_size() const { return z.bias_size * y.bias_size * x.bias_size; }
+  NEAROPS_HD int taps_in_row(int row) const { return min(x.size, frame_taps() - row * x.size); }
+  NEAROPS_HD int frame_bias_size() const { return y.bias_size * x.bias_size; }
+  NEAROPS_HD int bias_size() const { return z.bias_size * frame_bias_size(); }
 
   NEAROPS_HD bool is_flat() const { return z.queries == 1 && z.size == 1; }
+  NEAROPS_HD bool is_line() const { return y.queries == 1 && y.size == 1; }
   // Whether some taps outside the image count.
   NEAROPS_HD bool padded() const {
     return y.border == Border::Zero || x.border == Border::Zero || z.border == Border::Zero;
   }
 
+  // The key batch that a frame of queries sees.
+  NEAROPS_HD int key_batch(int query_frame) const { return query_frame / query_frames / batch_ratio; }
+
+  // A frame at the other end of some taps.
+  struct Frame {
+    int index;
+    int tap, bias;  // the first of those that lie in it
+    bool inside;    // or else it is padding
+  };
+
+  // The frames that count for a frame of owners. Those of queries come from every batch that shares the keys.
+  template <Owner kOwner>
+  NEAROPS_HD int count_frames(int owner) const {
+    if constexpr (kOwner == Owner::Query) {
+      return z.taps(owner % query_frames).counted.size();
+    } else {
+      return z.count(z.viewers(owner % key_frames)) * batch_ratio.value;
+    }
+  }
+
+  template <Owner kOwner>
+  NEAROPS_HD Frame frame(int owner, int i) const {
+    if constexpr (kOwner == Owner::Query) {
+      const Axis::Taps taps = z.taps(owner % query_frames);
+      const int tap = taps.counted.begin + i;
+      return {.index = key_batch(owner) * z.keys + z.position(taps, tap),
+              .tap = tap * frame_taps(),
+              .bias = (taps.bias + tap) * frame_bias_size(),
+              .inside = taps.inside.contains(tap)};
+    } else {
+      const Axis::Viewers viewers = z.viewers(pop_coordinate(owner, key_frames));
+      const int batch = owner * batch_ratio.value + pop_coordinate(i, batch_ratio);
+      const Axis::Viewer viewer = z.viewer(viewers, i);
+      return {.index = batch * z.queries + viewer.query,
+              .tap = viewer.tap * frame_taps(),
+              .bias = viewer.bias * frame_bias_size(),
+              .inside = true};
+    }
+  }
+
   struct Position {
-    int z, y, x;
+    int frame, y, x;
   };
 
   // A tap, with the position at its other end.
@@ -285,37 +395,49 @@ struct Window {
   // Calls f(Tap) for the taps of a query that count.
   template <class F>
   NEAROPS_HD void for_each_key(Position query, F&& f) const {
-    const Axis::Taps frames = z.taps(query.z);
+    const int frames = count_frames<Owner::Query>(query.frame);
     const Axis::Taps rows = y.taps(query.y);
     const Axis::Taps columns = x.taps(query.x);
-    for (int h = frames.counted.begin; h < frames.counted.end; ++h) {
+    NEAROPS_NO_UNROLL
+    for (int h = 0; h < frames; ++h) {
+      const Frame keys = frame<Owner::Query>(query.frame, h);
+      NEAROPS_NO_UNROLL
       for (int i = rows.counted.begin; i < rows.counted.end; ++i) {
-        const int first_index = (h * y.size + i) * x.size;
-        const int first_bias = ((frames.bias + h) * y.bias_size + rows.bias + i) * x.bias_size + columns.bias;
-        const bool row_inside = frames.inside.contains(h) && rows.inside.contains(i);
-        const int end = min(columns.counted.end, taps() - first_index);
+        const int first_index = keys.tap + i * x.size;
+        const int first_bias = keys.bias + (rows.bias + i) * x.bias_size + columns.bias;
+        const bool row_inside = keys.inside && rows.inside.contains(i);
+        const int end = min(columns.counted.end, taps_in_row(i));
+        NEAROPS_NO_UNROLL
         for (int j = columns.counted.begin; j < end; ++j) {
-          const Position key{
-              .z = z.position(frames, h), .y = y.position(rows, i), .x = x.position(columns, j)};
+          const Position key{.frame = keys.index, .y = y.position(rows, i), .x = x.position(columns, j)};
           f(Tap{key, first_index + j, first_bias + j, row_inside && columns.inside.contains(j)});
         }
       }
     }
   }
 
-  // Calls f(Tap) for the queries of one batch that see a key.
+  // Calls f(Tap) for the queries that see a key.
   template <class F>
   NEAROPS_HD void for_each_query(Position key, F&& f) const {
-    z.for_each_query(key.z, [&](int query_z, int h, int bias_z) {
-      y.for_each_query(key.y, [&](int query_y, int i, int bias_y) {
-        x.for_each_query(key.x, [&](int query_x, int j, int bias_x) {
-          const Position query{.z = query_z, .y = query_y, .x = query_x};
-          const int index = (h * y.size + i) * x.size + j;
-          if (index < taps())
-            f(Tap{query, index, (bias_z * y.bias_size + bias_y) * x.bias_size + bias_x, true});
-        });
-      });
-    });
+    const int frames = count_frames<Owner::Key>(key.frame);
+    const Axis::Viewers rows = y.viewers(key.y);
+    const Axis::Viewers columns = x.viewers(key.x);
+    NEAROPS_NO_UNROLL
+    for (int h = 0; h < frames; ++h) {
+      const Frame queries = frame<Owner::Key>(key.frame, h);
+      NEAROPS_NO_UNROLL
+      for (int i = 0; i < y.count(rows); ++i) {
+        const Axis::Viewer row = y.viewer(rows, i);
+        NEAROPS_NO_UNROLL
+        for (int j = 0; j < x.count(columns); ++j) {
+          const Axis::Viewer column = x.viewer(columns, j);
+          if (column.tap >= taps_in_row(row.tap)) continue;
+          const Position query{.frame = queries.index, .y = row.query, .x = column.query};
+          f(Tap{query, queries.tap + row.tap * x.size + column.tap,
+                queries.bias + row.bias * x.bias_size + column.bias, true});
+        }
+      }
+    }
   }
 };
 

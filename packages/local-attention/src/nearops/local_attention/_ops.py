@@ -1,6 +1,6 @@
 """The registered operators: schemas, fakes and derivatives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,9 +9,11 @@ from torch import Tensor
 from . import reference
 from ._runtime.checks import accumulator
 from ._runtime.derivatives import Call, backward_composite
-from ._runtime.operators import Operator, Saved, empty_like_if, fake_gradients
+from ._runtime.operators import Operator, Saved, fake_gradients
+from ._window import BORDERS, Window
 
-BORDERS = ("mask", "zero", "shift")
+HEADS_LAST, PLANAR, HEADS_FIRST = range(3)
+"""The order of a result in memory. csrc/window_arguments.h defines them."""
 Grads = Sequence[Tensor | None]
 
 
@@ -83,69 +85,178 @@ spread: Operator = Operator(
     batched=("taps", "fine", "like"),
 )
 
-# Fused attention. With `planar`, its results and gradients are NCHW in memory.
+# The same on any window, with heads, a scale and a bias. A fourth operator gives the bias's gradient.
 
-_INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? bias"
-_OPTIONS = "int kh, int kw, int dh, int dw, bool causal, int border, float scale, bool planar"
-
-
-_MAPS = ("query", "key", "value")
+_AXES = "int[] size, int[] stride, int[] dilation, int[] border"
 
 
-def _new_map(like: Tensor, channels: int, planar: bool) -> Tensor:
-    order = (0, 3, 4, 1, 2) if planar else range(5)
+def _axes(call: Call) -> Window:
+    return Window(call.size, call.stride, call.dilation, call.border)
+
+
+def _axes_by_name(call: Call) -> dict[str, Any]:
+    border = [BORDERS[number] for number in call.border]
+    return {"kernel_size": call.size, "stride": call.stride, "dilation": call.dilation, "border": border}
+
+
+def _new_map(like: Tensor, channels: int, layout: int) -> Tensor:
+    *axes, head, channel = range(1, like.ndim)
+    order = [(*axes, head, channel), (head, channel, *axes), (head, *axes, channel)][layout]
     return torch.empty_permuted(
-        (*like.shape[:4], channels), tuple(order), dtype=like.dtype, device=like.device
+        (*like.shape[:-1], channels), (0, *order), dtype=like.dtype, device=like.device
     )
 
 
-def _attention_fake(call: Call) -> tuple[Tensor, Tensor]:
-    lse = call.query.new_empty(call.query.shape[:4], dtype=accumulator(call.query.dtype))
-    return _new_map(call.query, call.value.shape[4], call.planar), lse
+def _scores_backward(saved: Saved, grad: Tensor) -> Grads:
+    fine, coarse, _ = saved.inputs
+    *options, _fill = saved.options
+    return (
+        window_sum(grad, coarse, *options) if saved.needs.fine else None,
+        window_spread(grad, fine, coarse, *options) if saved.needs.coarse else None,
+        window_offset_sums(grad, coarse, *_axes(saved.options)) if saved.needs.bias else None,
+    )
 
 
-def _attention_backward_fake(call: Call) -> tuple[Tensor, ...]:
-    maps = (call.query, call.need_query), (call.key, call.need_key), (call.value, call.need_value)
-    grads = [_new_map(x, x.shape[4], call.planar) if need else x.new_empty(0) for x, need in maps]
-    return *grads, empty_like_if(call.need_bias, call.bias, call.query)
+def _sum_backward(saved: Saved, grad: Tensor) -> Grads:
+    taps, coarse = saved.inputs
+    return (
+        window_scores(grad, coarse, None, *saved.options, 0.0) if saved.needs.taps else None,
+        window_spread(taps, grad, coarse, *saved.options) if saved.needs.coarse else None,
+    )
 
 
-def _attention_composite(call: Call) -> Any:
+def _window_spread_backward(saved: Saved, grad: Tensor) -> Grads:
+    taps, fine, _ = saved.inputs
+    return (
+        window_scores(fine, grad, None, *saved.options, 0.0) if saved.needs.taps else None,
+        window_sum(taps, grad, *saved.options) if saved.needs.fine else None,
+    )
+
+
+def _offset_sums_backward(saved: Saved, grad: Tensor) -> Grads:
+    fine, coarse = (x.new_zeros(*x.shape[:-1], 1) for x in saved.inputs)
+    return (window_scores(fine, coarse, grad, *saved.options, 1.0, HEADS_LAST, 0.0),)
+
+
+def _scores_composite(call: Call) -> Tensor:
+    return reference.scores_with_fill(call.fine, call.coarse, _axes(call), call.bias, call.scale, call.fill)
+
+
+window_scores: Operator = Operator(
+    f"window_scores(Tensor fine, Tensor coarse, Tensor? bias, {_AXES},"
+    " float scale, int layout, float fill) -> Tensor",
+    fake=lambda call: _new_map(call.fine, _axes(call).taps(), call.layout),
+    backward=_scores_backward,
+    composite=_scores_composite,
+    batched=("fine", "coarse"),
+)
+window_sum: Operator = Operator(
+    f"window_sum(Tensor taps, Tensor coarse, {_AXES}, float scale, int layout) -> Tensor",
+    fake=lambda call: _new_map(call.taps, call.coarse.shape[-1], call.layout),
+    backward=_sum_backward,
+    linear=("taps", "coarse"),
+    batched=("taps", "coarse"),
+)
+window_spread: Operator = Operator(
+    f"window_spread(Tensor taps, Tensor fine, Tensor like, {_AXES}, float scale, int layout) -> Tensor",
+    fake=lambda call: _new_map(call.like, call.like.shape[-1], call.layout),
+    backward=_window_spread_backward,
+    linear=("taps", "fine"),
+    batched=("taps", "fine", "like"),
+)
+window_offset_sums: Operator = Operator(
+    f"window_offset_sums(Tensor taps, Tensor like, {_AXES}) -> Tensor",
+    fake=lambda call: call.taps.new_empty(
+        call.taps.shape[-2], *_axes(call).bias_sizes(), dtype=accumulator(call.taps.dtype)
+    ),
+    backward=_offset_sums_backward,
+    linear=("taps",),
+)
+
+# Fused attention, in two forms: on any window, and more briefly on images with one border and no stride.
+
+_MAPS = ("query", "key", "value")
+_EXTRAS = ("extra_key", "extra_value")
+
+
+def _fused(
+    name: str, inputs: str, options: str, differentiable: Sequence[str], composite: Callable[[Call], Any]
+) -> Operator:
+    """Define a form and its backward operator. The last option is the layout of the results."""
+    layout = options.split()[-1]
+    batched = [x for x in (*_MAPS, *_EXTRAS, "key_mask") if x in inputs]
+
+    def fake(call: Call) -> tuple[Tensor, Tensor]:
+        lse = call.query.new_empty(call.query.shape[:-1], dtype=accumulator(call.query.dtype))
+        return _new_map(call.query, call.value.shape[-1], getattr(call, layout)), lse
+
+    def backward_fake(call: Call) -> tuple[Tensor, ...]:
+        grads = list(fake_gradients(call))
+        for i, x in enumerate((call.query, call.key, call.value)):
+            if getattr(call, f"need_{_MAPS[i]}"):
+                grads[i] = _new_map(x, x.shape[-1], getattr(call, layout))
+        return tuple(grads)
+
+    def formula(saved: Saved, grad_out: Tensor | None, grad_lse: Tensor | None) -> Any:
+        grad_out = torch.zeros_like(saved.outputs[0]) if grad_out is None else grad_out
+        needs = saved.needs[: len(differentiable)]
+        return backward(grad_out, grad_lse, *saved.inputs, *saved.outputs, *saved.options, *needs)
+
+    needs = ", ".join(f"bool need_{x}" for x in differentiable)
+    backward = Operator(
+        f"{name}_backward(Tensor grad_out, Tensor? grad_lse, {inputs}, Tensor out, Tensor lse,"
+        f" {options}, {needs}) -> ({', '.join(['Tensor'] * len(differentiable))})",
+        fake=backward_fake,
+        composite=backward_composite(composite),
+        # The bias's gradient has no batch axis.
+        batched=lambda call: () if call.need_bias else ("grad_out", "grad_lse", *batched, "out", "lse"),
+    )
+    return Operator(
+        f"{name}({inputs}, {options}) -> (Tensor, Tensor)",
+        fake=fake,
+        backward=formula,
+        composite=composite,
+        saves_outputs=True,
+        editable=True,
+        batched=batched,
+    )
+
+
+def _attention_composite(call: Call, **more: Any) -> Any:
     return reference.local_attention(
         call.query,
         call.key,
         call.value,
-        (call.kh, call.kw),
-        dilation=(call.dh, call.dw),
         causal=call.causal,
-        border=BORDERS[call.border],
         bias=call.bias,
         scale=call.scale,
         return_lse=True,
+        **more,
     )
 
 
-def _attention_backward(saved: Saved, grad_out: Tensor | None, grad_lse: Tensor | None) -> Any:
-    grad_out = torch.zeros_like(saved.outputs[0]) if grad_out is None else grad_out
-    return attention_backward(grad_out, grad_lse, *saved.inputs, *saved.outputs, *saved.options, *saved.needs)
-
-
-attention = Operator(
-    f"attention({_INPUTS}, {_OPTIONS}) -> (Tensor, Tensor)",
-    fake=_attention_fake,
-    backward=_attention_backward,
-    composite=_attention_composite,
-    saves_outputs=True,
-    editable=True,
-    batched=_MAPS,
+_INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? bias"
+attention = _fused(
+    "attention",
+    _INPUTS,
+    "int kh, int kw, int dh, int dw, bool causal, int border, float scale, bool planar",
+    (*_MAPS, "bias"),
+    lambda call: _attention_composite(
+        call, kernel_size=(call.kh, call.kw), dilation=(call.dh, call.dw), border=BORDERS[call.border]
+    ),
 )
-attention_backward = Operator(
-    f"attention_backward(Tensor grad_out, Tensor? grad_lse, {_INPUTS}, Tensor out, Tensor lse, {_OPTIONS},"
-    " bool need_query, bool need_key, bool need_value, bool need_bias) -> (Tensor, Tensor, Tensor, Tensor)",
-    fake=_attention_backward_fake,
-    composite=backward_composite(_attention_composite),
-    # The bias's gradient has no batch axis.
-    batched=lambda call: () if call.need_bias else ("grad_out", "grad_lse", *_MAPS, "out", "lse"),
+window_attention = _fused(
+    "window_attention",
+    f"{_INPUTS}, Tensor? extra_key, Tensor? extra_value, Tensor? key_mask",
+    f"{_AXES}, bool causal, float scale, int layout",
+    (*_MAPS, "bias", *_EXTRAS),
+    lambda call: _attention_composite(
+        call,
+        **_axes_by_name(call),
+        key_mask=call.key_mask,
+        extra_key=call.extra_key,
+        extra_value=call.extra_value,
+    ),
 )
 
 # The merge of two attentions.

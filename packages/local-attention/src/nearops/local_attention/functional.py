@@ -7,9 +7,10 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from . import _checks, _ops, _steps
+from . import _checks, _ops, _steps, _window
 from ._runtime import checks
-from ._runtime.checks import Int, IntOrPair
+from ._runtime.checks import Int, TensorLike
+from ._window import Borders, Ints
 
 
 def f_similar(
@@ -57,76 +58,163 @@ def f_weighting(x_ori: Tensor, x_weight: Tensor, kH: Int, kW: Int, casual_mask: 
 
 @overload
 def local_attention(
-    query: Tensor, key: Tensor, value: Tensor, kernel_size: IntOrPair, *, dilation: IntOrPair = ...,
-    causal: bool = ..., border: str = ..., bias: Tensor | None = ..., scale: float | None = ...,
+    query: Tensor, key: Tensor, value: Tensor, kernel_size: Ints, *, stride: Ints = ..., dilation: Ints = ...,
+    causal: bool = ..., border: Borders = ..., bias: Tensor | None = ..., scale: float | None = ...,
+    key_mask: TensorLike | None = ..., extra_key: Tensor | None = ..., extra_value: Tensor | None = ...,
     return_lse: Literal[False] = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def local_attention(
-    query: Tensor, key: Tensor, value: Tensor, kernel_size: IntOrPair, *, dilation: IntOrPair = ...,
-    causal: bool = ..., border: str = ..., bias: Tensor | None = ..., scale: float | None = ...,
+    query: Tensor, key: Tensor, value: Tensor, kernel_size: Ints, *, stride: Ints = ..., dilation: Ints = ...,
+    causal: bool = ..., border: Borders = ..., bias: Tensor | None = ..., scale: float | None = ...,
+    key_mask: TensorLike | None = ..., extra_key: Tensor | None = ..., extra_value: Tensor | None = ...,
     return_lse: Literal[True],
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 def local_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    kernel_size: IntOrPair,
+    kernel_size: Ints,
     *,
-    dilation: IntOrPair = 1,
+    stride: Ints = 1,
+    dilation: Ints = 1,
     causal: bool = False,
-    border: str = "mask",
+    border: Borders = "mask",
     bias: Tensor | None = None,
     scale: float | None = None,
+    key_mask: TensorLike | None = None,
+    extra_key: Tensor | None = None,
+    extra_value: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Attend from each pixel to its window, storing no scores.
+    """Attend from each position of a line, an image or a volume to its window, storing no scores.
+
+    `kernel_size`, `stride`, `dilation` and `border` are each one value, or one for each axis.
 
     Args:
-        query: `(B, H, W, heads, D)`, with any strides.
-        key: `(Bk, Hk, Wk, kv_heads, D)`. Each of the first four sizes must divide the query's.
-        value: `(Bk, Hk, Wk, kv_heads, Dv)`.
-        kernel_size: The window's size, or its height and width.
+        query: `(B, *S, heads, D)`, with one to three axes in `S`, and any strides.
+        key: `(Bk, *Sk, kv_heads, D)`. Each size but the last must divide the query's.
+        value: `(Bk, *Sk, kv_heads, Dv)`.
+        kernel_size: The window's size.
+        stride: So many neighbouring queries share a window. It does not shrink the output.
         dilation: The distance between taps, in keys.
-        causal: Keep only the taps up to the centre, in reading order. The sizes must be odd.
-        border: What becomes of taps outside the image. `"mask"` leaves them out, `"zero"` gives them a
-            key and a value of 0, and `"shift"` slides the window inward.
-        bias: Added to the logits: `(heads, kH, kW)`, or `(heads, 2 * kH - 1, 2 * kW - 1)` for `"shift"`.
+        causal: Keep only the taps up to the centre of a window on two axes, in reading order. The sizes
+            must be odd. For causality along an axis, see `border`.
+        border: What becomes of taps past the end of an axis. `"mask"` leaves them out, `"zero"` gives them a
+            key and a value of 0, and `"wrap"` takes them from the other end. `"shift"` slides the window
+            inward, and with `"causal"` it ends at its query.
+        bias: Added to the logits, by head and by the key's offset from the query: `(heads, *sizes)`. On an
+            axis, that size is `2 * kernel_size - 1` with `"shift"`, or with a stride unless the border is
+            `"causal"`. Otherwise it is `kernel_size`.
         scale: Multiplies the dot products. The default is `D ** -0.5`.
+        key_mask: `(Bk, *Sk)`. A key that is False is left out, whatever it and its value hold.
+        extra_key: `(Bk, X, kv_heads, D)`: tokens that every query sees too, with no bias.
+        extra_value: Their values, `(Bk, X, kv_heads, Dv)`.
         return_lse: Also return the log-sum-exp of the logits, for `merge_attention`.
 
     Returns:
-        The output, `(B, H, W, heads, Dv)`, and if asked the log-sum-exp, `(B, H, W, heads)`, in float32 or
-        float64. When the query is a view of an NCHW tensor, so is the output.
+        The output, `(B, *S, heads, Dv)`, and if asked the log-sum-exp, `(B, *S, heads)`, in float32 or
+        float64. When the query is a view of an NCL or NCHW tensor, so is the output.
     """
-    (kh, kw), (dh, dw) = checks.pair("kernel_size", kernel_size), checks.pair("dilation", dilation)
+    query = _checks.first_map("query", query)
+    usual = _, _, shape = query.dtype, query.device, query.shape
+    rank = len(shape) - 3
+    window = size, strides, step, borders = _window.take(rank, kernel_size, stride, dilation, border)
     return_lse = checks.flag("return_lse", return_lse)
     if causal is not False:
-        causal = _checks.window(kh, kw, causal, "causal")[2]
-    query = checks.floating("query", query, ("B", "H", "W", "heads", "D"))
-    usual = _, _, (_, _, _, heads, depth) = query.dtype, query.device, query.shape
-    if not (checks.is_like(key, *usual) and checks.is_like(value, *usual) and heads > 0 and depth > 0):
+        causal = _window.halves(window, causal)
+    if not (
+        checks.is_like(key, *usual) and checks.is_like(value, *usual) and shape[-2] > 0 and shape[-1] > 0
+    ):
         key, value = _checks.keys_and_values(query, key, value)
-
-    if _checks.border(border) == "shift" and causal:
-        raise ValueError("border='shift' cannot be causal")
-    if border == "shift" and (kh * dh > key.shape[1] or kw * dw > key.shape[2]):
-        raise ValueError(
-            f"border='shift' needs kernel_size * dilation within the key's {key.shape[1]}x{key.shape[2]},"
-            f" got {kh * dh}x{kw * dw}"
-        )
+    is_brief = rank == 2 and strides == (1, 1) and borders[0] == borders[1] <= _window.SHIFT
+    if not is_brief or borders[0] == _window.SHIFT:
+        _window.check_fit(window, shape, key.shape)
     if bias is not None:
-        bias = checks.cast_to(checks.floating("bias", bias, autocast=False), checks.accumulator(query.dtype))
-        checks.same_device("bias", bias, "query", query)
-        table = (2 * kh - 1, 2 * kw - 1) if border == "shift" else (kh, kw)
-        checks.shape("bias", bias, (heads, *table), "an entry per head and offset")
+        bias = _checks.bias(bias, query, window)
+    scale = operator.index(shape[-1]) ** -0.5 if scale is None else checks.number("scale", scale)
+    steps = query.stride()
+    planar = rank < 3 and bool(steps[rank] < steps[-1])
 
-    scale = operator.index(depth) ** -0.5 if scale is None else checks.number("scale", scale)
-    strides = query.stride()
-    planar = bool(strides[2] < strides[4])
-    options = (kh, kw, dh, dw, causal, _ops.BORDERS.index(border), scale, planar)
-    result: tuple[Tensor, Tensor] = _ops.attention(query, key, value, bias, *options)
+    result: tuple[Tensor, Tensor]
+    if is_brief and key_mask is None and extra_key is None and extra_value is None:
+        result = _ops.attention(query, key, value, bias, *size, *step, causal, borders[0], scale, planar)
+    else:
+        if key_mask is not None:
+            key_mask = _checks.key_mask(key_mask, key)
+        if extra_key is not None or extra_value is not None:
+            extra_key, extra_value = _checks.extra_tokens(extra_key, extra_value, key, value)
+        tensors = query, key, value, bias, extra_key, extra_value, key_mask
+        result = _ops.window_attention(
+            *tensors, *window, causal, scale, _ops.PLANAR if planar else _ops.HEADS_LAST
+        )
     return result if return_lse else result[0]
+
+
+def window_scores(
+    query: Tensor,
+    key: Tensor,
+    kernel_size: Ints,
+    *,
+    stride: Ints = 1,
+    dilation: Ints = 1,
+    border: Borders = "mask",
+    bias: Tensor | None = None,
+    scale: float = 1.0,
+) -> Tensor:
+    """Give the logits of `local_attention`, which describes the arguments. Here `scale` defaults to 1.
+
+    Returns:
+        The scores, `(B, *S, heads, taps)`, with the taps in reading order, and `-inf` for one that is left
+        out. On one or two axes, the heads come before the axes in memory if the query's do.
+    """
+    query = _checks.first_map("query", query)
+    window = _window.take(query.ndim - 3, kernel_size, stride, dilation, border)
+    key = _checks.keys(query, key)
+    _window.check_fit(window, query.shape, key.shape)
+    if bias is not None:
+        bias = _checks.bias(bias, query, window)
+    scores: Tensor = _ops.window_scores(
+        query, key, bias, *window, checks.number("scale", scale), _layout_of(query), -torch.inf
+    )
+    return scores
+
+
+def window_sum(
+    weights: Tensor,
+    value: Tensor,
+    kernel_size: Ints,
+    *,
+    stride: Ints = 1,
+    dilation: Ints = 1,
+    border: Borders = "mask",
+) -> Tensor:
+    """Sum the values in each window by the given weights. `local_attention` describes the window.
+
+    Args:
+        weights: `(B, *S, heads, taps)`. The weight of a tap that has no key is ignored, and gets no gradient.
+        value: `(Bk, *Sk, kv_heads, Dv)`. Each size but the last must divide that of the weights.
+        kernel_size: The window's size.
+        stride: So many neighbouring queries share a window.
+        dilation: The distance between taps.
+        border: What becomes of taps past the end of an axis.
+
+    Returns:
+        The sums, `(B, *S, heads, Dv)`. On one or two axes, the heads come before the axes in memory if those
+        of the weights do.
+    """
+    weights = _checks.first_map("weights", weights, "taps")
+    window = _window.take(weights.ndim - 3, kernel_size, stride, dilation, border)
+    value = _checks.key_map("value", value, "weights", weights)
+    _window.check_fit(window, weights.shape, value.shape)
+    if weights.shape[-1] != window.taps():
+        raise ValueError(f"weights must have the window's {window.taps()} taps, got {weights.shape[-1]}")
+    sums: Tensor = _ops.window_sum(weights, value, *window, 1.0, _layout_of(weights))
+    return sums
+
+
+def _layout_of(x: Tensor) -> int:
+    return _ops.HEADS_FIRST if x.ndim < 6 and x.stride(-2) > x.stride(-3) else _ops.HEADS_LAST
 
 
 @overload

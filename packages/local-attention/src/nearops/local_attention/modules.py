@@ -1,15 +1,125 @@
 """The attention layers."""
 
+from collections.abc import Sized
+
+import torch
 from torch import Tensor, nn
 
-from . import _checks, reference
+from . import _checks, _window, reference
 from ._runtime import checks
-from ._runtime.checks import Int
+from ._runtime.checks import Int, TensorLike
+from ._window import Borders, Ints
 from .functional import local_attention
 
 
+class WindowAttention(nn.Module):
+    """Multi-head self-attention over a window of a line, an image or a volume, with channels last.
+
+    Args:
+        dim: The channels of the input and of the output.
+        num_heads: It must divide `dim`.
+        kernel_size: The window's size: one integer, or one for each axis.
+        axes: The number of axes. The default is the length of `kernel_size`, or 2 for one integer.
+        stride: As in `local_attention`.
+        dilation: As in `local_attention`.
+        border: As in `local_attention`.
+        position_bias: Learn a bias for each head and offset, as the parameter `position_bias`.
+        num_registers: Learn so many tokens, as the parameter `registers`, that every position also sees.
+        bias: Give the projections `qkv` and `proj` a bias.
+    """
+
+    def __init__(
+        self,
+        dim: Int,
+        num_heads: Int,
+        kernel_size: Ints,
+        *,
+        axes: Int | None = None,
+        stride: Ints = 1,
+        dilation: Ints = 1,
+        border: Borders = "mask",
+        position_bias: bool = False,
+        num_registers: Int = 0,
+        bias: bool = True,
+    ) -> None:
+        super().__init__()
+        self.dim, self.num_heads = checks.integer("dim", dim), checks.integer("num_heads", num_heads)
+        if self.dim % self.num_heads:
+            raise ValueError(f"num_heads must divide dim, {self.dim}, got {self.num_heads}")
+        if axes is None:
+            axes = (
+                len(kernel_size) if isinstance(kernel_size, Sized) and getattr(kernel_size, "ndim", 1) else 2
+            )
+        self.axes = checks.integer("axes", axes, most=3)
+        window = _window.take(self.axes, kernel_size, stride, dilation, border)
+        self.kernel_size, self.stride, self.dilation, _ = window
+        self.border = tuple(_window.BORDERS[number] for number in window.border)
+        checks.integer("kernel_size", max(window.size), most=checks.LARGEST_WINDOW)
+
+        def learned(*shape: int) -> nn.Parameter:
+            return nn.Parameter(nn.init.trunc_normal_(torch.empty(shape), std=0.02))
+
+        self.qkv = nn.Linear(self.dim, 3 * self.dim, checks.flag("bias", bias))
+        self.proj = nn.Linear(self.dim, self.dim, checks.flag("bias", bias))
+        has_table, count = (
+            checks.flag("position_bias", position_bias),
+            checks.integer("num_registers", num_registers, 0),
+        )
+        self.position_bias = learned(self.num_heads, *window.bias_sizes()) if has_table else None
+        self.registers = learned(count, self.dim) if count else None
+
+    def forward(self, x: Tensor, key_mask: TensorLike | None = None, tokens: Tensor | None = None) -> Tensor:
+        """Map `(B, *S, dim)` to the same shape.
+
+        Args:
+            x: The input.
+            key_mask: `(B, *S)`, False at padding. No position sees that, and its content changes no result.
+            tokens: `(B, X, dim)`, such as class or text tokens, that every position also sees.
+        """
+        self._check("x", x, ("B", *"DHW"[-self.axes :], "dim"))
+        if key_mask is not None:
+            key_mask = _checks.key_mask(key_mask, x.unsqueeze(-1))
+            x = x.masked_fill(~key_mask.unsqueeze(-1), 0)
+        seen_by_all = [] if self.registers is None else [self.qkv(self.registers).expand(x.shape[0], -1, -1)]
+        if tokens is not None:
+            self._check("tokens", tokens, ("B", "X", "dim"))
+            checks.shape("tokens", tokens, (x.shape[0], *tokens.shape[1:]), "x's batch")
+            seen_by_all.append(self.qkv(tokens))
+        _, extra_key, extra_value = self._split(torch.cat(seen_by_all, 1)) if seen_by_all else (None,) * 3
+        query, key, value = self._split(self.qkv(x))
+        out = local_attention(
+            query,
+            key,
+            value,
+            self.kernel_size,
+            stride=self.stride,
+            dilation=self.dilation,
+            border=self.border,
+            bias=self.position_bias,
+            key_mask=key_mask,
+            extra_key=extra_key,
+            extra_value=extra_value,
+        )
+        result: Tensor = self.proj(out.flatten(-2))
+        return result
+
+    def _check(self, name: str, x: Tensor, axes: tuple[str, ...]) -> None:
+        checks.tensor(name, x, axes)
+        if x.shape[-1] != self.dim:
+            raise ValueError(f"{name} must have {self.dim} channels, last, got shape {tuple(x.shape)}")
+
+    def _split(self, projected: Tensor) -> tuple[Tensor, ...]:
+        parts: tuple[Tensor, ...] = projected.unflatten(-1, (3, self.num_heads, -1)).unbind(-3)
+        return parts
+
+    def extra_repr(self) -> str:
+        """Describe the window."""
+        names = "num_heads", "kernel_size", "stride", "dilation", "border"
+        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+
+
 class _Projections(nn.Module):
-    """The parameters that both layers have."""
+    """The parameters that the two layers below have."""
 
     def __init__(self, inp_channels: Int, out_channels: Int, kH: Int, kW: Int) -> None:
         super().__init__()
@@ -45,7 +155,8 @@ class LocalAttention(_Projections):
         self, inp_channels: Int, out_channels: Int, kH: Int, kW: Int, *, border: str = "mask"
     ) -> None:
         super().__init__(inp_channels, out_channels, kH, kW)
-        self.border = _checks.border(border)
+        _window.borders(border, 2)
+        self.border = border
 
     def forward(self, x: Tensor) -> Tensor:
         """Map `(B, inp_channels, H, W)` to `(B, out_channels, H, W)`."""

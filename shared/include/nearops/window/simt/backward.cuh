@@ -16,24 +16,24 @@ struct Backward {
 // Copies the lse and the delta of the piece's queries to the two tables, in rows of kHaloWidth. With coarse
 // rows, zeros take the place of the lse.
 template <bool kOwnsKeys>
-NEAROPS_D void load_query_terms(const Tile<kOwnsKeys>& tile, const Backward& b) {
+NEAROPS_D void load_query_terms(const Tile<kOwnsKeys>& tile, const Backward& b, bool any_coarse) {
   const TileView<float> lse = tile.template queries<float>(b.lse);
   const TileView<float> delta = tile.template queries<float>(b.delta);
   for (int i = fresh_thread_id(); i < (kOwnsKeys ? kTableFloats : kHeight * kHaloWidth); i += kThreads) {
     const int y = i / kHaloWidth + (kOwnsKeys ? tile.halo_top() : 0);
     const int x = i % kHaloWidth + (kOwnsKeys ? tile.halo_left() : 0);
-    const float shift = tile.inside(y, x) ? softmax_shift(*lse.at(y, x)) : 0;
-    table(0)[i] = *b.any_coarse ? 0 : shift;
+    table(0)[i] = tile.inside(y, x) && !any_coarse ? softmax_shift(*lse.at(y, x)) : 0;
     table(1)[i] = tile.inside(y, x) ? *delta.at(y, x) : 0;
   }
 }
 
 // Turns scaled dot products, less what table 0 holds, into the softmax's weights.
 template <bool kOwnsKeys>
-NEAROPS_D void to_weights(const Tile<kOwnsKeys>& tile, const WindowAttention& p, const Backward& b) {
+NEAROPS_D void to_weights(const Tile<kOwnsKeys>& tile, const WindowAttention& p, const Backward& b,
+                          bool any_coarse) {
   const int y = lane_id() / 8;
   const int x = lane_id() % 8 * 4;
-  if (*b.any_coarse) [[unlikely]] {
+  if (any_coarse) [[unlikely]] {
     const TileView<float> lse = tile.template queries<float>(b.lse);
     return to_logits(tile, p, [&](float logit, Score score) {
       const int query_y = y + (kOwnsKeys ? score.row + tile.halo_top() : 0);
@@ -69,13 +69,13 @@ NEAROPS_D void store_tap_sums(const Tile<false>& tile, bool padded, float* out) 
   }
 }
 
-template <bool kOwnsKeys>
+template <bool kOwnsKeys, bool kBias>
 __global__ void __launch_bounds__(kThreads, 2)
     grads_kernel(const __grid_constant__ WindowAttention p, const __grid_constant__ Plan plan,
                  const __grid_constant__ Backward b) {
   Tile<kOwnsKeys> tile(plan, p.head_ratio);
   tile.for_each_piece(p.head_ratio, [&](bool first, bool) {
-    if (kOwnsKeys || first) load_query_terms(tile, b);
+    if (kOwnsKeys || first) load_query_terms(tile, b, kBias && *b.any_coarse);
     // The weights, which keys use at once for the values' gradient; then the logits' gradients in their
     // place.
 #pragma unroll 1
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       });
       if (pass == 0) {
         __syncthreads();
-        to_weights(tile, p, b);
+        to_weights(tile, p, b, kBias && *b.any_coarse);
       }
 
       const Map& result = pass ? b.own : b.value;

@@ -5,12 +5,13 @@
 
 namespace nearops::cuda::simt {
 
-// With `norms`, it serves the backward pass instead: if `any_coarse` is set, it writes each row's norm, at
+// With kNorms, it serves the backward pass instead: if `any_coarse` is set, it writes each row's norm, at
 // its place in `lse`, and nothing else.
-static __global__ void __launch_bounds__(kThreads, 2)
+template <bool kNorms>
+__global__ void __launch_bounds__(kThreads, 2)
     attention_kernel(const __grid_constant__ WindowAttention p, const __grid_constant__ Plan plan,
                      const __grid_constant__ Map lse, RowNorm<float>* norms, const int* any_coarse) {
-  if (norms && !*any_coarse) return;
+  if (kNorms && !*any_coarse) return;
   Tile<false> tile(plan, p.head_ratio);
   // Per owner: each warp's part of a maximum or a sum, the online softmax's state, and what the piece's sums
   // and the earlier ones are scaled by.
@@ -70,13 +71,13 @@ static __global__ void __launch_bounds__(kThreads, 2)
       rescale[pixel] *= normaliser[pixel];
       if (!last || !tile.inside(pixel / kWidth, pixel % kWidth)) return;
       float* const saved = tile.queries<float>(lse).at(pixel / kWidth, pixel % kWidth);
-      if (norms) {
+      if constexpr (kNorms) {
         norms[saved - lse.at<float>()] = softmax.norm();
       } else {
         *saved = softmax.lse();
       }
     });
-    if (norms) return;
+    if constexpr (kNorms) return;
     sum_piece(tile, p.value, p.out, first, [&](float sum, float so_far, int pixel) {
       return sum * normaliser[pixel] + so_far * rescale[pixel];
     });

@@ -5,6 +5,7 @@
 #include "nearops/cuda/coarse_rows.cuh"
 #include "nearops/cuda/partial_sums.cuh"
 #include "nearops/cuda/softmax_deltas.cuh"
+#include "nearops/window/direct/plan.h"
 #include "nearops/window/simt/backward.cuh"
 #include "nearops/window/simt/forward.cuh"
 
@@ -15,13 +16,19 @@ inline Plan plan_attention(const Card& card, const WindowAttention& p, Owner own
 }
 
 inline bool accepts_forward(const Card& card, const WindowAttention& p) {
-  return can_run(card, p.window, {p.query, p.key, p.value, p.out}) &&
+  return !p.key_mask && !p.extra_key && can_run(card, p.window, {p.query, p.key, p.value, p.out}) &&
          fits(card, plan_attention(card, p, Owner::Query));
 }
 
 inline bool accepts_backward(const Card& card, const WindowAttention& p, const WindowAttentionGrads& g) {
   return accepts_forward(card, p) && can_run(card, p.window, {g.out, g.query, g.key, g.value}) &&
          fits(card, plan_attention(card, p, Owner::Key));
+}
+
+// A line fills one row of a tile. The direct engine does better, as far as it takes the channels.
+template <class... Grads>
+bool pays(const Card&, const WindowAttention& p, const Grads&...) {
+  return !p.window.is_line() || max(p.query.size[kChannel], p.value.size[kChannel]) > direct::kMostChannels;
 }
 
 inline void forward(Cuda& device, const WindowAttention& p) {
@@ -33,7 +40,7 @@ inline void forward(Cuda& device, const WindowAttention& p) {
     return narrow_into(device, wide.out, p.out);
   }
   const Plan plan = plan_attention(card_of(device), p, Owner::Query);
-  launch(device, "attention/tiled", attention_kernel, plan.grid, p, plan, p.per_query(p.lse), nullptr,
+  launch(device, "attention/tiled", attention_kernel<false>, plan.grid, p, plan, p.per_query(p.lse), nullptr,
          nullptr);
 }
 
@@ -54,16 +61,19 @@ inline void backward(Cuda& device, const WindowAttention& p, const WindowAttenti
   const Plan by_key = plan_attention(card_of(device), p, Owner::Key);
   const Map lse = p.per_query(p.lse);
   const Map delta = p.per_query(softmax_deltas<float>(device, p.out, g.out, g.lse));
-  auto* norms = device.scratch<RowNorm<float>>(p.rows());
-  const int* any_coarse = find_coarse_rows<float>(device, p.lse, p.rows());
-  launch(device, "norms", attention_kernel, by_query.grid, p, by_query, lse, norms, any_coarse);
+  // Masks come as a bias, so only with one is there a look-out for coarse rows.
+  auto* norms = p.bias ? device.scratch<RowNorm<float>>(p.rows()) : nullptr;
+  const int* any_coarse = p.bias ? find_coarse_rows<float>(device, p.lse, p.rows()) : nullptr;
+  if (p.bias)
+    launch(device, "norms", attention_kernel<true>, by_query.grid, p, by_query, lse, norms, any_coarse);
   if (g.query || g.bias) {
     const int64_t heads = p.query.size[kHead];
     const int64_t rows = by_query.grid.blocks / heads;
     const int64_t columns = g.bias ? heads * p.window.bias_size() : 0;
     float* partials = g.bias ? device.scratch<float>(rows * columns) : nullptr;
     if (p.window.halved) fill_bytes(device, partials, 0, rows * columns * sizeof(float));
-    launch(device, "attention_query_grads/tiled", grads_kernel<false>, by_query.grid, p, by_query,
+    launch(device, "attention_query_grads/tiled",
+           p.bias ? grads_kernel<false, true> : grads_kernel<false, false>, by_query.grid, p, by_query,
            Backward{.lse = lse,
                     .delta = delta,
                     .grad_out = g.out,
@@ -74,7 +84,8 @@ inline void backward(Cuda& device, const WindowAttention& p, const WindowAttenti
     sum_partials(device, partials, rows, columns, static_cast<float*>(g.bias));
   }
   if (g.key || g.value) {
-    launch(device, "attention_key_grads/tiled", grads_kernel<true>, by_key.grid, p, by_key,
+    launch(device, "attention_key_grads/tiled", p.bias ? grads_kernel<true, true> : grads_kernel<true, false>,
+           by_key.grid, p, by_key,
            Backward{.lse = lse,
                     .delta = delta,
                     .grad_out = g.out,
@@ -84,5 +95,8 @@ inline void backward(Cuda& device, const WindowAttention& p, const WindowAttenti
                     .value = g.value});
   }
 }
+
+constexpr ForwardPath kForward{.name = "tiled", .accepts = accepts_forward, .pays = pays, .run = forward};
+constexpr BackwardPath kBackward{.name = "tiled", .accepts = accepts_backward, .pays = pays, .run = backward};
 
 }  // namespace nearops::cuda::simt

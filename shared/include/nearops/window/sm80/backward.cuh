@@ -1,209 +1,244 @@
-// The backward pass of window attention on the tensor cores: queries own one kernel, and keys the other.
+// The backward pass of window attention on the tensor cores: queries own one kernel, keys the next, and any
+// extra tokens a third.
 #pragma once
 
 #include "nearops/window/sm80/arguments.cuh"
+#include "nearops/window/sm80/bias_sums.cuh"
 
 namespace nearops::cuda::sm80 {
 
+using Norm = RowNorm<float, Base2>;
+using Terms = QueryTerms<Base2>;
+static_assert(sizeof(Terms) == kSpareBytes, "a query's terms lie in the spare bytes of its pixel");
+
 struct Grads {
   ByteMap out, lse, query, key, value;
+  ByteMap terms;  // of each query; in the Plain variant, its delta alone
   float* bias_partials;
-  // What the queries' kernel leaves for the keys' kernel: each query's delta, and with a bias its `shift`,
-  // which is subtracted from its logits in base 2.
-  ByteMap delta, shift;
-  // Masks come as a bias, so only with one is there a look-out for coarse rows. If there are any, a logit
-  // first loses its row's maximum, and then the logarithm of the sum as its `shift`.
-  const int* any_coarse;
-  ByteMap norms;
 };
 
 NEAROPS_D float& number(const OwnerRows& rows, int o) { return *reinterpret_cast<float*>(rows.row[o]); }
 
-using Norm = RowNorm<float, Base2>;
-
-NEAROPS_D Norm& norm_at(char* address) { return *reinterpret_cast<Norm*>(address); }
-
-// Recomputes each query's norm, if any is coarse. Few blocks take turns at the tiles, so that otherwise it
-// ends at once.
-template <class T, int HeadDim>
-__global__ void norms_kernel(const __grid_constant__ Problem p, const __grid_constant__ Grads g,
-                             const __grid_constant__ Plan<Owner::Query> plan) {
-  if (!*g.any_coarse) return;
-  for (int64_t block = blockIdx.x; block < plan.blocks; block += gridDim.x) {
-    Mainloop<HeadDim, Owner::Query> loop(plan, p.bias.window.halved, int(block));
-    Operand<T, HeadDim> query;
-    query.request(loop.own_pixels(p.query));
-    query.arrange();
-    load_bias(p.bias, plan, loop.head);
-    auto ring = loop.start(keys_of(loop, p));
-    OnlineSoftmax<float, Base2> softmax[2];
+// Takes the softmax of the block's queries again, for rows whose log-sum-exp is_coarse().
+template <class T, int HeadDim, Variant kVariant>
+NEAROPS_D void renormalise(const Problem& p, Mainloop<HeadDim, Owner::Query, kVariant>& loop,
+                           const ExtraTokens<HeadDim, kVariant>& extra, const Operand<T, HeadDim>& query,
+                           Norm (&norms)[2]) {
+  OnlineSoftmax<float, Base2> softmax[2];
+  const auto add = [&](Scores scores, Mask mask, float scale) {
+    Scores::for_each([&](int o, int row) {
+      if (mask(o, row)) softmax[o].merge({scores(o, row) * scale, 1});
+    });
+  };
+#pragma unroll 1
+  for (int i = 0; i < loop.count_frames(); ++i) {
+    wait_for_copies();
+    __syncthreads();
+    auto ring = start_frame(p, loop, i);
     loop.run(ring, [&] {
 #pragma unroll 1
       for (int patch = 0; patch < loop.patches(); ++patch) {
         Scores logits = query.times(loop.for_dots(patch));
-        apply_bias(logits, p.bias, loop, patch, p.scale_base2);
-        const Mask mask = loop.mask(patch);
-        Scores::for_each([&](int o, int row) {
-          if (mask(o, row)) softmax[o].merge({logits(o, row), 1});
-        });
+        add_bias(logits, p, loop, patch);
+        add(logits, loop.mask(patch), 1);
       }
     });
-#pragma unroll
-    for (int o = 0; o < 2; ++o) {
-      softmax[o].raise_max(warp_max<4>(softmax[o].row_max));
-      softmax[o].row_sum = warp_sum<4>(softmax[o].row_sum);
-      if (loop.owns(o) && patch_column() == 0) norm_at(loop.own_pixels(g.norms).row[o]) = softmax[o].norm();
-    }
-    wait_for_copies();
-    __syncthreads();
   }
+  extra.for_each_patch(
+      [&](TokenPatch<HeadDim> patch, Mask mask) { add(query.times(patch.for_dots()), mask, p.scale_base2); });
+#pragma unroll
+  for (int o = 0; o < 2; ++o) {
+    softmax[o].raise_max(warp_max<4>(softmax[o].row_max));
+    softmax[o].row_sum = warp_sum<4>(softmax[o].row_sum);
+    norms[o] = softmax[o].norm();
+  }
+  wait_for_copies();
+  __syncthreads();
 }
 
 // Per query, delta = grad_out . out - grad_lse; then the gradients of the query and of the bias.
-template <class T, int HeadDim, bool kBias>
-__global__ void __maxnreg__(Tuning::registers(HeadDim, Owner::Query))
+template <class T, int HeadDim, Variant kVariant>
+__global__ void __maxnreg__(Tuning::registers(HeadDim, Owner::Query, kVariant))
     query_grads_kernel(const __grid_constant__ Problem p, const __grid_constant__ Grads g,
                        const __grid_constant__ Plan<Owner::Query> plan) {
-  Mainloop<HeadDim, Owner::Query> loop(plan, p.bias.window.halved);
-  const BiasSums<HeadDim> bias_sums{loop, p.bias.window};
+  constexpr bool kPlain = kVariant == Variant::Plain;
+  Mainloop<HeadDim, Owner::Query, kVariant> loop(plan, p.window);
+  const BiasSums<HeadDim, kVariant> bias_sums{loop, p.bias};
+  const bool sums_bias = !kPlain && g.bias_partials;
   Operand<T, HeadDim> query, grad_out, out;
   query.request(loop.own_pixels(p.query));
   grad_out.request(loop.own_pixels(g.out));
   out.request(loop.owner_rows(p.out));
-
-  const float scale = p.scale_base2;
-  const bool any_coarse = kBias && *g.any_coarse;
+  const ExtraTokens extra(p, loop);
+  const Window::Frame first_frame = loop.frame(0);
+  auto ring = start_keys(p, loop, first_frame);
   float lse[2], delta[2];
-  const auto prepare = [&] {
 #pragma unroll
-    for (int o = 0; o < 2; ++o) {
-      lse[o] = loop.owns(o) ? number(loop.own_pixels(p.lse), o) : 0;
-      delta[o] = loop.owns(o) && g.lse ? number(loop.own_pixels(g.lse), o) : 0;
-    }
-    if constexpr (kBias) {
-      load_bias(p.bias, plan, loop.head);
-      if (g.bias_partials) bias_sums.clear();
-    }
-    query.arrange();
-    grad_out.arrange();
-    out.arrange(p.out.plane);
+  for (int o = 0; o < 2; ++o) {
+    lse[o] = loop.owns(o) ? number(loop.own_pixels(p.lse), o) : 0;
+    delta[o] = loop.owns(o) && g.lse ? number(loop.own_pixels(g.lse), o) : 0;
+  }
+  if (p.has_bias<kVariant>()) p.bias.load<Base2>(plan, loop.head, first_frame.bias);
+  if (sums_bias) bias_sums.clear();
+
+  query.arrange();
+  grad_out.arrange();
+  out.arrange(!loop.kFull && p.out.plane);
+  Norm norms[2];
 #pragma unroll
-    for (int o = 0; o < 2; ++o) {
-      lse[o] = Norm::from_lse(lse[o]).shift;
-      if (any_coarse && loop.owns(o))
-        lse[o] = -fast_log2(norm_at(loop.own_pixels(g.norms).row[o]).normaliser);
-      delta[o] = grad_out.dot(out, o) - delta[o];
-      if (!loop.owns(o) || patch_column() != 0) continue;
-      number(loop.own_pixels(g.delta), o) = delta[o];
-      if (kBias) number(loop.own_pixels(g.shift), o) = lse[o];
+  for (int o = 0; o < 2; ++o) {
+    norms[o] = Norm::from_lse(lse[o]);
+    delta[o] = grad_out.dot(out, o) - delta[o];
+  }
+  if constexpr (!kPlain) {  // masks come as a bias, so only with one is there a look-out for coarse rows
+    if (p.has_bias<kVariant>() && __syncthreads_or(is_coarse(lse[0]) || is_coarse(lse[1]))) [[unlikely]] {
+      renormalise(p, loop, extra, query, norms);
+      ring = start_frame(p, loop, 0);
     }
+  }
+#pragma unroll
+  for (int o = 0; o < 2; ++o) {
+    if (loop.owns(o) && patch_column() == 0) {
+      const OwnerRows rows = loop.own_pixels(g.terms);
+      if (kPlain) number(rows, o) = delta[o];
+      if (!kPlain) *reinterpret_cast<Terms*>(rows.row[o]) = {.norm = norms[o], .delta = delta[o]};
+    }
+    delta[o] *= norms[o].normaliser;
+  }
+  if (!g.query && !sums_bias) return wait_for_copies();
+
+  // Turns scores into the gradients of their logits.
+  const auto pull_back = [&](Scores& scores, Scores grad_weights, Mask mask, float scale) {
+    Scores::for_each([&](int o, int row) {
+      const float weight = fast_exp2(fmaf(scores(o, row), scale, -norms[o].shift));
+      scores(o, row) = mask(o, row) ? weight * fmaf(grad_weights(o, row), norms[o].normaliser, -delta[o]) : 0;
+    });
   };
-
-  if (!g.query && !g.bias_partials) return prepare();
-
   Accumulator<T, HeadDim> grad_query;
-  auto ring = loop.start(keys_of(loop, p));
-  prepare();
-  loop.run(ring, [&] {
+  const int frames = loop.count_frames();
 #pragma unroll 1
-    for (int patch = 0; patch < loop.patches(); ++patch) {
-      Scores scores = query.times(loop.for_dots(patch));
-      Scores grad_weights = grad_out.times(loop.for_dots(patch) + loop.kSecond);
-      if constexpr (kBias) apply_bias(scores, p.bias, loop, patch, scale);
-      if (any_coarse) [[unlikely]] {
-        const OwnerRows norms = loop.own_pixels(g.norms);
-        Scores::for_each(
-            [&](int o, int row) { scores(o, row) -= loop.owns(o) ? norm_at(norms.row[o]).shift : 0; });
+  for (int i = 0;;) {
+    loop.run(ring, [&] {
+#pragma unroll 1
+      for (int patch = 0; patch < loop.patches(); ++patch) {
+        Scores scores = query.times(loop.for_dots(patch));
+        const Scores grad_weights = grad_out.times(loop.for_dots(patch) + loop.kSecond);
+        add_bias(scores, p, loop, patch);
+        const Mask mask = loop.mask(patch);
+        pull_back(scores, grad_weights, mask, p.remaining_scale<kVariant>());
+        grad_query.add(scores, loop.for_sums(patch));
+        if (sums_bias) bias_sums.add(scores, mask, patch);
       }
-      const Mask mask = loop.mask(patch);
-      Scores::for_each([&](int o, int row) {
-        const float weight = fast_exp2(fmaf(scores(o, row), kBias ? 1 : scale, -lse[o]));
-        scores(o, row) = mask(o, row) ? weight * (grad_weights(o, row) - delta[o]) : 0;
-      });
-      grad_query.add(scores, loop.for_sums(patch));
-      if (kBias && g.bias_partials) bias_sums.add(scores, mask, patch);
+    });
+    if (sums_bias) {
+      __syncthreads();
+      bias_sums.store(g.bias_partials + int64_t(blockIdx.x) * p.bias.head_size + loop.frame(i).bias);
     }
-  });
-
-  if (kBias && g.bias_partials) {
+    if (++i == frames) break;
     __syncthreads();
-    bias_sums.store(g.bias_partials + int64_t(blockIdx.x) * p.bias.window.bias_size());
+    ring = start_frame(p, loop, i);
+    if (sums_bias) bias_sums.clear();
   }
   if (!g.query) return;
+  extra.for_each_patch([&](TokenPatch<HeadDim> patch, Mask mask) {
+    Scores scores = query.times(patch.for_dots());
+    pull_back(scores, grad_out.times(patch.for_dots() + patch.kSecond), mask, p.scale_base2);
+    grad_query.add(scores, patch.for_sums());
+  });
   grad_query.scale(p.scale, p.scale);
   grad_query.store(loop.owner_rows(g.query));
 }
 
-// The gradients of the key and of the value, over every query batch and head that shares them.
-template <class T, int HeadDim, bool kBias>
-__global__ void __maxnreg__(Tuning::registers(HeadDim, Owner::Key))
+// A warp's keys and values, and their gradients so far.
+template <class T, int HeadDim>
+struct WarpKeys {
+  static constexpr int kSecond = 2 * HeadDim;
+
+  Operand<T, HeadDim> key, value;
+  Accumulator<T, HeadDim> grad_key, grad_value;
+
+  // Takes in a patch, given the keys' scores with its queries and the values' with its grad_out.
+  // terms_of(row) gives the Terms of the lane's queries.
+  template <class TermsOf>
+  NEAROPS_D void add(Scores weights, Scores grads, float scale, Mask mask, uint32_t for_sums,
+                     TermsOf terms_of) {
+#pragma unroll
+    for (int row = 0; row < kSide; ++row) {
+      const Terms terms = terms_of(row);
+#pragma unroll
+      for (int o = 0; o < 2; ++o) {
+        const float weight =
+            fast_exp2(fmaf(weights(o, row), scale, -terms.norm.shift)) * terms.norm.normaliser;
+        weights(o, row) = mask(o, row) ? weight : 0;
+        grads(o, row) = mask(o, row) ? weight * (grads(o, row) - terms.delta) : 0;
+      }
+    }
+    grad_value.add(weights, for_sums + kSecond);
+    grad_key.add(grads, for_sums);
+  }
+};
+
+// The gradients of the key and of the value, over every frame and head of queries that sees them.
+template <class T, int HeadDim, Variant kVariant>
+__global__ void __maxnreg__(Tuning::registers(HeadDim, Owner::Key, kVariant))
     key_grads_kernel(const __grid_constant__ Problem p, const __grid_constant__ Grads g,
                      const __grid_constant__ Plan<Owner::Key> plan) {
-  Mainloop<HeadDim, Owner::Key> loop(plan, p.bias.window.halved);
-  Operand<T, HeadDim> key, value;
-  key.request(loop.own_pixels(p.key));
-  value.request(loop.own_pixels(p.value));
+  constexpr bool kPlain = kVariant == Variant::Plain;
+  Mainloop<HeadDim, Owner::Key, kVariant> loop(plan, p.window);
+  WarpKeys<T, HeadDim> keys;
+  keys.key.request(loop.own_pixels(p.key));
+  keys.value.request(loop.own_pixels(p.value));
+  if (loop.kFull && plan.has_key_mask) {
+#pragma unroll
+    for (int o = 0; o < 2; ++o) {
+      if (loop.owns(o) && !*loop.own_pixels(p.key_mask).row[o]) loop.leave_out(o);
+    }
+  }
 
-  const float scale = p.scale_base2;
-  Accumulator<T, HeadDim> grad_key, grad_value;
-  const bool any_coarse = kBias && *g.any_coarse;
-  const auto visit = [&](const ImageId& queries) {
+  const auto visit = [&] {
     int rows[kSide];
 #pragma unroll
     for (int row = 0; row < kSide; ++row) rows[row] = loop.row_offset(row) + loop.kSpare;
 #pragma unroll 1
     for (int patch = 0; patch < loop.patches(); ++patch) {
-      Scores weights = key.times(loop.for_dots(patch));
-      Scores grads = value.times(loop.for_dots(patch) + loop.kSecond);
-      if constexpr (kBias) apply_bias(weights, p.bias, loop, patch, scale);
-      const Mask mask = loop.mask(patch);
-      if (any_coarse) [[unlikely]] {
-        Scores::for_each([&](int o, int row) {
-          if (mask(o, row))
-            weights(o, row) -= norm_at(queries.at(g.norms, opaque(loop.top + row), loop.column(patch))).shift;
-        });
-      }
-#pragma unroll
-      for (int row = 0; row < kSide; ++row) {
-        const auto [lse, delta] =
-            *shared_memory<float2>(rows[row] + loop.column_offset(patch, patch_column()));
-        const float shift = kBias ? lse : lse * kLog2E;
-#pragma unroll
-        for (int o = 0; o < 2; ++o) {
-          const float weight = fast_exp2(fmaf(weights(o, row), kBias ? 1 : scale, -shift));
-          weights(o, row) = mask(o, row) ? weight : 0;
-          grads(o, row) = mask(o, row) ? weight * (grads(o, row) - delta) : 0;
-        }
-      }
-      grad_value.add(weights, loop.for_sums(patch) + loop.kSecond);
-      grad_key.add(grads, loop.for_sums(patch));
+      const auto terms_of = [&](int row) {
+        const int spare = rows[row] + loop.column_offset(patch, patch_column());
+        if constexpr (!kPlain) return *shared_memory<Terms>(spare);
+        const auto [lse, delta] = *shared_memory<float2>(spare);
+        return Terms{.norm = {.shift = lse * kLog2E, .normaliser = 1}, .delta = delta};
+      };
+      Scores scores = keys.key.times(loop.for_dots(patch));
+      const Scores grads = keys.value.times(loop.for_dots(patch) + loop.kSecond);
+      add_bias(scores, p, loop, patch);
+      keys.add(scores, grads, p.remaining_scale<kVariant>(), loop.mask(patch), loop.for_sums(patch),
+               terms_of);
     }
   };
 
-  const int heads = p.head_ratio.value;
-  const int batches = p.batch_ratio.value;
+  const int sharers = p.head_ratio.value * loop.count_frames();
 #pragma unroll 1
-  for (int sharer = 0; sharer < heads * batches; ++sharer) {
-    int batch = sharer;
-    const int head = loop.head * heads + pop_coordinate(batch, p.head_ratio);
+  for (int sharer = 0; sharer < sharers; ++sharer) {
+    int i = sharer;
+    const int head = loop.head * p.head_ratio.value + pop_coordinate(i, p.head_ratio);
+    const Window::Frame frame = loop.frame(i);
     if (sharer > 0) __syncthreads();
-    const ImageId queries = loop.image(loop.batch * batches + batch, head);
     auto ring = loop.start({.first = p.query,
                             .second = g.out,
-                            .lse = kBias ? &g.shift : &p.lse,
-                            .delta = &g.delta,
-                            .image = queries});
-    if constexpr (kBias) load_bias(p.bias, plan, head);
+                            .terms = kPlain ? nullptr : &g.terms,
+                            .lse = kPlain ? &p.lse : nullptr,
+                            .delta = &g.terms,
+                            .image = loop.image(frame.index, head)});
+    if (p.has_bias<kVariant>()) p.bias.load<Base2>(plan, head, frame.bias);
     if (sharer == 0) {
-      key.arrange();
-      value.arrange();
+      keys.key.arrange();
+      keys.value.arrange();
     }
-    loop.run(ring, [&] { visit(queries); });
+    loop.run(ring, visit);
   }
 
-  grad_key.scale(p.scale, p.scale);
-  if (g.key) grad_key.store(loop.owner_rows(g.key));
-  if (g.value) grad_value.store(loop.owner_rows(g.value));
+  keys.grad_key.scale(p.scale, p.scale);
+  if (g.key) keys.grad_key.store(loop.owner_rows(g.key));
+  if (g.value) keys.grad_value.store(loop.owner_rows(g.value));
 }
 
 }  // namespace nearops::cuda::sm80

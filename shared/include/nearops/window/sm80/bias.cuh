@@ -1,5 +1,4 @@
-// The bias of the tensor-core kernels, and its gradient. Both need a ratio of 1, so that a lane's score
-// for (owner, row) has the vertical offset of its diagonal, row - owner + 1.
+// The bias of the tensor-core kernels. A block keeps one frame of its head's table in shared memory.
 #pragma once
 
 #include "nearops/cuda/softmax.cuh"
@@ -7,120 +6,85 @@
 
 namespace nearops::cuda::sm80 {
 
-constexpr int kDiagonals = kSide + 1;
-
 struct Bias {
-  Window window;
-  const float* entries;
+  const float* entries;  // or null
+  int head_size, frame_size;
+  int row_step, column_step;  // between the entries of neighbouring pixels
+  int centre;                 // the entry of a query's own centre
+  bool padded;                // whether some taps outside the image count, with this logit in base 2:
   float pad_logit;
+
+  Bias(const void* table, const Window& window, Variant variant, double natural_pad_logit = 0)
+      : entries(static_cast<const float*>(table)),
+        head_size(window.bias_size()),
+        frame_size(window.frame_bias_size()),
+        row_step(folds(window, variant) ? 1 : window.x.bias_size),
+        column_step(folds(window, variant) ? kSide : 1),
+        centre(window.y.bias_centre * window.x.bias_size + window.x.bias_centre),
+        padded(window.padded()),
+        pad_logit(Base2::from_natural(float(natural_pad_logit))) {}
+
+  // Copies the frame that begins at entry `first`. Keys see offsets mirrored, so they get it mirrored.
+  template <class Base, Owner kOwner>
+  NEAROPS_D void load(const Plan<kOwner>& plan, int head, int first) const {
+    const float* from = entries + int64_t(head) * head_size + first;
+    float* table = shared_memory<float>(plan.bias_offset);
+#pragma unroll 1
+    for (int i = threadIdx.x; i < frame_size; i += blockDim.x)
+      table[kOwner == Owner::Query ? i : frame_size - 1 - i] = Base::from_natural(from[i]);
+  }
+
+  template <Owner kOwner>
+  NEAROPS_D int own_entry() const {
+    return kOwner == Owner::Query ? centre : frame_size - 1 - centre;
+  }
+
+  // In the Full variant, the entry of a lane's score.
+  template <int HeadDim, Owner kOwner>
+  NEAROPS_D int entry(const Mainloop<HeadDim, kOwner, Variant::Full>& loop, int patch, int o, int row) const {
+    const auto offset = [](const Axis& axis, int owner, int other) {
+      return kOwner == Owner::Query ? other - owner / axis.ratio : floor_div(other, axis.ratio) - owner;
+    };
+    return own_entry<kOwner>() + offset(loop.plan.y, loop.y.owner + o, loop.top + row) * row_step +
+           offset(loop.plan.x, loop.x.owner, loop.column(patch)) * column_step;
+  }
 };
 
-template <Owner kOwner>
-NEAROPS_D float* bias_table(const Bias& p, const Plan<kOwner>& plan) {
-  return shared_memory<float>(plan.bias_offset) + bias_margin(p.window);
-}
+// With a ratio of 1, a lane's score for (owner, row) has the vertical offset of its diagonal, row - owner
+// + 1.
+constexpr int kDiagonals = kSide + 1;
 
-// Copies a head's bias to shared memory, in base 2. Keys see offsets mirrored, so they get it mirrored.
-template <Owner kOwner>
-NEAROPS_D void load_bias(const Bias& p, const Plan<kOwner>& plan, int head) {
-  const int size = p.window.bias_size();
-  const float* from = p.entries + int64_t(head) * size;
-#pragma unroll 1
-  for (int i = threadIdx.x; i < size; i += blockDim.x) {
-    bias_table(p, plan)[kOwner == Owner::Query ? i : size - 1 - i] = Base2::from_natural(from[i]);
-  }
-}
-
-// Turns a patch's dot products into logits in base 2. Masked ones may become anything.
+// Scales a patch's dot products, and adds the bias. Masked ones may become anything.
 template <int HeadDim, Owner kOwner>
-NEAROPS_D void apply_bias(Scores& scores, const Bias& p, const Mainloop<HeadDim, kOwner>& loop, int patch,
-                          float scale) {
-  const auto centre = [](const Axis& axis) {
-    return kOwner == Owner::Query ? axis.bias_centre : axis.bias_size - 1 - axis.bias_centre;
-  };
-  const int pitch = p.window.x.bias_size;
+NEAROPS_D void apply_bias(Scores& scores, const Bias& p,
+                          const Mainloop<HeadDim, kOwner, Variant::Biased>& loop, int patch, float scale) {
   const int column = loop.column(patch);
-  const float* entry = bias_table(p, loop.plan) + (loop.top - loop.y.owner - 1 + centre(p.window.y)) * pitch +
-                       column - loop.x.owner + centre(p.window.x);
+  const float* entry = shared_memory<float>(loop.plan.bias_offset) + p.own_entry<kOwner>() +
+                       (loop.top - loop.y.owner - 1) * p.row_step + column - loop.x.owner;
   float bias[kDiagonals];
 #pragma unroll
-  for (int i = 0; i < kDiagonals; ++i) bias[i] = entry[i * pitch];
+  for (int i = 0; i < kDiagonals; ++i) bias[i] = entry[i * p.row_step];
   Scores::for_each([&](int o, int row) { scores(o, row) = fmaf(scores(o, row), scale, bias[row - o + 1]); });
 
-  const bool overhangs = (loop.top | loop.x.warp_halo.begin) < 0 || loop.top + kSide > loop.y.keys ||
-                         loop.x.warp_halo.end > loop.x.keys;
-  if (kOwner == Owner::Query && p.window.padded() && overhangs) {
-    const unsigned inside =
-        Span{0, loop.x.keys}.contains(column) ? bits_of<kSide>({0, loop.y.keys}, loop.top) : 0;
+  const int height = loop.y.lattice.keys;
+  const int width = loop.x.lattice.keys;
+  const bool overhangs =
+      (loop.top | loop.x.warp_halo.begin) < 0 || loop.top + kSide > height || loop.x.warp_halo.end > width;
+  if (kOwner == Owner::Query && p.padded && overhangs) {
+    const unsigned inside = Span{0, width}.contains(column) ? bits_of<kSide>({0, height}, loop.top) : 0;
     Scores::for_each([&](int o, int row) {
-      if (!(inside >> row & 1)) scores(o, row) = Base2::from_natural(p.pad_logit) + bias[row - o + 1];
+      if (!(inside >> row & 1)) scores(o, row) = p.pad_logit + bias[row - o + 1];
     });
   }
 }
 
-// Sums the logits' gradients by offset. Each warp has a table per column of owners, which spares
-// atomics: only lanes 16 apart can then meet in an entry, and they take turns.
-template <int HeadDim>
-struct BiasSums {
-  const Mainloop<HeadDim, Owner::Query>& loop;
-  const Window& window;
-
-  NEAROPS_D int pitch() const { return kSide * warp_bias_size(window.x); }
-  NEAROPS_D int warp_floats() const { return pitch() * warp_bias_size(window.y); }
-  NEAROPS_D float* table(int warp) const {
-    return shared_memory<float>(loop.plan.warps_offset) + warp * warp_floats();
-  }
-
-  // The lowest offset from its centre that any query of a warp sees.
-  NEAROPS_D static int lowest(const Axis& axis, const AxisPosition<Owner::Query>& place, int warp_first) {
-    const int last = min(warp_first + kSide, place.owners) - 1;
-    return axis.keys_of(last, place.keys).begin - last;
-  }
-
-  NEAROPS_D void clear() const {
-    for (int i = lane_id(); i < warp_floats(); i += 32) table(loop.warp)[i] = 0;
-  }
-
-  // `gradients` is 0 where it is masked.
-  NEAROPS_D void add(Scores& gradients, Mask mask, int patch) const {
-    float* entry = table(loop.warp) +
-                   (loop.top - loop.y.owner - 1 - lowest(window.y, loop.y, loop.y.warp_first)) * pitch() +
-                   (loop.column(patch) - loop.x.owner - lowest(window.x, loop.x, loop.x.warp_first)) * kSide +
-                   owner_column();
-    const unsigned live = (mask.bits & 15) << 1 | mask.bits >> 4;
-    const auto add_diagonals = [&](auto... diagonal) {
-      float sums[kDiagonals];
-      ((sums[diagonal] = live >> diagonal & 1 ? entry[diagonal * pitch()] : 0), ...);
-      ((sums[diagonal] += (diagonal > 0 ? gradients(0, (diagonal + 3) % 4) : 0) +
-                          (diagonal < 4 ? gradients(1, diagonal % 4) : 0)),
-       ...);
-      ((live >> diagonal & 1 ? void(entry[diagonal * pitch()] = sums[diagonal]) : void()), ...);
-      __syncwarp();
-    };
-    add_diagonals(0, 1, 4);
-    add_diagonals(2, 3);
-  }
-
-  // Writes the block's sum for every entry of the bias. Call it after a barrier.
-  NEAROPS_D void store(float* out) const {
-    const auto& plan = loop.plan;
-    const int last_x = (1 << plan.log_warps_x) - 1;
-    const int first_y = loop.y.warp_first - kSide * (loop.warp >> plan.log_warps_x);
-    const int first_x = loop.x.warp_first - kSide * (loop.warp & last_x);
-    for (int i = threadIdx.x; i < window.bias_size(); i += blockDim.x) {
-      const int offset_y = i / window.x.bias_size - window.y.bias_centre;
-      const int offset_x = i % window.x.bias_size - window.x.bias_centre;
-      float sum = 0;
-      for (int warp = 0; warp < plan.warps(); ++warp) {
-        const int row = offset_y - lowest(window.y, loop.y, first_y + kSide * (warp >> plan.log_warps_x));
-        const int column = kSide * (offset_x - lowest(window.x, loop.x, first_x + kSide * (warp & last_x)));
-        if (row < 0 || row >= warp_bias_size(window.y) || column < 0 || column >= pitch()) continue;
-        const float* entry = table(warp) + row * pitch() + column;
-        sum += (entry[0] + entry[1]) + (entry[2] + entry[3]);
-      }
-      out[i] = sum;
-    }
-  }
-};
+template <int HeadDim, Owner kOwner>
+NEAROPS_D void apply_bias(Scores& scores, const Bias& p, const Mainloop<HeadDim, kOwner, Variant::Full>& loop,
+                          int patch, float scale) {
+  const float* table = shared_memory<float>(loop.plan.bias_offset);
+  Scores::for_each([&](int o, int row) {
+    scores(o, row) = fmaf(scores(o, row), scale, table[p.entry(loop, patch, o, row)]);
+  });
+}
 
 }  // namespace nearops::cuda::sm80

@@ -11,9 +11,8 @@ namespace nearops::cuda::sm80 {
 NEAROPS_HD constexpr int epilogue_bytes(int head_dim) { return 2 * kSide * kSide * head_dim + 32; }
 
 // The whole block must call this, with a barrier since the last call.
-template <class T, int HeadDim, Owner kOwner>
-NEAROPS_D void store_planes(const Accumulator<T, HeadDim>& sums, const Mainloop<HeadDim, kOwner>& loop,
-                            const ByteMap& map) {
+template <class T, int HeadDim, class Loop>
+NEAROPS_D void store_planes(const Accumulator<T, HeadDim>& sums, const Loop& loop, const ByteMap& map) {
   const auto room_of = [&](unsigned thread) {
     return shared_memory<uint4>(loop.plan.warps_offset + thread / 32 * epilogue_bytes(HeadDim)) + thread % 32;
   };

@@ -8,28 +8,65 @@
 namespace nearops::cuda::sm80 {
 
 // The online softmax of a lane's two queries, on whole fragments of scores, and their output so far.
-template <class T, int HeadDim, bool kBias>
+template <class T, int HeadDim, Variant kVariant>
 struct WarpSoftmax {
+  using Loop = Mainloop<HeadDim, Owner::Query, kVariant>;
+
   // A finite row_max keeps a softmax over nothing free of NaN.
   float row_max[2] = {std::numeric_limits<float>::lowest(), std::numeric_limits<float>::lowest()};
   float row_sum[2] = {};
   Accumulator<T, HeadDim> out;
 
+  // Takes in the patches of the current step.
+  NEAROPS_D void add_step(const Problem& p, const Loop& loop, const Operand<T, HeadDim>& query) {
+    constexpr int kGroup = Tuning::patches_per_softmax(HeadDim);
+    static_assert(kGroup <= 4);
+#pragma unroll 1
+    for (int first = 0; first < loop.patches(); first += kGroup) {
+      with_ceiling<1, 2, 3, 4>(min(loop.patches() - first, kGroup), [&](auto count) {
+        if constexpr (HeadDim <= Tuning::kMostLoopingHeadDim && count > 1 && count <= kGroup) {
+          if (loop.rows_left() <= 2) return add_patches<count, 2>(p, loop, query, first);
+        }
+        if constexpr (count <= kGroup) add_patches<count, kSide>(p, loop, query, first);
+      });
+    }
+  }
+
   // Takes in N patches, or their first `Rows` rows: the last step of a 3x3, 7x7 or 11x11 window has only two.
   template <int N, int Rows>
-  NEAROPS_D void add(const Problem& p, const Mainloop<HeadDim, Owner::Query>& loop,
-                     const Operand<T, HeadDim>& query, int first) {
+  NEAROPS_D void add_patches(const Problem& p, const Loop& loop, const Operand<T, HeadDim>& query,
+                             int first) {
     Scores scores[N];
+    if constexpr (kVariant == Variant::Full) {  // with one branch for the bias, rather than N
+      const std::array masks = loop.template masks<N>(first);
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      scores[i] = query.times(loop.for_dots(first + i));
-      if constexpr (kBias) apply_bias(scores[i], p.bias, loop, first + i, p.scale_base2);
-      const Mask mask = loop.mask(first + i);
-      Scores::for_each(
-          [&](int o, int row) { scores[i](o, row) = mask(o, row) ? scores[i](o, row) : -infinity<float>(); });
+      for (int i = 0; i < N; ++i) scores[i] = query.times(loop.for_dots(first + i));
+      if (p.has_bias<kVariant>()) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) apply_bias(scores[i], p.bias, loop, first + i, p.scale_base2);
+      }
+#pragma unroll
+      for (int i = 0; i < N; ++i) apply_mask(scores[i], masks[i]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        scores[i] = query.times(loop.for_dots(first + i));
+        add_bias(scores[i], p, loop, first + i);
+        apply_mask(scores[i], loop.mask(first + i));
+      }
     }
-    // Without a bias, scores stay unscaled until the exponential, which needs a positive scale.
-    const float scale = kBias ? 1 : p.scale_base2;
+    add<N, Rows>(scores, p.remaining_scale<kVariant>(),
+                 [&](int i) { return loop.for_sums(first + i) + loop.kSecond; });
+  }
+
+  NEAROPS_D static void apply_mask(Scores& scores, Mask mask) {
+    Scores::for_each(
+        [&](int o, int row) { scores(o, row) = mask(o, row) ? scores(o, row) : -infinity<float>(); });
+  }
+
+  // One step of the softmax. values(i) is where patch i has its values.
+  template <int N, int Rows, class Values>
+  NEAROPS_D void add(Scores (&scores)[N], float scale, Values values) {
     float rescale[2];
 #pragma unroll
     for (int o = 0; o < 2; ++o) {
@@ -53,19 +90,20 @@ struct WarpSoftmax {
         scores[i](o, row) = row < Rows ? fast_exp2(fmaf(scores[i](o, row), scale, -row_max[o])) : 0;
         if (row < Rows) row_sum[o] += scores[i](o, row);
       });
-      out.add(scores[i], loop.for_sums(first + i) + loop.kSecond);
+      out.add(scores[i], values(i));
     }
   }
 
   template <bool kPlanes>
-  NEAROPS_D void store(const Problem& p, const Mainloop<HeadDim, Owner::Query>& loop) {
+  NEAROPS_D void store(const Problem& p, const Loop& loop) {
     row_sum[0] = warp_sum<4>(row_sum[0]);
     row_sum[1] = warp_sum<4>(row_sum[1]);
     const bool lower = patch_column() == 1;  // two of the four lanes store an owner's lse each
     const OwnerRows lse = loop.own_pixels(p.lse);
     const float lse_base2 = (lower ? row_max[1] : row_max[0]) + fast_log2(lower ? row_sum[1] : row_sum[0]);
     store_if(reinterpret_cast<float*>(lower ? lse.row[1] : lse.row[0]),
-             kBias ? Base2::to_natural(lse_base2) : lse_base2 * kLn2, patch_column() < 2 && loop.owns(lower));
+             kVariant == Variant::Plain ? lse_base2 * kLn2 : Base2::to_natural(lse_base2),
+             patch_column() < 2 && loop.owns(lower));
     out.scale(fast_softmax_scale(row_sum[0]), fast_softmax_scale(row_sum[1]));
     if (kPlanes && p.out.plane) return store_planes(out, loop, p.out);
     out.store(loop.own_pixels(p.out));
@@ -73,35 +111,21 @@ struct WarpSoftmax {
 };
 
 // Only with kPlanes may the query or the result be in planes.
-template <class T, int HeadDim, bool kBias, bool kPlanes>
-__global__ void __maxnreg__(Tuning::registers(HeadDim, Owner::Query))
+template <class T, int HeadDim, Variant kVariant, bool kPlanes>
+__global__ void __maxnreg__(Tuning::registers(HeadDim, Owner::Query, kVariant))
     forward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Plan<Owner::Query> plan,
                    BatchSchedule schedule) {
   constexpr bool kLoops = HeadDim <= Tuning::kMostLoopingHeadDim;
-  constexpr int kGroup = Tuning::patches_per_softmax(HeadDim);
-  static_assert(kGroup <= 4);
-  Mainloop<HeadDim, Owner::Query> loop(plan, p.bias.window.halved);
+  Mainloop<HeadDim, Owner::Query, kVariant> loop(plan, p.window);
   if (kLoops && loop.batch >= schedule.step) loop.batch += schedule.looped - schedule.step;
   Operand<T, HeadDim> query;
-  WarpSoftmax<T, HeadDim, kBias> softmax;
-
-  const auto visit = [&] {
-#pragma unroll 1
-    for (int first = 0; first < loop.patches(); first += kGroup) {
-      with_ceiling<1, 2, 3, 4>(min(loop.patches() - first, kGroup), [&](auto count) {
-        if constexpr (kLoops && count > 1 && count <= kGroup) {
-          if (loop.rows_left() <= 2) return softmax.template add<count, 2>(p, loop, query, first);
-        }
-        if constexpr (count <= kGroup) softmax.template add<count, kSide>(p, loop, query, first);
-      });
-    }
-  };
+  WarpSoftmax<T, HeadDim, kVariant> softmax;
 
 #pragma unroll 1
   for (bool first = true;; first = false) {
     query.request(kPlanes ? loop.owner_rows(p.query) : loop.own_pixels(p.query));
-    auto ring = loop.start(keys_of(loop, p));
-    if (kBias && first) load_bias(p.bias, plan, loop.head);
+    auto ring = start_keys(p, loop, loop.frame(0));
+    if (kVariant == Variant::Biased && first) p.bias.load<Base2>(plan, loop.head, 0);
     if (!first) {  // the batch before leaves while this one arrives
       loop.batch -= schedule.step;
       softmax.template store<kPlanes>(p, loop);
@@ -109,12 +133,38 @@ __global__ void __maxnreg__(Tuning::registers(HeadDim, Owner::Query))
     }
     softmax = {};
     query.arrange(kPlanes && p.query.plane);
-    loop.run(ring, visit);
+    loop.run(ring, [&] { softmax.add_step(p, loop, query); });
     if (!kLoops || loop.batch + schedule.step >= schedule.looped)
       return softmax.template store<kPlanes>(p, loop);
     loop.batch += schedule.step;
     __syncthreads();
   }
+}
+
+template <class T, int HeadDim>
+__global__ void __maxnreg__(Tuning::registers(HeadDim, Owner::Query, Variant::Full))
+    full_forward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Plan<Owner::Query> plan) {
+  Mainloop<HeadDim, Owner::Query, Variant::Full> loop(plan, p.window);
+  Operand<T, HeadDim> query;
+  WarpSoftmax<T, HeadDim, Variant::Full> softmax;
+  query.request(loop.own_pixels(p.query));
+  const ExtraTokens extra(p, loop);
+
+  const int frames = loop.count_frames();
+#pragma unroll 1
+  for (int i = 0; i < frames; ++i) {
+    if (i > 0) __syncthreads();
+    auto ring = start_frame(p, loop, i);
+    if (i == 0) query.arrange();
+    loop.run(ring, [&] { softmax.add_step(p, loop, query); });
+  }
+  extra.for_each_patch([&](TokenPatch<HeadDim> patch, Mask mask) {
+    Scores scores[1] = {query.times(patch.for_dots())};
+    softmax.apply_mask(scores[0], mask);
+    softmax.template add<1, kSide>(scores, p.scale_base2,
+                                   [&](int) { return patch.for_sums() + patch.kSecond; });
+  });
+  softmax.template store<false>(p, loop);
 }
 
 }  // namespace nearops::cuda::sm80

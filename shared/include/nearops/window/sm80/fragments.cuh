@@ -28,6 +28,14 @@ struct Scores {
   }
 };
 
+// Which of a lane's scores count: bit 4 * owner + row.
+struct Mask {
+  unsigned bits;
+
+  NEAROPS_D static Mask of_both_owners(unsigned rows) { return {rows * (1 << kSide | 1)}; }
+  NEAROPS_D bool operator()(int owner, int row) const { return bits >> (kSide * owner + row) & 1; }
+};
+
 // Where a lane's two owners keep their channels in global memory. In planes, a lane instead moves the words
 // of the transposed matrix: two pixels in each of two rows, for one channel of every chunk.
 struct OwnerRows {

@@ -1,63 +1,95 @@
-// What the sm80 engine accepts, and how it is launched. `kBias` must say whether the problem has a bias.
+// What the sm80 engine accepts, and how it is launched.
 #pragma once
 
-#include "nearops/cuda/coarse_rows.cuh"
 #include "nearops/cuda/partial_sums.cuh"
 #include "nearops/cuda/repack.cuh"
 #include "nearops/window/sm80/backward.cuh"
+#include "nearops/window/sm80/extra_grads.cuh"
 #include "nearops/window/sm80/forward.cuh"
 
 namespace nearops::cuda::sm80 {
 
-// staging() and pack() for a map that owners alone use.
-inline Map owners_staging(Cuda& device, const Map& map, const Window& window) {
-  return ByteMap::has_planes(map, window) ? map : staging(device, map);
+inline bool uses_planes(const Map& map, const Window& window, Variant variant) {
+  return variant != Variant::Full && ByteMap::has_planes(map, window);
 }
-inline Map pack_owners(Cuda& device, const Map& map, const Window& window) {
-  return ByteMap::has_planes(map, window) ? map : pack(device, map);
+
+// staging() and pack() for a map that owners alone use.
+inline Map owners_staging(Cuda& device, const Map& map, const Window& window, Variant variant) {
+  return uses_planes(map, window, variant) ? map : staging(device, map);
+}
+inline Map pack_owners(Cuda& device, const Map& map, const Window& window, Variant variant) {
+  return uses_planes(map, window, variant) ? map : pack(device, map);
 }
 
 // What every kernel of the engine needs, of the window and of the maps that it reads.
-inline bool can_run(const Card& card, const Window& window, std::initializer_list<Map> maps) {
-  const auto takes_axis = [](const Axis& axis) {
-    const bool has_border =
-        axis.border == Border::Mask || axis.border == Border::Zero || axis.border == Border::Shift;
-    return has_border && axis.stride.value == 1 && axis.step.value == 1 &&
+inline bool can_run(const Card& card, const Window& window, Variant variant,
+                    std::initializer_list<Map> maps) {
+  const bool full = variant == Variant::Full;
+  const auto takes_axis = [&](const Axis& axis) {
+    const Border border = axis.border;
+    const bool has_border = border == Border::Mask || border == Border::Zero || border == Border::Shift ||
+                            (full && (border == Border::Wrap || border == Border::Causal));
+    return has_border && (full || axis.stride.value == 1) && axis.step.value == 1 &&
            (axis.ratio.value == 1 || axis.dilation.value == 1);
   };
   const auto takes_map = [&](const Map& map) {
-    return is_half(map.dtype) && map.size[kBatch] < 1 << 30 && can_repack(map) &&
-           ByteMap::can_hold(map, window);
+    return !map || (is_half(map.dtype) && map.size[kBatch] < 1 << 30 && can_repack(map) &&
+                    ByteMap::can_hold(map, window));
   };
-  return card.has_sm80() && window.is_flat() && takes_axis(window.y) && takes_axis(window.x) &&
+  // Biased has one logit for all that lies outside the image, and Plain is held to the same windows.
+  const bool is_image = window.is_flat() && (window.y.border == window.x.border || !window.padded());
+  return card.has_sm80() && (full || is_image) && takes_axis(window.y) && takes_axis(window.x) &&
          std::ranges::all_of(maps, takes_map);
 }
 
-inline bool takes_attention(const Card& card, const WindowAttention& p) {
-  // With a bias, logits are scaled and padded as it is added, along diagonals that coarser keys would break.
-  const bool takes_logits = p.bias ? p.window.y.ratio.value == 1 && p.window.x.ratio.value == 1
-                                   : float(p.scale) > 0 && p.pad_logit == 0;
+template <Variant kVariant>
+bool takes_attention(const Card& card, const WindowAttention& p) {
+  const bool scales_late = float(p.scale) > 0;  // see Problem::remaining_scale()
+  const bool only_window = !p.key_mask && !p.extra_key;
+  bool takes_logits = false;
+  switch (kVariant) {
+    case Variant::Plain:
+      takes_logits = only_window && !p.bias && scales_late && p.pad_logit == 0;
+      break;
+    case Variant::Biased:
+      takes_logits = only_window && p.bias && p.window.y.ratio.value == 1 && p.window.x.ratio.value == 1;
+      break;
+    case Variant::Full:
+      takes_logits = (scales_late || (p.bias && !p.extra_key)) && p.pad_logit == 0 &&
+                     ByteMap::can_hold(p.key_mask, p.window);
+  }
   return takes_logits && head_dim_of(p) <= kMostHeadDim &&
-         can_run(card, p.window, {p.query, p.key, p.value, p.out});
+         can_run(card, p.window, kVariant, {p.query, p.key, p.value, p.out, p.extra_key, p.extra_value});
 }
 
-inline Demand forward_demand(const WindowAttention& p) {
-  return {.head_dim = head_dim_of(p),
-          .warp_bytes = ByteMap::has_planes(p.out, p.window) ? epilogue_bytes(head_dim_of(p)) : 0};
+inline Demand forward_demand(const WindowAttention& p, Variant variant) {
+  return {.variant = variant,
+          .head_dim = head_dim_of(p),
+          .warp_bytes = uses_planes(p.out, p.window, variant) ? epilogue_bytes(head_dim_of(p)) : 0};
 }
 
-inline Demand query_grads_demand(const WindowAttention& p, const WindowAttentionGrads& g) {
-  return {.head_dim = head_dim_of(p), .warp_bytes = g.bias ? bias_sums_bytes(p.window) : 0};
+inline Demand query_grads_demand(const WindowAttention& p, const WindowAttentionGrads& g, Variant variant) {
+  return {.variant = variant,
+          .head_dim = head_dim_of(p),
+          .warp_bytes = g.bias ? bias_sums_bytes(p.window, variant) : 0};
 }
 
-inline bool accepts_forward(const Card& card, const WindowAttention& p) {
-  return takes_attention(card, p) && can_plan<Owner::Query>(card, p, forward_demand(p));
+template <Variant kVariant>
+bool accepts_forward(const Card& card, const WindowAttention& p) {
+  return takes_attention<kVariant>(card, p) && can_plan<Owner::Query>(card, p, forward_demand(p, kVariant));
 }
 
-inline bool accepts_backward(const Card& card, const WindowAttention& p, const WindowAttentionGrads& g) {
-  return takes_attention(card, p) && ByteMap::can_hold(g.out, p.window) &&
-         can_plan<Owner::Query>(card, p, query_grads_demand(p, g)) &&
-         can_plan<Owner::Key>(card, p, {.head_dim = head_dim_of(p)});
+template <Variant kVariant>
+bool accepts_backward(const Card& card, const WindowAttention& p, const WindowAttentionGrads& g) {
+  return takes_attention<kVariant>(card, p) && ByteMap::can_hold(g.out, p.window) &&
+         can_plan<Owner::Query>(card, p, query_grads_demand(p, g, kVariant)) &&
+         can_plan<Owner::Key>(card, p, {.variant = kVariant, .head_dim = head_dim_of(p)});
+}
+
+// A line that is not folded fills a quarter of each tile.
+template <Variant kVariant, class SomeProblem, class... Rest>
+bool pays(const Card&, const SomeProblem& p, const Rest&...) {
+  return kVariant == Variant::Full || !folds(p.window, Variant::Full);
 }
 
 template <Owner kOwner>
@@ -73,66 +105,86 @@ void with_tile_types(DType dtype, int head_dim, F f) {
   });
 }
 
-template <bool kBias>
+template <Variant kVariant>
 void forward(Cuda& device, const WindowAttention& problem) {
-  const int head_dim = head_dim_of(problem);
-  const int batches = int(problem.query.size[kBatch]);
-  const auto plan = choose_plan<Owner::Query>(card_of(device), problem, forward_demand(problem));
+  const Demand demand = forward_demand(problem, kVariant);
+  const auto plan = choose_plan<Owner::Query>(card_of(device), problem, demand);
   WindowAttention p = problem;
-  for (Map* map : {&p.key, &p.value}) *map = pack(device, *map);
-  p.query = pack_owners(device, p.query, p.window);
-  p.out = owners_staging(device, p.out, p.window);
-  const BatchSchedule schedule = schedule_batches(card_of(device), plan, head_dim, batches);
+  for (Map* map : {&p.key, &p.value, &p.extra_key, &p.extra_value}) *map = pack(device, *map);
+  p.query = pack_owners(device, p.query, p.window, kVariant);
+  p.out = owners_staging(device, p.out, p.window, kVariant);
+  const Problem given(p, kVariant);
   Grid grid = grid_of(plan);
-  grid.blocks = grid.blocks / batches * schedule.groups(batches);
-  const Problem given(p);
-  with_tile_types(p.query.dtype, head_dim, [&]<class T, int HeadDim>() {
-    constexpr bool kAlways = HeadDim == kMostHeadDim;  // it has registers to spare
-    launch(device, "attention/tensor_core",
-           given.query.plane || given.out.plane ? forward_kernel<T, HeadDim, kBias, true>
-                                                : forward_kernel<T, HeadDim, kBias, kAlways>,
-           grid, given, plan, schedule);
+  with_tile_types(p.query.dtype, demand.head_dim, [&]<class T, int HeadDim>() {
+    if constexpr (kVariant == Variant::Full) {
+      launch(device, "attention/tensor_core", full_forward_kernel<T, HeadDim>, grid, given, plan);
+    } else {
+      constexpr bool kAlways = HeadDim == kMostHeadDim;  // it has registers to spare
+      const int batches = int(p.query.size[kBatch]);
+      const BatchSchedule schedule = schedule_batches(card_of(device), plan, demand, batches);
+      grid.blocks = grid.blocks / batches * schedule.groups(batches);
+      launch(device, "attention/tensor_core",
+             given.query.plane || given.out.plane ? forward_kernel<T, HeadDim, kVariant, true>
+                                                  : forward_kernel<T, HeadDim, kVariant, kAlways>,
+             grid, given, plan, schedule);
+    }
   });
   unpack(device, p.out, problem.out);
 }
 
-template <bool kBias>
+template <class T, int HeadDim>
+void extra_grads(Cuda& device, const WindowAttention& p, const WindowAttentionGrads& g,
+                 const Grads& results) {
+  constexpr int kWarpsPerMultiprocessor = HeadDim > 64 ? 8 : HeadDim > 32 ? 12 : 24;
+  const ExtraSums sums(device, p, g,
+                       {.tokens_per_worker = kPatchTokens,
+                        .run_length = kPatchTokens,
+                        .enough_workers = kWarpsPerMultiprocessor * card_of(device).multiprocessors});
+  launch(device, "attention_extra_grads/tensor_core", extra_grads_kernel<T, HeadDim>,
+         {.blocks = sums.workers(), .threads = 32, .shared_bytes = 2 * TokenPatch<HeadDim>::kBytes},
+         Problem(p, Variant::Full), results, sums);
+  sums.finish<T>(device, g);
+}
+
+template <Variant kVariant>
 void backward(Cuda& device, const WindowAttention& problem, const WindowAttentionGrads& grads) {
   const Card& card = card_of(device);
-  const auto by_query = choose_plan<Owner::Query>(card, problem, query_grads_demand(problem, grads));
-  const auto by_key = choose_plan<Owner::Key>(card, problem, {.head_dim = head_dim_of(problem)});
+  const int head_dim = head_dim_of(problem);
+  const auto by_query =
+      choose_plan<Owner::Query>(card, problem, query_grads_demand(problem, grads, kVariant));
+  const auto by_key = choose_plan<Owner::Key>(card, problem, {.variant = kVariant, .head_dim = head_dim});
   WindowAttention p = problem;
   WindowAttentionGrads g = grads;
-  for (Map* map : {&p.query, &p.key, &p.value, &g.out}) *map = pack(device, *map);
-  p.out = pack_owners(device, p.out, p.window);
-  for (Map* map : {&g.query, &g.key, &g.value}) *map = owners_staging(device, *map, p.window);
-  float* deltas = device.scratch<float>(p.rows());
-  float* partials = g.bias ? device.scratch<float>(by_query.blocks * p.window.bias_size()) : nullptr;
+  for (Map* map : {&p.query, &p.key, &p.value, &p.extra_key, &p.extra_value, &g.out})
+    *map = pack(device, *map);
+  p.out = pack_owners(device, p.out, p.window, kVariant);
+  for (Map* map : {&g.query, &g.key, &g.value}) *map = owners_staging(device, *map, p.window, kVariant);
+  Map terms = p.per_query(nullptr);
+  terms.size[kChannel] = kVariant == Variant::Plain ? 1 : sizeof(Terms) / sizeof(float);
+  const int64_t bias_floats = by_query.blocks * p.window.bias_size();
+  float* partials = g.bias ? device.scratch<float>(bias_floats) : nullptr;
+  if (!p.window.is_flat())
+    fill_bytes(device, partials, 0, bias_floats * sizeof(float));  // a block skips frames
 
-  const auto pixels = [&](const Map& map) { return ByteMap(map, p.window); };
-  Map norms = p.per_query(nullptr);
-  norms.size[kChannel] = sizeof(Norm) / sizeof(float);
+  const auto pixels = [&](const Map& map) { return ByteMap(map, p.window, kVariant); };
+  const Problem given(p, kVariant);
   const Grads results{.out = pixels(g.out),
                       .lse = pixels(p.per_query(g.lse)),
                       .query = pixels(g.query),
                       .key = pixels(g.key),
                       .value = pixels(g.value),
-                      .bias_partials = partials,
-                      .delta = pixels(p.per_query(deltas)),
-                      .shift = pixels(p.per_query(kBias ? device.scratch<float>(p.rows()) : nullptr)),
-                      .any_coarse = kBias ? find_coarse_rows<float>(device, p.lse, p.rows()) : nullptr,
-                      .norms = pixels(kBias ? device.scratch_like(norms, DType::Float32) : Map{})};
-  with_tile_types(p.query.dtype, head_dim_of(p), [&]<class T, int HeadDim>() {
-    if constexpr (kBias) {
-      Grid one_wave = grid_of(by_query);
-      one_wave.blocks = min(one_wave.blocks, blocks_at_once(card, by_query, HeadDim) * card.multiprocessors);
-      launch(device, "norms", norms_kernel<T, HeadDim>, one_wave, Problem(p), results, by_query);
+                      .terms = pixels(device.scratch_like(terms, DType::Float32)),
+                      .bias_partials = partials};
+  with_tile_types(p.query.dtype, head_dim, [&]<class T, int HeadDim>() {
+    launch(device, "attention_query_grads/tensor_core", query_grads_kernel<T, HeadDim, kVariant>,
+           grid_of(by_query), given, results, by_query);
+    if (g.key || g.value) {
+      launch(device, "attention_key_grads/tensor_core", key_grads_kernel<T, HeadDim, kVariant>,
+             grid_of(by_key), given, results, by_key);
     }
-    launch(device, "attention_query_grads/tensor_core", query_grads_kernel<T, HeadDim, kBias>,
-           grid_of(by_query), Problem(p), results, by_query);
-    if (!g.key && !g.value) return;
-    launch(device, "attention_key_grads/tensor_core", key_grads_kernel<T, HeadDim, kBias>, grid_of(by_key),
-           Problem(p), results, by_key);
+    if constexpr (kVariant == Variant::Full) {
+      if (g.extra_key || g.extra_value) extra_grads<T, HeadDim>(device, p, g, results);
+    }
   });
   if (g.bias) {
     const int64_t heads = p.query.size[kHead];  // the fastest part of a block's index
@@ -143,5 +195,17 @@ void backward(Cuda& device, const WindowAttention& problem, const WindowAttentio
   unpack(device, g.key, grads.key);
   unpack(device, g.value, grads.value);
 }
+
+// Entries for a PathTable. Each variant takes long to compile, so a package lists only those that it needs.
+template <Variant kVariant>
+constexpr ForwardPath kForward{.name = "tensor_core",
+                               .accepts = accepts_forward<kVariant>,
+                               .pays = pays<kVariant>,
+                               .run = forward<kVariant>};
+template <Variant kVariant>
+constexpr BackwardPath kBackward{.name = "tensor_core",
+                                 .accepts = accepts_backward<kVariant>,
+                                 .pays = pays<kVariant>,
+                                 .run = backward<kVariant>};
 
 }  // namespace nearops::cuda::sm80

@@ -1,6 +1,8 @@
 // One warp's main loop over the others: where it is, and what is masked.
 #pragma once
 
+#include <array>
+
 #include "nearops/window/sm80/fragments.cuh"
 #include "nearops/window/sm80/ring.cuh"
 
@@ -10,40 +12,49 @@ namespace nearops::cuda::sm80 {
 // ratio, never both, so queries and keys have the same lattices.
 template <Owner kOwner>
 struct AxisPosition {
-  int keys, owners, warp_first, owner;
-  Span block_halo, warp_halo;
+  Axis::Lattice lattice;
+  int owners, warp_first, owner;
+  Span block_reach;            // counts tokens on a folded line, as `owners` does
+  Span block_halo, warp_halo;  // and these its columns
 
-  NEAROPS_D AxisPosition(const Axis& axis, int residue, int block, int warps, int warp, int offset)
-      : keys(axis.lattice_keys(residue)),
-        owners(axis.owners<kOwner>(keys)),
+  NEAROPS_D AxisPosition(const Axis& axis, int residue, int block, int warps, int warp, int offset,
+                         int fold_bits)
+      : lattice(axis.lattice(residue)),
+        owners(axis.owners<kOwner>(lattice)),
         warp_first((block * warps + warp) * kSide),
         owner(warp_first + offset),
-        block_halo(axis.halo<kOwner>(block * warps * kSide, warps * kSide, keys)),
-        warp_halo(axis.halo<kOwner>(warp_first, kSide, keys)) {}
+        block_reach(
+            axis.halo<kOwner>(block * warps * kSide << fold_bits, warps * kSide << fold_bits, lattice)),
+        block_halo(block_reach),
+        warp_halo(axis.halo<kOwner>(warp_first << fold_bits, kSide << fold_bits, lattice)) {
+    if (!fold_bits) return;
+    block_halo = fold(block_halo, fold_bits);
+    warp_halo = fold(warp_halo, fold_bits);
+  }
+
+  // The others of the block that lie in their map, rather than in its padding.
+  NEAROPS_D Span real(const Axis& axis) const {
+    return kOwner == Owner::Key || axis.wraps() ? block_reach : block_reach.within({0, lattice.keys});
+  }
 };
 
-// Which of a lane's scores count: bit 4 * owner + row.
-struct Mask {
-  unsigned bits;
-  NEAROPS_D bool operator()(int owner, int row) const { return bits >> (4 * owner + row) & 1; }
-};
-
-template <int HeadDim, Owner kOwner>
+template <int HeadDim, Owner kOwner, Variant kVariant>
 struct Mainloop {
   static_assert(HeadDim % 16 == 0, "a matrix instruction takes 16 channels");
+  static constexpr bool kFull = kVariant == Variant::Full;
   static constexpr int kPixelBytes = pixel_bytes(HeadDim);
   static constexpr int kSecond = 2 * HeadDim;  // the byte offset of a pixel's second row of channels
   static constexpr int kSpare = 4 * HeadDim;   // and of its spare bytes
 
   const Plan<kOwner>& plan;
-  const bool halved;
-  int batch;  // what remains of the block's index once the members below have peeled it
+  const Window& window;
+  int batch;  // the owners' frame: what remains of the block's index after the members below
   const int head, residue_x, residue_y;
   const int warp = uniform_warp_id();
   const AxisPosition<kOwner> x, y;
 
   // The others that each of the lane's owners meets. In a halved window, the centre's row ends at the centre:
-  // the columns beyond `level_end` have one row of keys less.
+  // the columns beyond `level_end` have one row of keys less. On a folded line, `rows` holds tokens.
   Span columns, rows[2];
   int level_end;
 
@@ -52,37 +63,54 @@ struct Mainloop {
   unsigned row_bits, earlier_row_bits;
   uint32_t dot_address, mix_address;
 
-  NEAROPS_D Mainloop(const Plan<kOwner>& plan, bool halved, int block = blockIdx.x)
+  NEAROPS_D Mainloop(const Plan<kOwner>& plan, const Window& window)
       : plan(plan),
-        halved(halved),
-        batch(block),
+        window(window),
+        batch(blockIdx.x),
         head(pop_coordinate(batch, plan.heads)),
         residue_x(pop_coordinate(batch, plan.lattices_x)),
         residue_y(pop_coordinate(batch, plan.lattices_y)),
-        x(plan.x, residue_x, pop_coordinate(batch, plan.blocks_x), 1 << plan.log_warps_x,
-          warp & ((1 << plan.log_warps_x) - 1), owner_column()),
-        y(plan.y, residue_y, pop_coordinate(batch, plan.blocks_y), plan.warps_y, warp >> plan.log_warps_x,
-          owner_row()) {
-    columns = plan.x.template reach<kOwner>(x.owner, x.keys);
+        x(axis_x(), residue_x, pop_coordinate(batch, plan.blocks_x), 1 << plan.log_warps_x,
+          warp & ((1 << plan.log_warps_x) - 1), owner_column(), folded() ? kFoldBits : 0),
+        y(axis_y(), residue_y, pop_coordinate(batch, plan.blocks_y), plan.warps_y, warp >> plan.log_warps_x,
+          owner_row(), 0) {
+    columns = axis_x().template reach<kOwner>(x.owner, x.lattice);
     level_end = kOwner == Owner::Query ? x.owner / plan.x.ratio + 1 : x.owner * plan.x.ratio.value;
 #pragma unroll
     for (int o = 0; o < 2; ++o) {
-      rows[o] = plan.y.template reach<kOwner>(y.owner + o, y.keys);
+      rows[o] = folded() ? axis_x().template reach<kOwner>(along_x(o), x.lattice)
+                         : axis_y().template reach<kOwner>(y.owner + o, y.lattice);
       rows[o] = {opaque(rows[o].begin), opaque(owns(o) ? rows[o].end : rows[o].begin)};
     }
   }
 
-  NEAROPS_D bool owns(int o) const { return y.owner + o < y.owners && x.owner < x.owners; }
-  NEAROPS_D int rows_left() const { return y.warp_halo.end - top; }
-  NEAROPS_D int patches() const {
-    return (x.warp_halo.size() + kSide - 1) >> (std::bit_width(unsigned(kSide)) - 1);
+  NEAROPS_D Axis axis_y() const { return kFull ? plan.y : plan.y.simplified(); }
+  NEAROPS_D Axis axis_x() const { return kFull ? plan.x : plan.x.simplified(); }
+  NEAROPS_D bool folded() const { return kFull && plan.fold_bits; }
+  NEAROPS_D int along_x(int o) const { return folded() ? x.owner * kSide + y.owner + o : x.owner; }
+  NEAROPS_D bool owns(int o) const { return y.owner + o < y.owners && along_x(o) < x.owners; }
+  NEAROPS_D void leave_out(int o) { rows[o].end = rows[o].begin; }
+
+  // The frames of others.
+  NEAROPS_D int count_frames() const {
+    if constexpr (kFull) return window.count_frames<kOwner>(batch);
+    return kOwner == Owner::Query ? 1 : window.batch_ratio.value;
   }
+  NEAROPS_D Window::Frame frame(int i) const {
+    if constexpr (kFull) return window.frame<kOwner>(batch, i);
+    return {
+        .index = kOwner == Owner::Query ? batch / window.batch_ratio : batch * window.batch_ratio.value + i,
+        .inside = true};
+  }
+
+  NEAROPS_D int rows_left() const { return y.warp_halo.end - top; }
+  NEAROPS_D int patches() const { return (x.warp_halo.size() + kSide - 1) >> kFoldBits; }
   NEAROPS_D ImageId image(int of_batch, int of_head) const {
     return {of_batch, of_head, residue_y, residue_x};
   }
 
   NEAROPS_D OwnerRows owner_rows(const ByteMap& map) const {
-    return map.plane ? plane_rows(map, fresh_thread_id() % 32, 0) : own_pixels(map);
+    return !kFull && map.plane ? plane_rows(map, fresh_thread_id() % 32, 0) : own_pixels(map);
   }
 
   // The same in planes, for a lane of the warp that lies `warps_on` to the right.
@@ -104,16 +132,16 @@ struct Mainloop {
   }
 
   // Asks for the first rows of others.
-  NEAROPS_D Ring<HeadDim, kOwner> start(const Source& source) const {
-    Ring<HeadDim, kOwner> ring(plan, source, y.block_halo, x.block_halo, y.keys, x.keys);
+  NEAROPS_D auto start(const Source& source) const {
+    auto ring = make_ring(source);
 #pragma unroll 1
     for (int i = 0; i <= plan.lead; ++i) ring.fetch();
     return ring;
   }
 
   // Calls visit() once per step of this warp.
-  template <class Visit>
-  NEAROPS_D void run(Ring<HeadDim, kOwner>& ring, Visit visit) {
+  template <class SomeRing, class Visit>
+  NEAROPS_D void run(SomeRing& ring, Visit visit) {
     top = y.warp_halo.begin;
     slot = top - y.block_halo.begin;
 #pragma unroll 1
@@ -128,11 +156,24 @@ struct Mainloop {
 
   NEAROPS_D int column(int patch) const { return x.warp_halo.begin + kSide * patch + patch_column(); }
 
-  NEAROPS_D Mask mask(int patch) const {
-    const int at = column(patch);
-    const bool level = kOwner == Owner::Query ? at < level_end : at >= level_end;
-    return {!columns.contains(at) ? 0 : level ? row_bits : earlier_row_bits};
+  // The masks of N patches, under one branch for each option.
+  template <int N>
+  NEAROPS_D std::array<Mask, N> masks(int first) const {
+    std::array<Mask, N> result;
+    if (folded()) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) result[i] = line_mask(first + i);
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) result[i] = image_mask(first + i);
+    }
+    if (kFull && kOwner == Owner::Query && plan.has_key_mask) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) result[i].bits &= ~Mask::of_both_owners(masked_keys(first + i)).bits;
+    }
+    return result;
   }
+  NEAROPS_D Mask mask(int patch) const { return masks<1>(patch)[0]; }
 
   // Where a patch is for Operand::times and for Accumulator::add. A patch that overhangs the warp's halo
   // repeats its last row and column, which the mask leaves out.
@@ -152,6 +193,38 @@ struct Mainloop {
   }
 
  private:
+  NEAROPS_D auto make_ring(const Source& source) const {
+    if constexpr (kFull) {
+      return FullRing<HeadDim, kOwner>(plan, source, y.block_halo, x.block_halo,
+                                       folded() ? x.real(plan.x) : y.real(plan.y),
+                                       folded() ? x.block_halo : x.real(plan.x));
+    } else {
+      return Ring<HeadDim, kOwner>(plan, source, y.block_halo, x.block_halo, y.lattice.keys, x.lattice.keys);
+    }
+  }
+
+  NEAROPS_D Mask image_mask(int patch) const {
+    const int at = column(patch);
+    const bool level = kOwner == Owner::Query ? at < level_end : at >= level_end;
+    return {!columns.contains(at) ? 0 : level ? row_bits : earlier_row_bits};
+  }
+
+  NEAROPS_D Mask line_mask(int patch) const {
+    const int token = column(patch) * kSide;
+    return {bits_of<kSide>(rows[0], token) | bits_of<kSide>(rows[1], token) << kSide};
+  }
+
+  // The rows of the lane's column that the key mask leaves out. A step's rows come from up to two fetches.
+  NEAROPS_D unsigned masked_keys(int patch) const {
+    const int column =
+        (x.warp_halo.begin - x.block_halo.begin) * kPixelBytes + column_offset(patch, patch_column());
+    const auto of_fetch = [&](int row) {
+      return *shared_memory<uint8_t>((row & -kSide) * plan.row_bytes + column + kSpare);
+    };
+    const unsigned both = of_fetch(slot) | of_fetch(wrap(slot + min(rows_left(), kSide) - 1)) << kSide;
+    return both >> (slot & (kSide - 1)) & ((1 << kSide) - 1);
+  }
+
   NEAROPS_D int wrap(int row) const { return min(unsigned(row), row - plan.ring_rows); }
 
   NEAROPS_D unsigned step_bits(int skip_first, int skip_last) const {
@@ -163,7 +236,7 @@ struct Mainloop {
 
   NEAROPS_D void begin_step() {
     earlier_row_bits = row_bits = step_bits(0, 0);
-    if (halved)
+    if (window.halved)
       earlier_row_bits = kOwner == Owner::Query ? step_bits(0, 1) : step_bits(plan.y.ratio.value, 0);
     // A matrix of load_matrices is 2x4 pixels, column by column, and one chunk of channels.
     const int row = lane_id() % 2;

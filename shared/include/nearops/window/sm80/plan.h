@@ -4,9 +4,17 @@
 // pass and the query gradient, keys own the key and value gradients. So nothing is ever added atomically.
 // A warp owns 4x4 pixels, the 16 rows of a matrix instruction, and takes the others that they reach in
 // patches of 4x4, a row of patches per step. A block keeps the rows that its warps are on in a ring buffer.
+//
+// A volume is taken a frame of others at a time. A line is folded into four rows: token t lies in row t % 4
+// and column t / 4, so a tile and a patch are 16 neighbouring tokens each, and there is one step.
 #pragma once
 
 #include <optional>
+#include <span>
+#ifndef FULL64
+#define FULL64 168
+#define FULL32 128
+#endif
 
 #include "nearops/core/switches.h"
 #include "nearops/window/problem.h"
@@ -21,12 +29,20 @@ static_assert(kSide * kSide == 16,
 constexpr int kLeastHeadDim = 16;
 constexpr int kMostHeadDim = 128;
 
+// Each kernel comes in these. The first two spend no instruction on the options that they lack.
+enum class Variant {
+  Plain,   // images, a stride of 1, and the borders Mask, Zero and Shift
+  Biased,  // the same with a bias, and no coarser keys
+  Full,    // every option
+};
+
 struct Tuning {
   // The warps of a block, as rows and log2 of the columns, in order of preference.
   struct BlockShape {
     int warps_y, log_warps_x;
   };
   static constexpr BlockShape kBlockShapes[] = {{2, 2}, {4, 1}, {2, 1}, {1, 2}, {1, 1}, {1, 0}};
+  static constexpr BlockShape kLineBlockShapes[] = {{1, 3}, {1, 2}, {1, 1}, {1, 0}};
   static constexpr int kLeastUsualWarps = 4;  // smaller blocks are a last resort
 
   // The cost model of choose_plan(), in units of one warp's work on one patch.
@@ -35,7 +51,9 @@ struct Tuning {
   static constexpr double kWarpsToHideLatency = 8;  // with so many resident, waiting costs as much as working
 
   // To a thread. Fewer would spill, and a spilled register is reloaded behind the copies in flight.
-  static constexpr int registers(int head_dim, Owner owner) {
+  static constexpr int registers(int head_dim, Owner owner, Variant variant) {
+    if (variant == Variant::Full)
+      return head_dim > 64 ? 255 : head_dim > 32 ? FULL64 : owner == Owner::Key ? 128 : FULL32;
     return head_dim > 64 ? 255 : head_dim > 32 || owner == Owner::Key ? 128 : 96;
   }
 
@@ -44,6 +62,8 @@ struct Tuning {
   static constexpr int kMostLoopingHeadDim = 32;
   static constexpr int kWavesPerBatch = 4;
   static constexpr int kMostBatches = 4;
+
+  static constexpr int kMostTokens = 64;  // of the extra ones, in shared memory at a time
 
   // The forward pass takes one step of the online softmax for so many patches.
   static constexpr int patches_per_softmax(int head_dim) { return head_dim <= kMostLoopingHeadDim ? 3 : 4; }
@@ -56,18 +76,47 @@ inline int head_dim_of(const WindowAttention& p) {
   return head_dim_for(max(p.query.size[kChannel], p.value.size[kChannel]));
 }
 
+// A column of a folded line has 1 << kFoldBits tokens.
+constexpr int kFoldBits = std::bit_width(unsigned(kSide)) - 1;
+
+inline bool folds(const Window& window, Variant variant) {
+  return variant == Variant::Full && window.is_line() && !window.halved && window.x.ratio.value == 1;
+}
+
+// The columns that hold some tokens. With no `bits`, it is the span itself.
+NEAROPS_HD Span fold(Span tokens, int bits) {
+  const int begin = tokens.begin >> bits;
+  return {begin, tokens.size() > 0 ? ((tokens.end - 1) >> bits) + 1 : begin};
+}
+
+// Takes the others of one axis from their lattice to their map, with no branch.
+struct Unwrap {
+  int dilation;
+  unsigned lap;  // the length of a wrapped axis, or else 0
+
+  NEAROPS_HD int operator()(int index, int residue) const {
+    const unsigned position = index * dilation + residue;
+    const unsigned raised = min(position, position + lap);
+    return int(min(raised, raised - lap));
+  }
+};
+
 // What the host has decided for one launch.
 template <Owner kOwner>
 struct Plan {
-  Axis y, x;
+  Axis y, x;  // for a folded line, `y` is its four rows
+  int fold_bits;
+  Unwrap down, across;  // along a column of the ring, and along a row
+  bool has_key_mask;
   int warps_y, log_warps_x;
   Divisor blocks_y, blocks_x, lattices_y, lattices_x, heads;
   int64_t blocks;
   int steps;  // the most that a warp takes
   int lead;   // the steps by which a block's last warps run ahead of its first
   int ring_rows, row_bytes;
-  // Shared memory holds the ring, then the head's bias, then what each warp has to itself.
-  int bias_offset, warps_offset, shared_bytes;
+  // Shared memory holds the ring, extra tokens, a frame of the head's bias between two margins, and then what
+  // each warp has to itself.
+  int tokens_offset, bias_offset, warps_offset, shared_bytes;
 
   NEAROPS_HD int warps() const { return warps_y << log_warps_x; }
 };
@@ -81,15 +130,23 @@ inline int64_t ring_row_bytes(int64_t pixels, int head_dim) {
   return round_up(pixels * pixel_bytes(head_dim) - 64, 128) + 64;
 }
 
-// Masked scores look the bias up at most 2 * (kSide - 1) rows and columns outside the table.
-NEAROPS_HD int bias_margin(const Window& window) { return (2 * kSide - 1) * window.x.bias_size + 2 * kSide; }
+// Masked scores look the bias up at most 2 * (kSide - 1) rows and columns outside the table, or on a folded
+// line three patches.
+inline int64_t bias_margin(const Window& window, bool folded) {
+  return folded ? 3 * kSide * kSide : (2 * kSide - 1) * window.x.bias_size + 2 * kSide;
+}
 
-// The bias entries that one warp's queries can touch, along an axis.
-NEAROPS_HD int warp_bias_size(const Axis& axis) { return axis.size + (axis.slides() ? 0 : kSide - 1); }
+// The bias entries that one warp's queries can touch along an axis, in the Biased variant.
+NEAROPS_HD int warp_bias_size(const Axis& axis) {
+  return axis.size + (axis.border == Border::Shift ? kSide - 1 : 0);
+}
 
 // The room that a warp needs to sum the bias's gradient.
-inline int64_t bias_sums_bytes(const Window& window) {
-  return sizeof(float) * kSide * int64_t(warp_bias_size(window.y)) * warp_bias_size(window.x);
+inline int64_t bias_sums_bytes(const Window& window, Variant variant) {
+  const int64_t entries = variant == Variant::Full
+                              ? window.frame_bias_size()
+                              : int64_t(warp_bias_size(window.y)) * warp_bias_size(window.x);
+  return sizeof(float) * kSide * entries;
 }
 
 // The largest figures of any block along an axis.
@@ -98,47 +155,72 @@ struct Extent {
 };
 
 template <Owner kOwner>
-Extent measure(const Axis& axis, int warps) {
+Extent measure(const Axis& axis, int warps, int fold_bits) {
+  const int side = kSide << fold_bits;
+  // Lattices come in two lengths, so the first and the last stand for all, unless their neighbours matter.
+  const int residue_step = axis.wraps() && axis.stride.value > 1 ? 1 : max(axis.lattices() - 1, 1);
   Extent extent{};
-  for (const int residue : {0, axis.lattices() - 1}) {  // lattices come in at most two lengths
-    const int keys = axis.lattice_keys(residue);
-    const int owners = axis.owners<kOwner>(keys);
-    extent.blocks = max(extent.blocks, ceil_div(owners, kSide * warps));
-    for (int first = 0; first < owners; first += kSide * warps) {
-      const Span halo = axis.halo<kOwner>(first, kSide * warps, keys);
+  for (int residue = 0; residue < axis.lattices(); residue += residue_step) {
+    const Axis::Lattice lattice = axis.lattice(residue);
+    const int owners = axis.owners<kOwner>(lattice);
+    extent.blocks = max(extent.blocks, ceil_div(owners, side * warps));
+    // Away from the ends, the halos repeat, so a long axis takes no longer to measure than a short one.
+    const int64_t period = int64_t(side) * warps * axis.stride.value * axis.ratio.value;
+    const int64_t end_zone = period + round_up(int64_t(2 * axis.size) * axis.ratio.value, period);
+    const int64_t repeats = max((owners - 2 * end_zone) / period, 0);
+    for (int first = 0; first < owners; first += side * warps) {
+      if (first == end_zone) first += int(repeats * period);
+      const Span halo = fold(axis.halo<kOwner>(first, side * warps, lattice), fold_bits);
       extent.longest_halo = max(extent.longest_halo, halo.size());
-      for (int warp = first; warp < min(first + kSide * warps, owners); warp += kSide) {
-        const Span warp_halo = axis.halo<kOwner>(warp, kSide, keys);
+      for (int warp = first; warp < min(first + side * warps, owners); warp += side) {
+        const Span warp_halo = fold(axis.halo<kOwner>(warp, side, lattice), fold_bits);
         extent.longest_warp_halo = max(extent.longest_warp_halo, warp_halo.size());
         extent.lead = max(extent.lead, warp_halo.begin - halo.begin);
       }
     }
-    if (axis.lattices() == 1) break;
   }
   return extent;
 }
 
 // What a kernel asks of a plan.
 struct Demand {
+  Variant variant;
   int head_dim;
   int64_t warp_bytes = 0;  // of shared memory that each warp has to itself
 };
 
 template <Owner kOwner>
 Plan<kOwner> make_plan(const WindowAttention& p, Demand demand, Tuning::BlockShape shape) {
+  constexpr bool kOwnsQueries = kOwner == Owner::Query;
   const Window& window = p.window;
-  const Map& owner = kOwner == Owner::Query ? p.query : p.key;
-  const Extent y = measure<kOwner>(window.y, shape.warps_y);
-  const Extent x = measure<kOwner>(window.x, 1 << shape.log_warps_x);
+  const Map& owner = kOwnsQueries ? p.query : p.key;
+  const bool folded = folds(window, demand.variant);
+  const int fold_bits = folded ? kFoldBits : 0;
+  const Axis rows = folded ? Axis({.queries = kSide, .keys = kSide, .size = 2 * kSide - 1}) : window.y;
+  const auto unwrap = [](const Axis& axis) {
+    return Unwrap{.dilation = axis.dilation.value,
+                  .lap = unsigned(!axis.wraps()  ? 0
+                                  : kOwnsQueries ? axis.keys
+                                                 : axis.queries)};
+  };
+  const Extent y = measure<kOwner>(rows, shape.warps_y, 0);
+  const Extent x = measure<kOwner>(window.x, 1 << shape.log_warps_x, fold_bits);
   const int lead = ceil_div(y.lead, kSide);
   const int ring_rows = kSide * min(lead + 2, ceil_div(y.longest_halo, kSide));
   const int64_t row_bytes = ring_row_bytes(x.longest_halo, demand.head_dim);
-  const int64_t bias_offset = row_bytes * ring_rows;
-  const int64_t bias_floats = p.bias ? int64_t(window.bias_size()) + 2 * bias_margin(window) : 0;
-  const int64_t warps_offset = bias_offset + round_up(4 * bias_floats, 16);
+  const int64_t tokens_offset = row_bytes * ring_rows;
+  const int tokens = kOwnsQueries ? round_up(min(p.extra_tokens(), Tuning::kMostTokens), kSide * kSide) : 0;
+  const int64_t tokens_end = tokens_offset + tokens * pixel_bytes(demand.head_dim);
+  const int64_t margin = p.bias ? bias_margin(window, folded) : 0;
+  const int64_t bias_floats = p.bias ? window.frame_bias_size() + 2 * margin : 0;
+  const int64_t warps_offset = tokens_end + round_up(4 * bias_floats, 16);
   const int64_t shared_bytes = warps_offset + (demand.warp_bytes * shape.warps_y << shape.log_warps_x);
-  return {.y = window.y,
+  return {.y = rows,
           .x = window.x,
+          .fold_bits = fold_bits,
+          .down = unwrap(folded ? window.x : window.y),
+          .across = folded ? Unwrap{} : unwrap(window.x),
+          .has_key_mask = bool(p.key_mask),
           .warps_y = shape.warps_y,
           .log_warps_x = shape.log_warps_x,
           .blocks_y = y.blocks,
@@ -152,39 +234,42 @@ Plan<kOwner> make_plan(const WindowAttention& p, Demand demand, Tuning::BlockSha
           .lead = lead,
           .ring_rows = ring_rows,
           .row_bytes = int(row_bytes),
-          .bias_offset = int(bias_offset),
+          .tokens_offset = int(tokens_offset),
+          .bias_offset = int(tokens_end + 4 * margin),
           .warps_offset = int(warps_offset),
           .shared_bytes = int(min(shared_bytes, 1 << 30))};
 }
 
 // The blocks that a multiprocessor holds at once; 0 if the plan cannot run.
 template <Owner kOwner>
-int blocks_at_once(const Card& card, const Plan<kOwner>& plan, int head_dim) {
+int blocks_at_once(const Card& card, const Plan<kOwner>& plan, Demand demand) {
   constexpr int kRegistersPerLane = 65536 / 32;  // of a multiprocessor
   if (plan.blocks >> 31) return 0;
-  return min(kRegistersPerLane / Tuning::registers(head_dim, kOwner) / plan.warps(),
+  return min(kRegistersPerLane / Tuning::registers(demand.head_dim, kOwner, demand.variant) / plan.warps(),
              card.blocks_that_fit(plan.shared_bytes));
 }
 
 // Whether there is a plan, which is so if the smallest block fits.
 template <Owner kOwner>
 bool can_plan(const Card& card, const WindowAttention& p, Demand demand) {
-  return blocks_at_once(card, make_plan<kOwner>(p, demand, std::end(Tuning::kBlockShapes)[-1]),
-                        demand.head_dim) > 0;
+  return blocks_at_once(card, make_plan<kOwner>(p, demand, {.warps_y = 1, .log_warps_x = 0}), demand) > 0;
 }
 
 // Larger blocks fetch less halo per owner; smaller ones leave fewer warps idle at the image's edge, and
 // more of them fit a multiprocessor. The cost below weighs the three.
 template <Owner kOwner>
 Plan<kOwner> choose_plan(const Card& card, const WindowAttention& p, Demand demand) {
+  using Shapes = std::span<const Tuning::BlockShape>;
+  const bool folded = folds(p.window, demand.variant);
+  const int columns = folded ? ceil_div(p.window.x.size, kSide) : p.window.x.size;
   const double patches =
-      double(ceil_div(p.window.tap_rows() + kSide - 1, kSide)) * ceil_div(p.window.x.size + kSide - 1, kSide);
+      double(ceil_div(p.window.tap_rows() + kSide - 1, kSide)) * ceil_div(columns + kSide - 1, kSide);
   std::optional<Plan<kOwner>> best;
   double best_cost = 0;
-  for (const Tuning::BlockShape shape : Tuning::kBlockShapes) {
+  for (const auto shape : folded ? Shapes(Tuning::kLineBlockShapes) : Shapes(Tuning::kBlockShapes)) {
     if (best && shape.warps_y << shape.log_warps_x < Tuning::kLeastUsualWarps) break;
     const Plan<kOwner> plan = make_plan<kOwner>(p, demand, shape);
-    const int resident_warps = blocks_at_once(card, plan, demand.head_dim) * plan.warps();
+    const int resident_warps = blocks_at_once(card, plan, demand) * plan.warps();
     if (resident_warps == 0) continue;
     const double halo = double(kSide * shape.warps_y + p.window.tap_rows() - 1) * plan.row_bytes /
                         pixel_bytes(demand.head_dim);
@@ -207,10 +292,10 @@ struct BatchSchedule {
   int groups(int batches) const { return step + batches - looped; }
 };
 
-inline BatchSchedule schedule_batches(const Card& card, const Plan<Owner::Query>& plan, int head_dim,
+inline BatchSchedule schedule_batches(const Card& card, const Plan<Owner::Query>& plan, Demand demand,
                                       int batches) {
-  const int64_t wave = blocks_at_once(card, plan, head_dim) * card.multiprocessors;
-  const int most = head_dim <= Tuning::kMostLoopingHeadDim ? Tuning::kMostBatches : 1;
+  const int64_t wave = blocks_at_once(card, plan, demand) * card.multiprocessors;
+  const int most = demand.head_dim <= Tuning::kMostLoopingHeadDim ? Tuning::kMostBatches : 1;
   const int each = int(clamp(plan.blocks / wave / Tuning::kWavesPerBatch, 1, most));
   const int looped = batches - (each == 1 ? 0 : int(wave * batches / plan.blocks));
   return {.step = ceil_div(looped, each), .looped = looped};

@@ -1,0 +1,122 @@
+// Sums the logits' gradients by their offset, which gives the gradient of the bias. Each warp has a table for
+// each column of its owners, interleaved. That spares atomics: the lanes that could meet in an entry take
+// turns.
+#pragma once
+
+#include "nearops/window/sm80/bias.cuh"
+
+namespace nearops::cuda::sm80 {
+
+// For the Biased variant. A table holds only the offsets that the warp can see.
+template <int HeadDim, Variant kVariant>
+struct BiasSums {
+  const Mainloop<HeadDim, Owner::Query, kVariant>& loop;
+  const Bias& bias;
+
+  NEAROPS_D int pitch() const { return kSide * warp_bias_size(loop.plan.x); }
+  NEAROPS_D int warp_floats() const { return pitch() * warp_bias_size(loop.plan.y); }
+  NEAROPS_D float* table(int warp) const {
+    return shared_memory<float>(loop.plan.warps_offset) + warp * warp_floats();
+  }
+
+  // The lowest offset from its centre that any query of a warp sees.
+  NEAROPS_D static int lowest(const Axis& axis, const AxisPosition<Owner::Query>& place, int warp_first) {
+    const int last = min(warp_first + kSide, place.owners) - 1;
+    return axis.keys_of(last, place.lattice.keys).begin - last;
+  }
+
+  NEAROPS_D void clear() const {
+    for (int i = lane_id(); i < warp_floats(); i += 32) table(loop.warp)[i] = 0;
+  }
+
+  // `gradients` is 0 where it is masked. Only lanes 16 apart can meet.
+  NEAROPS_D void add(Scores& gradients, Mask mask, int patch) const {
+    float* entry =
+        table(loop.warp) +
+        (loop.top - loop.y.owner - 1 - lowest(loop.axis_y(), loop.y, loop.y.warp_first)) * pitch() +
+        (loop.column(patch) - loop.x.owner - lowest(loop.axis_x(), loop.x, loop.x.warp_first)) * kSide +
+        owner_column();
+    const unsigned live = (mask.bits & 15) << 1 | mask.bits >> 4;
+    const auto add_diagonals = [&](auto... diagonal) {
+      float sums[kDiagonals];
+      ((sums[diagonal] = live >> diagonal & 1 ? entry[diagonal * pitch()] : 0), ...);
+      ((sums[diagonal] += (diagonal > 0 ? gradients(0, (diagonal + 3) % 4) : 0) +
+                          (diagonal < 4 ? gradients(1, diagonal % 4) : 0)),
+       ...);
+      ((live >> diagonal & 1 ? void(entry[diagonal * pitch()] = sums[diagonal]) : void()), ...);
+      __syncwarp();
+    };
+    add_diagonals(0, 1, 4);
+    add_diagonals(2, 3);
+  }
+
+  // Writes the block's sum for every entry of the bias. Call it after a barrier.
+  NEAROPS_D void store(float* out) const {
+    const auto& plan = loop.plan;
+    const int last_x = (1 << plan.log_warps_x) - 1;
+    const int first_y = loop.y.warp_first - kSide * (loop.warp >> plan.log_warps_x);
+    const int first_x = loop.x.warp_first - kSide * (loop.warp & last_x);
+    for (int i = threadIdx.x; i < bias.frame_size; i += blockDim.x) {
+      const int offset_y = i / plan.x.bias_size - plan.y.bias_centre;
+      const int offset_x = i % plan.x.bias_size - plan.x.bias_centre;
+      float sum = 0;
+      for (int warp = 0; warp < plan.warps(); ++warp) {
+        const int row =
+            offset_y - lowest(loop.axis_y(), loop.y, first_y + kSide * (warp >> plan.log_warps_x));
+        const int column =
+            kSide * (offset_x - lowest(loop.axis_x(), loop.x, first_x + kSide * (warp & last_x)));
+        if (row < 0 || row >= warp_bias_size(plan.y) || column < 0 || column >= pitch()) continue;
+        const float* entry = table(warp) + row * pitch() + column;
+        sum += (entry[0] + entry[1]) + (entry[2] + entry[3]);
+      }
+      out[i] = sum;
+    }
+  }
+};
+
+// Here a table is a whole frame of the bias.
+template <int HeadDim>
+struct BiasSums<HeadDim, Variant::Full> {
+  const Mainloop<HeadDim, Owner::Query, Variant::Full>& loop;
+  const Bias& bias;
+
+  NEAROPS_D float4* table(int warp) const {
+    return shared_memory<float4>(loop.plan.warps_offset) + warp * bias.frame_size;
+  }
+
+  NEAROPS_D void clear() const {
+    for (int i = lane_id(); i < bias.frame_size; i += 32) table(loop.warp)[i] = {};
+  }
+
+  // Under coarser keys, any two of a column's owners may have the same offsets. So each of them has a turn.
+  NEAROPS_D void add(Scores& gradients, Mask mask, int patch) const {
+    float* const sums = reinterpret_cast<float*>(table(loop.warp)) + owner_column();
+#pragma unroll
+    for (int turn = 0; turn < kSide; ++turn) {
+      const int o = turn % 2;
+      const auto entry = [&](int row) -> float& { return sums[kSide * bias.entry(loop, patch, o, row)]; };
+      const Mask live{owner_row() + o == turn ? mask.bits : 0};
+      float so_far[kSide];
+#pragma unroll
+      for (int row = 0; row < kSide; ++row) so_far[row] = live(o, row) ? entry(row) : 0;
+#pragma unroll
+      for (int row = 0; row < kSide; ++row) {
+        if (live(o, row)) entry(row) = so_far[row] + gradients(o, row);
+      }
+      __syncwarp();
+    }
+  }
+
+  NEAROPS_D void store(float* out) const {
+    for (int i = threadIdx.x; i < bias.frame_size; i += blockDim.x) {
+      float sum = 0;
+      for (int warp = 0; warp < loop.plan.warps(); ++warp) {
+        const float4 entry = table(warp)[i];
+        sum += (entry.x + entry.y) + (entry.z + entry.w);
+      }
+      out[i] = sum;
+    }
+  }
+};
+
+}  // namespace nearops::cuda::sm80
