@@ -14,8 +14,9 @@ Batched: TypeAlias = Sequence[str] | Callable[[Call], Sequence[str]]
 def rule(op: Callable[..., Any], call_type: Callable[..., Call], batched: Batched) -> Callable[..., Any]:
     """Fold the mapped axis into the operator's own batch axis where it has one, and loop otherwise."""
 
-    def apply(info: Any, axes: Sequence[int | None], *args: Any) -> Any:
+    def apply(info: Any, given_axes: Sequence[Any], *args: Any) -> Any:
         size = info.batch_size
+        axes = [axis if isinstance(axis, int) else None for axis in given_axes]  # an int[] has a list of None
         call = call_type(*args)
         foldable = [call._fields.index(name) for name in (batched(call) if callable(batched) else batched)]
         if all(axis is None or i in foldable for i, axis in enumerate(axes)):

@@ -29,6 +29,11 @@ struct Halves {
   }
 };
 
+// The Full kernels wait for memory more than they compute, so they give up registers for more warps.
+constexpr int full_registers(int head_dim, bool stages_scores) {
+  return head_dim > 64 ? 255 : head_dim > 32 ? 168 : head_dim > 16 ? 96 : stages_scores ? 64 : 80;
+}
+
 inline int half_head_dim(const Bilinear& p) { return head_dim_for(ceil_div(p.fine.size[kChannel], 2)); }
 
 struct Job {
@@ -69,7 +74,7 @@ NEAROPS_D void fill_staged(T* staged, const Job& p) {
 template <class T, int HeadDim, class Loop, class Offsets>
 NEAROPS_D void add_step(Accumulator<T, HeadDim> (&sums)[2], const Loop& loop, const T* taps,
                         Offsets offsets) {
-  constexpr int kAtOnce = 2;  // patches whose weights are in flight
+  constexpr int kAtOnce = Loop::kFull ? 3 : 2;  // patches whose weights are in flight
 #pragma unroll 1
   for (int patch = 0; patch < loop.patches(); patch += kAtOnce) {
     const std::array masks = loop.template masks<kAtOnce>(patch);
@@ -101,6 +106,7 @@ inline WindowAttention shape_of(const Bilinear& p) {
 inline Demand demand_of(const Bilinear& p, Variant variant, bool stages_scores) {
   return {.variant = variant,
           .head_dim = half_head_dim(p),
+          .registers = variant == Variant::Full ? full_registers(half_head_dim(p), stages_scores) : 0,
           .warp_bytes = stages_scores ? staged_bytes(p.window) : 0};
 }
 

@@ -20,6 +20,8 @@ struct Tuning {
   static constexpr int kStripRows =
       4;  // tiles are numbered down strips of so many rows, so a block's lie close
 
+  static constexpr int kPixelsInFlight = 2;  // of the halo; prefetching the next row was slower
+
   // Blocks to a multiprocessor. They set the registers of a thread.
   static constexpr int kForwardBlocks = 4;
   static constexpr int kQueryGradsBlocks = 3;

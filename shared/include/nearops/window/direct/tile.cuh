@@ -134,7 +134,7 @@ struct Tile {
       const int first_tap = y.tap(window.y, row) * window.x.size;
       const int centre_bias =
           (y.offset(row) + window.y.bias_centre) * window.x.bias_size + window.x.bias_centre;
-#pragma unroll 1
+#pragma unroll Tuning::kPixelsInFlight
       for (int j = 0; j < x.steps; ++j) {
         const int column = x.halo.begin + j;
         f(Other{.frame = others.index,

@@ -49,7 +49,8 @@ using Wide = PieceOf<7, 21>;
 struct Plan {
   Window window;
   Divisor heads, phases_y, phases_x, lattices_y, lattices_x, tiles_y, tiles_x;
-  int rows;  // of a piece
+  int tap_rows;  // of the window
+  int rows;      // of a piece
   Divisor columns;
   int scores_offset;
   Grid grid;
@@ -96,6 +97,7 @@ Plan make_plan(const Card& card, const Window& window, const Map& owner, Owner k
             .lattices_x = x.lattices(),
             .tiles_y = ceil_div(y.lattice_keys(0), kHeight),
             .tiles_x = ceil_div(x.lattice_keys(0), kWidth),
+            .tap_rows = window.tap_rows(),
             .rows = rows,
             .columns = columns,
             .scores_offset = layout.bytes,
@@ -166,7 +168,7 @@ struct Tile {
     const int sharers =
         kOwnsKeys ? window.batch_ratio.value * head_ratio.value * window.y.ratio.value * window.x.ratio.value
                   : 1;
-    const Span all_rows{0, window.tap_rows()};
+    const Span all_rows{0, plan.tap_rows};
     const Span all_columns{0, window.x.size};
     for (int sharer = 0; sharer < sharers; ++sharer) {
       if constexpr (kOwnsKeys) {
@@ -212,13 +214,13 @@ struct Tile {
   // Tap (row, column) of the piece joins the owner (y, x) to the other (y + row + halo_top(), x + column +
   // halo_left()).
   NEAROPS_D int halo_top() const {
-    return rows.begin - (kOwnsKeys ? window.tap_rows() - 1 - window.y.before : window.y.before);
+    return rows.begin - (kOwnsKeys ? plan.tap_rows - 1 - window.y.before : window.y.before);
   }
   NEAROPS_D int halo_left() const {
     return columns.begin - (kOwnsKeys ? window.x.size - 1 - window.x.before : window.x.before);
   }
   NEAROPS_D int tap_row(int row) const {
-    return kOwnsKeys ? window.tap_rows() - 1 - rows.begin - row : rows.begin + row;
+    return kOwnsKeys ? plan.tap_rows - 1 - rows.begin - row : rows.begin + row;
   }
   NEAROPS_D int tap(int row, int column) const {
     return tap_row(row) * window.x.size +
@@ -228,7 +230,7 @@ struct Tile {
   // window ends at the centre.
   NEAROPS_D Span full_rows() const {
     return {kOwnsKeys && window.halved && rows.begin == 0,
-            rows.size() - (!kOwnsKeys && window.halved && rows.end == window.tap_rows())};
+            rows.size() - (!kOwnsKeys && window.halved && rows.end == plan.tap_rows)};
   }
   NEAROPS_D Span short_row() const {
     const Span span =

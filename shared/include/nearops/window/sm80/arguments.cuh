@@ -46,17 +46,17 @@ struct Problem {
 };
 
 // Does nothing if there is no bias.
-template <int HeadDim, Owner kOwner, Variant kVariant>
-NEAROPS_D void add_bias(Scores& scores, const Problem& p, const Mainloop<HeadDim, kOwner, kVariant>& loop,
-                        int patch) {
+template <int HeadDim, Owner kOwner, Variant kVariant, Keeping kKeeping>
+NEAROPS_D void add_bias(Scores& scores, const Problem& p,
+                        const Mainloop<HeadDim, kOwner, kVariant, kKeeping>& loop, int patch) {
   if constexpr (kVariant != Variant::Plain) {
     if (p.has_bias<kVariant>()) apply_bias(scores, p.bias, loop, patch, p.scale_base2);
   }
 }
 
 // Asks for the first rows of a frame of keys and values.
-template <int HeadDim, Variant kVariant>
-NEAROPS_D auto start_keys(const Problem& p, const Mainloop<HeadDim, Owner::Query, kVariant>& loop,
+template <int HeadDim, Variant kVariant, Keeping kKeeping>
+NEAROPS_D auto start_keys(const Problem& p, const Mainloop<HeadDim, Owner::Query, kVariant, kKeeping>& loop,
                           const Window::Frame& frame) {
   return loop.start({.first = p.key,
                      .second = p.value,
@@ -66,8 +66,9 @@ NEAROPS_D auto start_keys(const Problem& p, const Mainloop<HeadDim, Owner::Query
 }
 
 // The same, and loads the frame's bias. A barrier must come between this and the frame before.
-template <int HeadDim, Variant kVariant>
-NEAROPS_D auto start_frame(const Problem& p, const Mainloop<HeadDim, Owner::Query, kVariant>& loop, int i) {
+template <int HeadDim, Variant kVariant, Keeping kKeeping>
+NEAROPS_D auto start_frame(const Problem& p, const Mainloop<HeadDim, Owner::Query, kVariant, kKeeping>& loop,
+                           int i) {
   const Window::Frame frame = loop.frame(i);
   const auto ring = start_keys(p, loop, frame);
   if (p.has_bias<kVariant>()) p.bias.load<Base2>(loop.plan, loop.head, frame.bias);
@@ -75,10 +76,10 @@ NEAROPS_D auto start_frame(const Problem& p, const Mainloop<HeadDim, Owner::Quer
 }
 
 // The extra tokens of a block of queries. If they all fit, they arrive with the first rows of keys.
-template <int HeadDim, Variant kVariant>
+template <int HeadDim, Variant kVariant, Keeping kKeeping>
 class ExtraTokens {
  public:
-  NEAROPS_D ExtraTokens(const Problem& p, const Mainloop<HeadDim, Owner::Query, kVariant>& loop)
+  NEAROPS_D ExtraTokens(const Problem& p, const Mainloop<HeadDim, Owner::Query, kVariant, kKeeping>& loop)
       : p_(p), loop_(loop) {
     if (count() > 0 && count() <= Tuning::kMostTokens) request(0);
   }
@@ -111,7 +112,7 @@ class ExtraTokens {
   }
 
   const Problem& p_;
-  const Mainloop<HeadDim, Owner::Query, kVariant>& loop_;
+  const Mainloop<HeadDim, Owner::Query, kVariant, kKeeping>& loop_;
 };
 
 }  // namespace nearops::cuda::sm80

@@ -17,13 +17,16 @@ struct Grads {
   float* bias_partials;
 };
 
+template <int HeadDim, Owner kOwner, Variant kVariant>
+using BackwardLoop =
+    Mainloop<HeadDim, kOwner, kVariant, kVariant == Variant::Full ? Keeping::Whole : Keeping::Parked>;
+
 NEAROPS_D float& number(const OwnerRows& rows, int o) { return *reinterpret_cast<float*>(rows.row[o]); }
 
 // Takes the softmax of the block's queries again, for rows whose log-sum-exp is_coarse().
-template <class T, int HeadDim, Variant kVariant>
-NEAROPS_D void renormalise(const Problem& p, Mainloop<HeadDim, Owner::Query, kVariant>& loop,
-                           const ExtraTokens<HeadDim, kVariant>& extra, const Operand<T, HeadDim>& query,
-                           Norm (&norms)[2]) {
+template <class T, int HeadDim, Variant kVariant, Keeping kKeeping>
+NEAROPS_D void renormalise(const Problem& p, Mainloop<HeadDim, Owner::Query, kVariant, kKeeping>& loop,
+                           const auto& extra, const Operand<T, HeadDim>& query, Norm (&norms)[2]) {
   OnlineSoftmax<float, Base2> softmax[2];
   const auto add = [&](Scores scores, Mask mask, float scale) {
     Scores::for_each([&](int o, int row) {
@@ -62,8 +65,9 @@ __global__ void __maxnreg__(Tuning::registers(HeadDim, Owner::Query, kVariant))
     query_grads_kernel(const __grid_constant__ Problem p, const __grid_constant__ Grads g,
                        const __grid_constant__ Plan<Owner::Query> plan) {
   constexpr bool kPlain = kVariant == Variant::Plain;
-  Mainloop<HeadDim, Owner::Query, kVariant> loop(plan, p.window);
-  const BiasSums<HeadDim, kVariant> bias_sums{loop, p.bias};
+  BackwardLoop<HeadDim, Owner::Query, kVariant> loop(plan, p.window);
+
+  const BiasSums<decltype(loop)> bias_sums{loop, p.bias};
   const bool sums_bias = !kPlain && g.bias_partials;
   Operand<T, HeadDim> query, grad_out, out;
   query.request(loop.own_pixels(p.query));
@@ -184,7 +188,8 @@ __global__ void __maxnreg__(Tuning::registers(HeadDim, Owner::Key, kVariant))
     key_grads_kernel(const __grid_constant__ Problem p, const __grid_constant__ Grads g,
                      const __grid_constant__ Plan<Owner::Key> plan) {
   constexpr bool kPlain = kVariant == Variant::Plain;
-  Mainloop<HeadDim, Owner::Key, kVariant> loop(plan, p.window);
+  BackwardLoop<HeadDim, Owner::Key, kVariant> loop(plan, p.window);
+
   WarpKeys<T, HeadDim> keys;
   keys.key.request(loop.own_pixels(p.key));
   keys.value.request(loop.own_pixels(p.value));

@@ -55,9 +55,10 @@ struct Bias {
 constexpr int kDiagonals = kSide + 1;
 
 // Scales a patch's dot products, and adds the bias. Masked ones may become anything.
-template <int HeadDim, Owner kOwner>
+template <int HeadDim, Owner kOwner, Keeping kKeeping>
 NEAROPS_D void apply_bias(Scores& scores, const Bias& p,
-                          const Mainloop<HeadDim, kOwner, Variant::Biased>& loop, int patch, float scale) {
+                          const Mainloop<HeadDim, kOwner, Variant::Biased, kKeeping>& loop, int patch,
+                          float scale) {
   const int column = loop.column(patch);
   const float* entry = shared_memory<float>(loop.plan.bias_offset) + p.own_entry<kOwner>() +
                        (loop.top - loop.y.owner - 1) * p.row_step + column - loop.x.owner;

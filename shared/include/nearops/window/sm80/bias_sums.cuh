@@ -8,9 +8,9 @@
 namespace nearops::cuda::sm80 {
 
 // For the Biased variant. A table holds only the offsets that the warp can see.
-template <int HeadDim, Variant kVariant>
+template <class Loop>
 struct BiasSums {
-  const Mainloop<HeadDim, Owner::Query, kVariant>& loop;
+  const Loop& loop;
   const Bias& bias;
 
   NEAROPS_D int pitch() const { return kSide * warp_bias_size(loop.plan.x); }
@@ -76,7 +76,7 @@ struct BiasSums {
 
 // Here a table is a whole frame of the bias.
 template <int HeadDim>
-struct BiasSums<HeadDim, Variant::Full> {
+struct BiasSums<Mainloop<HeadDim, Owner::Query, Variant::Full>> {
   const Mainloop<HeadDim, Owner::Query, Variant::Full>& loop;
   const Bias& bias;
 

@@ -10,7 +10,8 @@ namespace nearops::cuda::sm80 {
 // The online softmax of a lane's two queries, on whole fragments of scores, and their output so far.
 template <class T, int HeadDim, Variant kVariant>
 struct WarpSoftmax {
-  using Loop = Mainloop<HeadDim, Owner::Query, kVariant>;
+  using Loop = Mainloop<HeadDim, Owner::Query, kVariant,
+                        kVariant == Variant::Plain ? Keeping::Packed : Keeping::Whole>;
 
   // A finite row_max keeps a softmax over nothing free of NaN.
   float row_max[2] = {std::numeric_limits<float>::lowest(), std::numeric_limits<float>::lowest()};
@@ -47,13 +48,18 @@ struct WarpSoftmax {
       }
 #pragma unroll
       for (int i = 0; i < N; ++i) apply_mask(scores[i], masks[i]);
-    } else {
+    } else if constexpr (kVariant == Variant::Biased) {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         scores[i] = query.times(loop.for_dots(first + i));
-        add_bias(scores[i], p, loop, first + i);
+        apply_bias(scores[i], p.bias, loop, first + i, p.scale_base2);
         apply_mask(scores[i], loop.mask(first + i));
       }
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) scores[i] = query.times(loop.for_dots(first + i));
+#pragma unroll
+      for (int i = 0; i < N; ++i) apply_mask(scores[i], loop.mask(first + i));
     }
     add<N, Rows>(scores, p.remaining_scale<kVariant>(),
                  [&](int i) { return loop.for_sums(first + i) + loop.kSecond; });
@@ -112,11 +118,12 @@ struct WarpSoftmax {
 
 // Only with kPlanes may the query or the result be in planes.
 template <class T, int HeadDim, Variant kVariant, bool kPlanes>
-__global__ void __maxnreg__(Tuning::registers(HeadDim, Owner::Query, kVariant))
+__global__ void __maxnreg__(Tuning::forward_registers(HeadDim))
     forward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Plan<Owner::Query> plan,
                    BatchSchedule schedule) {
   constexpr bool kLoops = HeadDim <= Tuning::kMostLoopingHeadDim;
-  Mainloop<HeadDim, Owner::Query, kVariant> loop(plan, p.window);
+  typename WarpSoftmax<T, HeadDim, kVariant>::Loop loop(plan, p.window);
+
   if (kLoops && loop.batch >= schedule.step) loop.batch += schedule.looped - schedule.step;
   Operand<T, HeadDim> query;
   WarpSoftmax<T, HeadDim, kVariant> softmax;
@@ -142,9 +149,10 @@ __global__ void __maxnreg__(Tuning::registers(HeadDim, Owner::Query, kVariant))
 }
 
 template <class T, int HeadDim>
-__global__ void __maxnreg__(Tuning::registers(HeadDim, Owner::Query, Variant::Full))
+__global__ void __maxnreg__(Tuning::forward_registers(HeadDim))
     full_forward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Plan<Owner::Query> plan) {
   Mainloop<HeadDim, Owner::Query, Variant::Full> loop(plan, p.window);
+
   Operand<T, HeadDim> query;
   WarpSoftmax<T, HeadDim, Variant::Full> softmax;
   query.request(loop.own_pixels(p.query));

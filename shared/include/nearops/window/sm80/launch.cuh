@@ -65,6 +65,7 @@ bool takes_attention(const Card& card, const WindowAttention& p) {
 inline Demand forward_demand(const WindowAttention& p, Variant variant) {
   return {.variant = variant,
           .head_dim = head_dim_of(p),
+          .registers = Tuning::forward_registers(head_dim_of(p)),
           .warp_bytes = uses_planes(p.out, p.window, variant) ? epilogue_bytes(head_dim_of(p)) : 0};
 }
 

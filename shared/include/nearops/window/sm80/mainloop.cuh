@@ -38,10 +38,22 @@ struct AxisPosition {
   }
 };
 
-template <int HeadDim, Owner kOwner, Variant kVariant>
+// With heads of 64, the matrices leave too few registers for what only the start of a step needs, and a
+// spilled one comes back through L1, behind the copies in flight. These are the ways to keep such things.
+// Which suits a kernel was measured.
+enum class Keeping {
+  Whole,   // in registers
+  Packed,  // the owners' rows in half as many, which needs a halo of fewer than 2^15 rows
+  Parked,  // those and the ring's addresses in shared memory
+};
+
+template <int HeadDim, Owner kOwner, Variant kVariant, Keeping kKeeping = Keeping::Whole>
 struct Mainloop {
   static_assert(HeadDim % 16 == 0, "a matrix instruction takes 16 channels");
   static constexpr bool kFull = kVariant == Variant::Full;
+  static constexpr bool kParks = kKeeping == Keeping::Parked;
+  static_assert(!kFull || kKeeping == Keeping::Whole);
+  static_assert(kOwner == Owner::Query || kKeeping != Keeping::Packed, "only a window bounds the halo");
   static constexpr int kPixelBytes = pixel_bytes(HeadDim);
   static constexpr int kSecond = 2 * HeadDim;  // the byte offset of a pixel's second row of channels
   static constexpr int kSpare = 4 * HeadDim;   // and of its spare bytes
@@ -49,7 +61,8 @@ struct Mainloop {
   const Plan<kOwner>& plan;
   const Window& window;
   int batch;  // the owners' frame: what remains of the block's index after the members below
-  const int head, residue_x, residue_y;
+  const int head, z, residue_x,
+      residue_y;  // frames come early, so that blocks that share others run together
   const int warp = uniform_warp_id();
   const AxisPosition<kOwner> x, y;
 
@@ -57,6 +70,9 @@ struct Mainloop {
   // the columns beyond `level_end` have one row of keys less. On a folded line, `rows` holds tokens.
   Span columns, rows[2];
   int level_end;
+
+  int packed_rows[2];
+  const int last_column = kParks ? opaque(x.warp_halo.size() - 1) : x.warp_halo.size() - 1;
 
   // The current step.
   int top, slot;
@@ -68,19 +84,29 @@ struct Mainloop {
         window(window),
         batch(blockIdx.x),
         head(pop_coordinate(batch, plan.heads)),
+        z(kFull ? pop_coordinate(batch, plan.frames) : 0),
         residue_x(pop_coordinate(batch, plan.lattices_x)),
         residue_y(pop_coordinate(batch, plan.lattices_y)),
         x(axis_x(), residue_x, pop_coordinate(batch, plan.blocks_x), 1 << plan.log_warps_x,
           warp & ((1 << plan.log_warps_x) - 1), owner_column(), folded() ? kFoldBits : 0),
         y(axis_y(), residue_y, pop_coordinate(batch, plan.blocks_y), plan.warps_y, warp >> plan.log_warps_x,
           owner_row(), 0) {
+    if (kFull) batch = batch * plan.frames.value + z;
     columns = axis_x().template reach<kOwner>(x.owner, x.lattice);
     level_end = kOwner == Owner::Query ? x.owner / plan.x.ratio + 1 : x.owner * plan.x.ratio.value;
 #pragma unroll
     for (int o = 0; o < 2; ++o) {
       rows[o] = folded() ? axis_x().template reach<kOwner>(along_x(o), x.lattice)
                          : axis_y().template reach<kOwner>(y.owner + o, y.lattice);
-      rows[o] = {opaque(rows[o].begin), opaque(owns(o) ? rows[o].end : rows[o].begin)};
+      rows[o] = {rows[o].begin, owns(o) ? rows[o].end : rows[o].begin};
+      if (kKeeping == Keeping::Whole) rows[o] = {opaque(rows[o].begin), opaque(rows[o].end)};
+      if (kKeeping == Keeping::Packed)
+        packed_rows[o] =
+            opaque((rows[o].begin - y.warp_halo.begin) & 0xffff | (rows[o].end - y.warp_halo.begin) << 16);
+    }
+    if constexpr (kParks) {  // half a warp has the same rows
+      if (x.owner >= x.owners) columns.end = columns.begin;
+      if (lane_id() % 16 == 0) *parked_rows() = {rows[0].begin, rows[0].end, rows[1].begin, rows[1].end};
     }
   }
 
@@ -104,7 +130,9 @@ struct Mainloop {
   }
 
   NEAROPS_D int rows_left() const { return y.warp_halo.end - top; }
-  NEAROPS_D int patches() const { return (x.warp_halo.size() + kSide - 1) >> kFoldBits; }
+  NEAROPS_D int patches() const {
+    return kParks ? (last_column >> kFoldBits) + 1 : (x.warp_halo.size() + kSide - 1) >> kFoldBits;
+  }
   NEAROPS_D ImageId image(int of_batch, int of_head) const {
     return {of_batch, of_head, residue_y, residue_x};
   }
@@ -149,6 +177,7 @@ struct Mainloop {
       wait_for_copies();
       __syncthreads();
       begin_step();
+      if constexpr (kParks) ring.unpark();
       ring.fetch();
       if (top < y.warp_halo.end && patches() > 0) visit();
     }
@@ -185,7 +214,7 @@ struct Mainloop {
   }
 
   NEAROPS_D int column_offset(int patch, int i) const {
-    return min(kSide * patch + i, x.warp_halo.size() - 1) * kPixelBytes;
+    return min(kSide * patch + i, last_column) * kPixelBytes;
   }
   NEAROPS_D int row_offset(int i) const {
     return wrap(slot + min(i, y.warp_halo.end - 1 - top)) * plan.row_bytes +
@@ -199,7 +228,8 @@ struct Mainloop {
                                        folded() ? x.real(plan.x) : y.real(plan.y),
                                        folded() ? x.block_halo : x.real(plan.x));
     } else {
-      return Ring<HeadDim, kOwner>(plan, source, y.block_halo, x.block_halo, y.lattice.keys, x.lattice.keys);
+      return Ring<HeadDim, kOwner, kParks>(plan, source, y.block_halo, x.block_halo, y.lattice.keys,
+                                           x.lattice.keys);
     }
   }
 
@@ -227,21 +257,35 @@ struct Mainloop {
 
   NEAROPS_D int wrap(int row) const { return min(unsigned(row), row - plan.ring_rows); }
 
+  NEAROPS_D int4* parked_rows() const {
+    return shared_memory<int4>(plan.parked_offset) + pixel_chunks(HeadDim) + fresh_thread_id() / 16;
+  }
+
   NEAROPS_D unsigned step_bits(int skip_first, int skip_last) const {
-    const auto bits = [&](Span span) {
-      return bits_of<kSide>({span.begin + skip_first, span.end - skip_last}, top);
+    const auto bits = [&](int o) {
+      if (kKeeping != Keeping::Packed)
+        return bits_of<kSide>({rows[o].begin + skip_first, rows[o].end - skip_last}, top);
+      const int both = opaque(packed_rows[o]);
+      return bits_of<kSide>({(both & 0xffff) + skip_first, (both >> 16) - skip_last},
+                            top - y.warp_halo.begin);
     };
-    return bits(rows[0]) | bits(rows[1]) << kSide;
+    return bits(0) | bits(1) << kSide;
   }
 
   NEAROPS_D void begin_step() {
+    if (kParks) {
+      const int4 parked = *parked_rows();
+      rows[0] = {parked.x, parked.y};
+      rows[1] = {parked.z, parked.w};
+    }
     earlier_row_bits = row_bits = step_bits(0, 0);
     if (window.halved)
       earlier_row_bits = kOwner == Owner::Query ? step_bits(0, 1) : step_bits(plan.y.ratio.value, 0);
     // A matrix of load_matrices is 2x4 pixels, column by column, and one chunk of channels.
-    const int row = lane_id() % 2;
-    const int low = lane_id() / 8 % 2;
-    const int high = lane_id() / 16;
+    const int lane = kParks ? fresh_thread_id() % 32 : lane_id();
+    const int row = lane % 2;
+    const int low = lane / 8 % 2;
+    const int high = lane / 16;
     const uint32_t ring = shared_address(shared_memory<char>());
     dot_address = ring + row_offset(2 * high + row) + 16 * low;
     mix_address = ring + row_offset(2 * low + row) + 16 * high;

@@ -11,10 +11,6 @@
 
 #include <optional>
 #include <span>
-#ifndef FULL64
-#define FULL64 168
-#define FULL32 128
-#endif
 
 #include "nearops/core/switches.h"
 #include "nearops/window/problem.h"
@@ -52,9 +48,12 @@ struct Tuning {
 
   // To a thread. Fewer would spill, and a spilled register is reloaded behind the copies in flight.
   static constexpr int registers(int head_dim, Owner owner, Variant variant) {
-    if (variant == Variant::Full)
-      return head_dim > 64 ? 255 : head_dim > 32 ? FULL64 : owner == Owner::Key ? 128 : FULL32;
-    return head_dim > 64 ? 255 : head_dim > 32 || owner == Owner::Key ? 128 : 96;
+    if (head_dim > 64) return 255;
+    if (variant == Variant::Full) return head_dim > 32 ? 168 : 128;
+    return head_dim > 32 || owner == Owner::Key ? 128 : 96;
+  }
+  static constexpr int forward_registers(int head_dim) {
+    return registers(head_dim, Owner::Query, Variant::Plain);
   }
 
   // Up to this head, finding its place is much of a warp's work in the forward pass, and it has the registers
@@ -109,14 +108,14 @@ struct Plan {
   Unwrap down, across;  // along a column of the ring, and along a row
   bool has_key_mask;
   int warps_y, log_warps_x;
-  Divisor blocks_y, blocks_x, lattices_y, lattices_x, heads;
+  Divisor blocks_y, blocks_x, lattices_y, lattices_x, heads, frames;
   int64_t blocks;
   int steps;  // the most that a warp takes
   int lead;   // the steps by which a block's last warps run ahead of its first
   int ring_rows, row_bytes;
-  // Shared memory holds the ring, extra tokens, a frame of the head's bias between two margins, and then what
-  // each warp has to itself.
-  int tokens_offset, bias_offset, warps_offset, shared_bytes;
+  // Shared memory holds the ring, what is parked, extra tokens, a frame of the head's bias between two
+  // margins, and then what each warp has to itself.
+  int parked_offset, tokens_offset, bias_offset, warps_offset, shared_bytes;
 
   NEAROPS_HD int warps() const { return warps_y << log_warps_x; }
 };
@@ -125,10 +124,14 @@ struct Plan {
 // number of 16-byte chunks, so with ring rows 4 mod 8 chunks apart, any 2x4 pixels lie in different banks.
 constexpr int kSpareBytes = 16;
 NEAROPS_HD constexpr int pixel_bytes(int head_dim) { return 4 * head_dim + kSpareBytes; }
+NEAROPS_HD constexpr int pixel_chunks(int head_dim) { return head_dim / 4; }  // without the spare one
 static_assert(pixel_bytes(kLeastHeadDim) / 16 % 2 == 1);
 inline int64_t ring_row_bytes(int64_t pixels, int head_dim) {
   return round_up(pixels * pixel_bytes(head_dim) - 64, 128) + 64;
 }
+
+// Keeping::Parked takes so much for each chunk of a pixel, and then for each half of a warp.
+constexpr int kParkedBytes = 16;
 
 // Masked scores look the bias up at most 2 * (kSide - 1) rows and columns outside the table, or on a folded
 // line three patches.
@@ -186,6 +189,7 @@ Extent measure(const Axis& axis, int warps, int fold_bits) {
 struct Demand {
   Variant variant;
   int head_dim;
+  int registers = 0;       // to a thread, if they are not those of Tuning::registers()
   int64_t warp_bytes = 0;  // of shared memory that each warp has to itself
 };
 
@@ -208,7 +212,9 @@ Plan<kOwner> make_plan(const WindowAttention& p, Demand demand, Tuning::BlockSha
   const int lead = ceil_div(y.lead, kSide);
   const int ring_rows = kSide * min(lead + 2, ceil_div(y.longest_halo, kSide));
   const int64_t row_bytes = ring_row_bytes(x.longest_halo, demand.head_dim);
-  const int64_t tokens_offset = row_bytes * ring_rows;
+  const int64_t parked_offset = row_bytes * ring_rows;
+  const int parked = pixel_chunks(demand.head_dim) + (2 * shape.warps_y << shape.log_warps_x);
+  const int64_t tokens_offset = parked_offset + (demand.variant == Variant::Full ? 0 : parked * kParkedBytes);
   const int tokens = kOwnsQueries ? round_up(min(p.extra_tokens(), Tuning::kMostTokens), kSide * kSide) : 0;
   const int64_t tokens_end = tokens_offset + tokens * pixel_bytes(demand.head_dim);
   const int64_t margin = p.bias ? bias_margin(window, folded) : 0;
@@ -228,12 +234,14 @@ Plan<kOwner> make_plan(const WindowAttention& p, Demand demand, Tuning::BlockSha
           .lattices_y = window.y.lattices(),
           .lattices_x = window.x.lattices(),
           .heads = owner.size[kHead],
+          .frames = kOwnsQueries ? window.query_frames : window.key_frames,
           .blocks = owner.size[kBatch] * owner.size[kHead] * y.blocks * x.blocks * window.y.lattices() *
                     window.x.lattices(),
           .steps = ceil_div(y.longest_warp_halo, kSide),
           .lead = lead,
           .ring_rows = ring_rows,
           .row_bytes = int(row_bytes),
+          .parked_offset = int(parked_offset),
           .tokens_offset = int(tokens_offset),
           .bias_offset = int(tokens_end + 4 * margin),
           .warps_offset = int(warps_offset),
@@ -245,8 +253,9 @@ template <Owner kOwner>
 int blocks_at_once(const Card& card, const Plan<kOwner>& plan, Demand demand) {
   constexpr int kRegistersPerLane = 65536 / 32;  // of a multiprocessor
   if (plan.blocks >> 31) return 0;
-  return min(kRegistersPerLane / Tuning::registers(demand.head_dim, kOwner, demand.variant) / plan.warps(),
-             card.blocks_that_fit(plan.shared_bytes));
+  const int registers =
+      demand.registers ? demand.registers : Tuning::registers(demand.head_dim, kOwner, demand.variant);
+  return min(kRegistersPerLane / registers / plan.warps(), card.blocks_that_fit(plan.shared_bytes));
 }
 
 // Whether there is a plan, which is so if the smallest block fits.

@@ -15,11 +15,11 @@ struct Source {
 
 // Copies the block's halo into the ring, kSide rows at a time. A thread always takes the same chunk of a
 // pixel.
-template <int HeadDim, Owner kOwner>
+template <int HeadDim, Owner kOwner, bool kParks>
 class Ring {
  public:
   static constexpr int kPixelBytes = pixel_bytes(HeadDim);
-  static constexpr int kChunks = HeadDim / 4;
+  static constexpr int kChunks = pixel_chunks(HeadDim);
 
   static_assert(32 % kChunks == 0, "whole pixels must fit a warp, which is the smallest block");
 
@@ -39,6 +39,11 @@ class Ring {
     real_columns_ = offset >= either([](const ByteMap& map) { return map.bytes; }) ? 0
                     : kOwner == Owner::Key                                         ? ~0u
                                                                                    : keys_x;
+    if constexpr (kParks) {
+      if (real_columns_ == 0) from_ = nullptr;
+      real_columns_ = kOwner == Owner::Key ? ~0u : keys_x;
+      if (threadIdx.x < kChunks) *parked() = {from_, row_stride_, column_stride_};
+    }
     terms_ = source.terms;
     lse_ = source.lse;
     if (terms_) term_ = source.image.origin(*terms_);
@@ -48,12 +53,13 @@ class Ring {
   // The rows replace those that the block's first warps have left.
   NEAROPS_D void fetch() {
     if (rows_.size() <= 0) return;
-    const unsigned real_rows = bits_of<kSide>({0, real_end_}, rows_.begin);
+    const unsigned thread = kParks ? fresh_thread_id() : threadIdx.x;
+    const unsigned real_rows = kParks && !from_ ? 0 : bits_of<kSide>({0, real_end_}, rows_.begin);
     const uint32_t rows = shared_address(shared_memory<char>()) + slot_ * plan_->row_bytes;
 #pragma unroll 1
-    for (int column = threadIdx.x / kChunks; column < halo_x_.size(); column += blockDim.x / kChunks) {
+    for (int column = thread / kChunks; column < halo_x_.size(); column += blockDim.x / kChunks) {
       const int x = halo_x_.begin + column;
-      const uint32_t to = rows + column * kPixelBytes + threadIdx.x % kChunks * 16;
+      const uint32_t to = rows + column * kPixelBytes + thread % kChunks * 16;
       const char* from = step_from(step_from(from_, rows_.begin, row_stride_), x, column_stride_);
       const unsigned real = opaque(unsigned(x) < real_columns_ ? real_rows : 0);
 #pragma unroll
@@ -66,7 +72,23 @@ class Ring {
     slot_ = slot_ + kSide == plan_->ring_rows ? 0 : slot_ + kSide;
   }
 
+  // A barrier must have come since the constructor.
+  NEAROPS_D void unpark() {
+    const Parked found = *parked();
+    from_ = found.from;
+    row_stride_ = found.row_stride;
+    column_stride_ = found.column_stride;
+  }
+
  private:
+  // Where a thread's chunk is; null if it is past the last channel. See Keeping::Parked.
+  struct alignas(kParkedBytes) Parked {
+    const char* from;
+    unsigned row_stride, column_stride;
+  };
+  NEAROPS_D Parked* parked() const {
+    return shared_memory<Parked>(plan_->parked_offset) + fresh_thread_id() % kChunks;
+  }
   // `Parts` threads copy `Bytes` each for a pixel.
   template <int Bytes, int Parts>
   NEAROPS_D void fetch_terms(const ByteMap& map, uint32_t rows) const {
@@ -96,7 +118,7 @@ template <int HeadDim, Owner kOwner>
 class FullRing {
  public:
   static constexpr int kPixelBytes = pixel_bytes(HeadDim);
-  static constexpr int kChunks = HeadDim / 4;
+  static constexpr int kChunks = pixel_chunks(HeadDim);
 
   static_assert(kChunks >= kSide, "each row's terms have a thread among those of their column");
 

@@ -35,7 +35,7 @@ struct TokenPatch {
   // Zeros fill the last patch.
   NEAROPS_D void request(const ByteMap& first, const ByteMap& second, ImageId image, int y, int x,
                          int count) const {
-    constexpr int kChunks = HeadDim / 4;
+    constexpr int kChunks = pixel_chunks(HeadDim);
     const bool is_second = threadIdx.x % kChunks >= kChunks / 2;
     const int channel_bytes = threadIdx.x % (kChunks / 2) * 16;
     const auto either = [&](auto get) { return is_second ? get(second) : get(first); };
