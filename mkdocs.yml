@@ -10,6 +10,7 @@ plugins:
 nav:
   - index.md
   - local-attention.md
+  - natten.md
   - local-relation.md
   - psa.md
   - points.md

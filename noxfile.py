@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -53,11 +54,19 @@ def build_wheels(
     return sorted(map(str, (root / "wheels").glob("*.whl")))
 
 
+def default_wheels(session: nox.Session) -> list[str]:
+    """Build the checkout. Sessions share one builder, since a new one would make the build start afresh."""
+    builder = Path(".nox/default-builder").resolve()
+    if not builder.exists():
+        session.run(sys.executable, "-m", "venv", builder, external=True)
+    env = {"SKBUILD_CMAKE_DEFINE": f"CMAKE_CUDA_COMPILER_LAUNCHER={SPILLS}"}
+    return build_wheels(session, "default", builder / "bin" / "python", env)
+
+
 def install_project(session: nox.Session, *tools: str) -> None:
     """Install torch, some tools, and the packages as they are in the checkout."""
     session.install(TORCH, *tools)
-    env = {"SKBUILD_CMAKE_DEFINE": f"CMAKE_CUDA_COMPILER_LAUNCHER={SPILLS}"}
-    session.install("--force-reinstall", "--no-deps", *build_wheels(session, "default", env=env))
+    session.install("--force-reinstall", "--no-deps", *default_wheels(session))
 
 
 @nox.session
@@ -228,6 +237,20 @@ def torch_environment(session: nox.Session, torch: str, from_pypi: bool) -> Path
     """Give the Python of the environment for one torch. From PyPI, it is for the caller to install that."""
     specs = [f"python={TORCHES[torch]}", "pip", *([] if from_pypi else [f"pytorch-cpu={torch}"])]
     return environment(session, f"torch-{torch}", *specs) / "python"
+
+
+@nox.session(python=False)
+def oldest(session: nox.Session) -> None:
+    """Run the tests that depend on torch's version under the oldest one, on the build that `tests` uses."""
+    python = torch_environment(session, next(iter(TORCHES)), from_pypi=False)
+    pip(session, "install", *TEST_TOOLS, python=python)
+    pip(session, "install", "--force-reinstall", "--no-deps", *default_wheels(session), python=python)
+    chosen = (
+        "recorded_vectors or derivatives or test_torch or test_abi or test_packages or releases or upgrades"
+    )
+    session.run(
+        python, "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8", "-k", chosen, *session.posargs
+    )
 
 
 @nox.session(python=False)

@@ -33,9 +33,9 @@ def check(query: Tensor, key: Tensor, value: Tensor) -> None:
 
 def output(query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float | None) -> tuple[Tensor]:
     """Give the output alone, by torch's kernels."""
-    maps = (x.transpose(1, 2) for x in (query, key, value))
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     out = F.scaled_dot_product_attention(
-        *maps, is_causal=causal, scale=scale, enable_gqa=query.shape[2] != key.shape[2]
+        query, key, value, is_causal=causal, scale=scale, enable_gqa=query.shape[1] != key.shape[1]
     )
     return (out.transpose(1, 2).contiguous(),)
 

@@ -136,19 +136,19 @@ def local_attention(
     steps = query.stride()
     planar = rank < 3 and bool(steps[rank] < steps[-1])
 
-    result: tuple[Tensor, Tensor]
     if is_brief and key_mask is None and extra_key is None and extra_value is None:
-        result = _ops.attention(query, key, value, bias, *size, *step, causal, borders[0], scale, planar)
+        out, lse = _ops.attention(query, key, value, bias, *size, *step, causal, borders[0], scale, planar)
     else:
         if key_mask is not None:
             key_mask = _checks.key_mask(key_mask, key)
         if extra_key is not None or extra_value is not None:
             extra_key, extra_value = _checks.extra_tokens(extra_key, extra_value, key, value)
         tensors = query, key, value, bias, extra_key, extra_value, key_mask
-        result = _ops.window_attention(
+        out, lse = _ops.window_attention(
             *tensors, *window, causal, scale, _ops.PLANAR if planar else _ops.HEADS_LAST
         )
-    return result if return_lse else result[0]
+    result: Tensor | tuple[Tensor, Tensor] = (out, lse) if return_lse else out
+    return result
 
 
 def window_scores(

@@ -48,7 +48,9 @@ class WindowAttention(nn.Module):
             raise ValueError(f"num_heads must divide dim, {self.dim}, got {self.num_heads}")
         if axes is None:
             axes = (
-                len(kernel_size) if isinstance(kernel_size, Sized) and getattr(kernel_size, "ndim", 1) else 2
+                len(kernel_size)
+                if isinstance(kernel_size, Sized) and getattr(kernel_size, "ndim", None) != 0
+                else 2
             )
         self.axes = checks.integer("axes", axes, most=3)
         window = _window.take(self.axes, kernel_size, stride, dilation, border)

@@ -83,7 +83,9 @@ class _Taps:
 
     def bias(self, table: Tensor) -> Tensor:
         """Look up each tap's bias: (*axes, head, tap)."""
-        return self._in_order(table[(slice(None), *self._crossed("bias_index"))]).movedim(0, -2)
+        return self._in_order(
+            table.movedim(0, -1)[tuple(self._crossed("bias_index"))].movedim(-1, 0)
+        ).movedim(0, -2)
 
     def neighbours(self, keys: Tensor) -> Iterator[Tensor]:
         """Give, for each tap in reading order, what lies under it for every query."""

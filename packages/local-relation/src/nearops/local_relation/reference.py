@@ -31,7 +31,7 @@ def _taps_along(
         behind, ahead = size // 2 * dilation, (size - 1) // 2 * dilation
         padded = F.pad(x, (0, 0) * (-1 - axis) + (behind, max(queries * stride + ahead - x.shape[axis], 0)))
         spans = (slice(i * dilation, i * dilation + queries * stride, stride) for i in range(size))
-        return (padded[(..., span, *[slice(None)] * (-1 - axis))] for span in spans)
+        return (padded[..., span] if axis == -1 else padded[..., span, :] for span in spans)
     padded, centres = F.pad(x, (0, 0) * (-1 - axis) + (1, 1)), torch.arange(queries, device=x.device) * stride
     places = (centres + (i - size // 2) * dilation for i in range(size))
     return (padded.index_select(axis, place.clamp(-1, x.shape[axis]) + 1) for place in places)

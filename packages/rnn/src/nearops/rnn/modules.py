@@ -66,6 +66,8 @@ def _autocast_states(states: list[Tensor]) -> list[Tensor]:
 
 # Not a subclass of nn.LSTM or nn.GRU, whose instances torch.compile refuses.
 class _Recurrent(nn.RNNBase):
+    weight_ih_l0: Tensor
+
     def __init__(self, mode: str, *args: Any, **kwargs: Any) -> None:
         positional, keywords = _checks.constructor_flags(_ARGUMENTS, args, kwargs)
         super().__init__(mode, *positional, **keywords)

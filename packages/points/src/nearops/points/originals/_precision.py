@@ -26,6 +26,6 @@ def float32_under_autocast(function: Callable[_P, _R]) -> Callable[_P, _R]:
         if not tensors or not checks.under_autocast(tensors[0]):
             return function(*args, **kwargs)
         with torch.autocast(tensors[0].device.type, enabled=False):
-            return function(*map(_widened, args), **{name: _widened(x) for name, x in kwargs.items()})  # type: ignore[arg-type]
+            return function(*map(_widened, args), **{name: _widened(x) for name, x in kwargs.items()})
 
     return wrapper

@@ -28,7 +28,7 @@ class _Step(Inspection):
         return self.index(name, index, ("M",), rows.shape[0], edges)
 
     def expanded(self, name: str, offsets: TensorLike, edges: int, queries: int | None = None) -> Tensor:
-        index: TensorLike = _edge_ops.expand(self.offsets(name, offsets, edges, queries), edges)
+        index: Tensor = _edge_ops.expand(self.offsets(name, offsets, edges, queries), edges)
         return index
 
     def dot(self, key: Tensor, own: Tensor, other: Tensor) -> Tensor:
