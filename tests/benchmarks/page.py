@@ -1,5 +1,6 @@
 """Writes the tables and the chart of docs/benchmarks.md from the JSON in docs/figures."""
 
+import functools
 import json
 import re
 from pathlib import Path
@@ -39,7 +40,7 @@ def table(header, lines):
     return "\n".join("| " + " | ".join(line) + " |" for line in [header, ["---"] * len(header), *lines])
 
 
-def gpu_table():
+def gpu_table(card):
     def line(row):
         ours = [
             f"**{times([a])}**" if a > b else times([a])
@@ -49,7 +50,7 @@ def gpu_table():
         return [row["name"], row["description"], " / ".join(ours), times(row["target"]), *peers]
 
     header = ["row", "workload", "nearops", "target", "best peer, same run", "best peer, separate run"]
-    return table(header, map(line, load("h100")["rows"]))
+    return table(header, map(line, load(card)["rows"]))
 
 
 def losses_table():
@@ -87,7 +88,8 @@ def host_table():
 
 def filled(text):
     """Gives the page with a fresh table between each pair of markers."""
-    tables = {"gpu": gpu_table, "losses": losses_table, "cpu": cpu_table, "host": host_table}
+    tables = {"losses": losses_table, "cpu": cpu_table, "host": host_table}
+    tables |= {card: functools.partial(gpu_table, card) for card in ("h100", "h200")}
     return re.sub(
         r"(<!-- (\w+) -->\n).*?(<!-- end -->)",
         lambda m: f"{m[1]}\n{tables[m[2]]()}\n\n{m[3]}",

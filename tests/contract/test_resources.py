@@ -51,9 +51,9 @@ def test_out_of_memory_is_torchs_error(device, family, grad):
 def test_out_of_scratch_memory():
     """The result is small, but the kernel wants copies of the keys, which are vast and take no room."""
     one = torch.ones((), device="cuda", dtype=torch.float16)
-    keys = one.expand(1, 1, 1, 1, 2**40)
+    keys = one.expand(2**24, 1, 1, 1, 2**14)
     with pytest.raises(torch.OutOfMemoryError, match=r"CUDA out of memory\. Tried to allocate .* GPU 0 has"):
-        local_attention.local_attention(keys, keys, one.view(1, 1, 1, 1, 1), 1)
+        local_attention.local_attention(keys, keys, keys[..., :1], 1)
 
 
 def run_within(megabytes, code):

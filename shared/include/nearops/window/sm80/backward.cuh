@@ -17,10 +17,6 @@ struct Grads {
   float* bias_partials;
 };
 
-template <int HeadDim, Owner kOwner, Variant kVariant>
-using BackwardLoop =
-    Mainloop<HeadDim, kOwner, kVariant, kVariant == Variant::Full ? Keeping::Whole : Keeping::Parked>;
-
 NEAROPS_D float& number(const OwnerRows& rows, int o) { return *reinterpret_cast<float*>(rows.row[o]); }
 
 // Takes the softmax of the block's queries again, for rows whose log-sum-exp is_coarse().
@@ -65,7 +61,8 @@ __global__ void __maxnreg__(Tuning::registers(HeadDim, Owner::Query, kVariant))
     query_grads_kernel(const __grid_constant__ Problem p, const __grid_constant__ Grads g,
                        const __grid_constant__ Plan<Owner::Query> plan) {
   constexpr bool kPlain = kVariant == Variant::Plain;
-  BackwardLoop<HeadDim, Owner::Query, kVariant> loop(plan, p.window);
+  Mainloop<HeadDim, Owner::Query, kVariant, kVariant == Variant::Full ? Keeping::Whole : Keeping::Parked>
+      loop(plan, p.window);
 
   const BiasSums<decltype(loop)> bias_sums{loop, p.bias};
   const bool sums_bias = !kPlain && g.bias_partials;
@@ -188,7 +185,7 @@ __global__ void __maxnreg__(Tuning::registers(HeadDim, Owner::Key, kVariant))
     key_grads_kernel(const __grid_constant__ Problem p, const __grid_constant__ Grads g,
                      const __grid_constant__ Plan<Owner::Key> plan) {
   constexpr bool kPlain = kVariant == Variant::Plain;
-  BackwardLoop<HeadDim, Owner::Key, kVariant> loop(plan, p.window);
+  Mainloop<HeadDim, Owner::Key, kVariant> loop(plan, p.window);
 
   WarpKeys<T, HeadDim> keys;
   keys.key.request(loop.own_pixels(p.key));

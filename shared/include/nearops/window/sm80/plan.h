@@ -214,7 +214,8 @@ Plan<kOwner> make_plan(const WindowAttention& p, Demand demand, Tuning::BlockSha
   const int64_t row_bytes = ring_row_bytes(x.longest_halo, demand.head_dim);
   const int64_t parked_offset = row_bytes * ring_rows;
   const int parked = pixel_chunks(demand.head_dim) + (2 * shape.warps_y << shape.log_warps_x);
-  const int64_t tokens_offset = parked_offset + (demand.variant == Variant::Full ? 0 : parked * kParkedBytes);
+  const int64_t tokens_offset =
+      parked_offset + (kOwnsQueries && demand.variant != Variant::Full ? parked * kParkedBytes : 0);
   const int tokens = kOwnsQueries ? round_up(min(p.extra_tokens(), Tuning::kMostTokens), kSide * kSide) : 0;
   const int64_t tokens_end = tokens_offset + tokens * pixel_bytes(demand.head_dim);
   const int64_t margin = p.bias ? bias_margin(window, folded) : 0;
