@@ -72,6 +72,12 @@ def models():
     return {
         "LocalAttention": ("nearops.local_attention", (4, 4, 3, 3), {"border": "zero"}, image),
         "TorchLocalAttention": ("nearops.local_attention", (4, 4, 1, 3), {}, image),
+        "WindowAttention": (
+            "nearops.local_attention",
+            (6, 2, 3),
+            {"position_bias": True, "num_registers": 1},
+            image,
+        ),
         "LocalRelation": ("nearops.local_relation", (4, 3, 2, 2), {"prior_channels": 3}, image),
         "PSA": ("nearops.psa", (4, 2), {"mask_h": 5, "mask_w": 5}, image),
         "PSAMask": ("nearops.psa", (1, 2, 2), {}, image),
