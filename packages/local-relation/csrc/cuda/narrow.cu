@@ -390,7 +390,7 @@ void backward(Cuda& device, const Relation& p, const RelationGrads& g) {
     const View<4> planar{
         nullptr, DType::Float32, {p.query.size[kBatch], p.groups(), p.y.queries, p.x.queries}};
     const QueryMaps terms{.deltas = as_map(device.scratch_like(planar, DType::Float32), p.groups()),
-                           .norms = device.scratch<Norm>(planar.numel())};
+                          .norms = device.scratch<Norm>(planar.numel())};
     float* partials = g.prior ? device.scratch<float>(by_query.grid.blocks * taps) : nullptr;
     launch(device, "relation_query_grads/narrow", query_grads_kernel<T, Channels>, by_query.grid, p, g,
            by_query, by_query.key_halo(p), terms, partials);
