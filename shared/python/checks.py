@@ -10,6 +10,7 @@ from typing import Any, SupportsIndex, TypeAlias, cast
 import torch
 from torch import Tensor
 
+from .recording import is_recording, is_symbolic, leaf
 from .torch_internals import any_autocast_enabled, in_vmap
 
 Int: TypeAlias = SupportsIndex
@@ -36,6 +37,15 @@ def integer(name: str, value: Int, least: int = 1, most: int | None = None) -> i
     if most is not None and value > most:
         raise ValueError(f"{name} must be at most {most}, got {value}")
     return value
+
+
+def size(name: str, value: Int, least: int = 0, most: int | None = None) -> int:
+    """Take an integer that may be a size of a graph's input, and must then stay free to change with it."""
+    return (
+        cast(int, value)
+        if type(value) is not int and is_symbolic(value)
+        else integer(name, value, least, most)
+    )
 
 
 def flag(name: str, value: Any) -> bool:
@@ -81,6 +91,15 @@ def tensor(name: str, value: Tensor, axes: tuple[str, ...] | None = None) -> Non
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if axes is not None and value.dim() != len(axes):
         raise ValueError(f"{name} must have shape ({', '.join(axes)}), got {tuple(value.shape)}")
+
+
+@leaf
+def image(name: str, value: Tensor, channels: int | None = None) -> Tensor:
+    """Take a layer's `(B, C, H, W)` input."""
+    tensor(name, value, ("B", "C", "H", "W"))
+    if channels is not None and value.shape[1] != channels:
+        raise ValueError(f"{name} must have {channels} channels, got {value.shape[1]}")
+    return value
 
 
 def as_tensor(name: str, value: Any, device: torch.device | None = None) -> Tensor:
@@ -164,6 +183,6 @@ def cast_to(value: Tensor, dtype: torch.dtype) -> Tensor:
 
 def can_read_values(x: Tensor) -> bool:
     """Tell whether waiting for a tensor's values is possible at this point."""
-    if torch.compiler.is_compiling() or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if is_recording() or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
         return False
     return not in_vmap()

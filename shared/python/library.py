@@ -18,11 +18,24 @@ if torch.__version__ < "2.10.0.dev":
 PACKAGE = __name__.rsplit(".", 2)[0]
 NAMESPACE = PACKAGE.replace(".", "_")
 
-_native = ctypes.CDLL(str(resources.files(PACKAGE) / "_native.so"))
+
+def library_path() -> str:
+    """Give the path of this package's native library. A C++ program that loads it has the operators."""
+    return str(resources.files(PACKAGE) / "_native.so")
+
+
+_native = ctypes.CDLL(library_path())
+_native.nearops_schemas.restype = ctypes.c_char_p
 _native.nearops_build_info.restype = ctypes.c_char_p
 _native.nearops_path_names.restype = ctypes.c_char_p
 _native.nearops_take_trace.restype = ctypes.c_char_p
-_native.nearops_register()
+
+SCHEMAS: dict[str, str] = {
+    line.partition("(")[0]: line for line in _native.nearops_schemas().decode().splitlines()
+}
+"""Each registered operator's, by its name."""
+if not SCHEMAS:
+    raise ImportError(f"torch refused the operators of {library_path()}. Is another copy of it loaded?")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Makes a native kernel a full torch operator: schema, fake, derivatives of any order, and vmap.
+"""Makes a native kernel a full torch operator: fake, derivatives of any order, vmap, and export.
 
 `torch.library.register_autograd` gives silent zeros in forward mode and fails under `torch.func`, and an
 `autograd.Function` that covers those is slow and stops `torch.compile(fullgraph=True)`. So an operator
@@ -14,11 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.jit import is_tracing
 from torch.overrides import has_torch_function
 
-from . import batching, compile_cache, derivatives, failures, torch_internals
+from . import batching, compile_cache, derivatives, failures, recording, torch_internals
+from . import flops as flop_counter
 from .derivatives import Call
-from .library import NAMESPACE
+from .library import NAMESPACE, SCHEMAS
 from .torch_internals import below_autograd, in_forward_mode, set_forward_mode, transforms_active
 
 _LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
@@ -44,12 +46,12 @@ def _named_tuple(fields: Sequence[str]) -> Callable[..., Call]:
 
 
 class Operator:
-    """A registered operator. Its schema lists the tensors first.
+    """An operator that the native library has registered.
 
     The functions below get a call's arguments as one named tuple, with the schema's names.
 
     Args:
-        schema: The name and signature, which the function in `ops.cpp` mirrors.
+        name: Its name in `ops.cpp`, which has the schema.
         fake: Makes empty results of the right shapes, strides and dtypes.
         backward: `backward(saved, *grads)` gives the gradients of the leading tensors, by differentiable
             operations. The gradient of an unused result is None. Without it, `composite` is differentiated.
@@ -63,11 +65,14 @@ class Operator:
             forward pass. The derivatives of `backward` must not pass through that result.
         batched: The tensor arguments whose first axis is a batch that all results share, or a function of
             the call that gives them. vmap folds its axis into that one, or else loops.
+        portable: The same function for ONNX, by operations that have ONNX forms, and whose number does not
+            depend on any size. It may give None for a result that only the backward pass reads.
+        flops: Counts the operations of its products, two for each multiplication, as torch does.
     """
 
     def __init__(
         self,
-        schema: str,
+        name: str,
         *,
         fake: Callable[[Call], Any],
         backward: Callable[..., Sequence[Tensor | None]] | None = None,
@@ -78,9 +83,12 @@ class Operator:
         saves_outputs: bool = False,
         editable: bool = False,
         batched: batching.Batched = (),
+        portable: Callable[[Call], Any] | None = None,
+        flops: Callable[[Call], int] | None = None,
     ) -> None:
-        name = _LIBRARY.define(schema, tags=torch.Tag.pt2_compliant_tag)
-        self.op = getattr(getattr(torch.ops, NAMESPACE), name).default
+        schema = self._signature = SCHEMAS[name]
+        overloads = getattr(getattr(torch.ops, NAMESPACE), name)
+        self.op = overloads.default
         self._direct_call = torch_internals.direct_call(self.op)
         names = re.findall(r" (\w+)[,)]", schema.partition("->")[0])
         self._tensors = len(re.findall(r"Tensor\?? \w", schema))
@@ -88,6 +96,7 @@ class Operator:
             _named_tuple, (names, names[: self._tensors], names[self._tensors :])
         )
         self.composite = None if composite is None else self._positional(composite)
+        self._portable = None if portable is None else self._positional(portable)
         self._linear = linear
         self._tangent = tangent or (lambda call: self.op(*call))
         self._differentiable = backward is not None or composite is not None
@@ -97,6 +106,8 @@ class Operator:
         self._editable = editable
         torch.library.register_fake(self.op, compile_cache.tagging(self._positional(fake)), lib=_LIBRARY)
         torch.library.register_vmap(self.op, batching.rule(self.op, self._call_type, batched), lib=_LIBRARY)
+        if flops is not None:
+            flop_counter.register(overloads, self._positional(flops))
         if torch_internals.HAS_AUTOGRAD_KERNELS:
             _LIBRARY.impl(name, self._autograd_kernel, "Autograd")
         methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
@@ -104,8 +115,8 @@ class Operator:
 
     def __call__(self, *args: Any) -> Any:
         """Run the operator. Plain eager calls do the Autograd kernel's work here, to save host time."""
-        if is_compiling():
-            return self.op(*args)
+        if is_compiling() or is_tracing():
+            return self._record(args)
         if in_forward_mode():
             return (self.composite or self.op)(*args)
         if transforms_active() or has_torch_function(args):
@@ -113,6 +124,13 @@ class Operator:
         if self._needs_graph(args):
             return self._function.apply(*args[: self._tensors], args[self._tensors :])
         return self._run(self._direct_call, args)
+
+    def _record(self, args: Sequence[Any]) -> Any:
+        if not recording.in_onnx_export():
+            return self.op(*args) if is_compiling() else recording.traced_call(self.op, self._signature, args)
+        if self._portable is None:
+            raise NotImplementedError(f"{self.op.name()} gives a gradient, and cannot be exported to ONNX")
+        return self._portable(*args)
 
     def _positional(self, function: Callable[[Call], Any]) -> Callable[..., Any]:
         return lambda *args: function(self._call_type(*args))

@@ -48,6 +48,13 @@ allow_single_level_functions = _find(
 )
 register_pytree_node = _find("torch.utils._pytree", "register_pytree_node", lambda *args, **kwargs: None)
 GetAttrKey = _find("torch.utils._pytree", "GetAttrKey")
+in_fx_trace = _find("torch.fx._symbolic_trace", "is_fx_symbolic_tracing", lambda: False)
+assume = _find("torch", "_check", lambda condition: None)
+
+
+def scan_operator() -> Any:
+    """Give the loop that the ONNX exporter knows."""
+    return importlib.import_module("torch._higher_order_ops.scan").scan_op
 
 
 def in_forward_mode() -> bool:

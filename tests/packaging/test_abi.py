@@ -10,6 +10,7 @@ SOURCE = """
 #define USE_CUDA
 #include <torch/csrc/stable/c/shim.h>
 #include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
+#include <torch/csrc/inductor/aoti_torch/generated/c_shim_cuda.h>
 #include "nearops/torch/abi.h"
 static_assert(nearops::torch::kAbiVersion == TORCH_VERSION_2_10_0);
 """

@@ -88,6 +88,12 @@ def models():
     }
 
 
+def make(name):
+    """One of those models, and its inputs."""
+    home, args, kwargs, *inputs = models()[name]
+    return getattr(importlib.import_module(home), name)(*args, **kwargs).eval(), tuple(inputs)
+
+
 def on_points(xyz, x, edges):
     from nearops import points
 
@@ -126,13 +132,11 @@ def record(folder):
     api = {"signatures": {name: json.dumps(x) for name, x in signatures().items()}, "schemas": schemas()}
     (folder / "api.json").write_text(json.dumps(api, indent=1) + "\n")
     with zipfile.ZipFile(folder / "stored.zip", "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, (home, args, kwargs, x) in models().items():
-            module = getattr(importlib.import_module(home), name)(*args, **kwargs).eval()
-            data = {"made": (home, args, kwargs), "state": module.state_dict(), "pickled": module}
-            archive.writestr(
-                f"{name}.pt", saved(torch.save, {**data, "inputs": (x,), "results": results(module, (x,))})
-            )
-            archive.writestr(f"{name}.pt2", exported(module, (x,)))
+        for name, made in models().items():
+            module, inputs = make(name)
+            data = {"made": made[:3], "state": module.state_dict(), "pickled": module, "inputs": inputs}
+            archive.writestr(f"{name}.pt", saved(torch.save, {**data, "results": results(module, inputs)}))
+            archive.writestr(f"{name}.pt2", exported(module, inputs))
         inputs = torch.rand(5, 3), torch.randn(5, 2, 4), points.Edges(*torch.randint(5, (2, 9)), 5, 5)
         data = {"functions": [getattr(points, name) for name in points.__all__], "inputs": inputs}
         archive.writestr("points.pt", saved(torch.save, {**data, "results": results(on_points, inputs)}))

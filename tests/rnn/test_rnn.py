@@ -186,7 +186,7 @@ def test_tf32_route_under_transforms(monkeypatch, kind, options):
         ]
 
     expected = results()
-    monkeypatch.setattr(rnn.modules, "_uses_tf32", lambda x: True)
+    monkeypatch.setattr(rnn._direction, "_uses_tf32", lambda x: True)
     assert_all_close(results(), expected)
 
 
@@ -334,7 +334,9 @@ def test_lengths_and_resets_of_other_types(device, convert):
 
 
 def test_a_compiled_module_follows_the_tf32_switch(monkeypatch):
-    monkeypatch.setattr(rnn.modules, "_uses_tf32", lambda x: rnn.modules._allows_tf32())  # on the CPU too
+    monkeypatch.setattr(
+        rnn._direction, "_uses_tf32", lambda x: rnn._direction._allows_tf32()
+    )  # on the CPU too
     graphs = []
     module = torch.compile(
         rnn.GRU(5, 6), fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph

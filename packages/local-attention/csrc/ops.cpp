@@ -61,17 +61,43 @@ std::array<Tensor, 4> merge_backward_op(const Tensor& any_grad_out, const Option
 
 void nearops::torch::register_operators(Library& library) {
   using namespace local_attention;
-  library.add<similar_op>("similar");
-  library.add<weighting_op>("weighting");
-  library.add<spread_op>("spread");
-  library.add<window_scores_op>("window_scores");
-  library.add<window_sum_op>("window_sum");
-  library.add<window_spread_op>("window_spread");
-  library.add<window_offset_sums_op>("window_offset_sums");
-  library.add<attention_op>("attention");
-  library.add<attention_backward_op>("attention_backward");
-  library.add<window_attention_op>("window_attention");
-  library.add<window_attention_backward_op>("window_attention_backward");
-  library.add<merge_op>("merge");
-  library.add<merge_backward_op>("merge_backward");
+  library.add<similar_op>(
+      "similar(Tensor fine, Tensor coarse, int kh, int kw, bool causal, float fill) -> Tensor");
+  library.add<weighting_op>("weighting(Tensor taps, Tensor coarse, int kh, int kw, bool causal) -> Tensor");
+  library.add<spread_op>(
+      "spread(Tensor taps, Tensor fine, Tensor like, int kh, int kw, bool causal) -> Tensor");
+  library.add<window_scores_op>(
+      "window_scores(Tensor fine, Tensor coarse, Tensor? bias, int[] size, int[] stride, int[] dilation, "
+      "int[] border, float scale, int layout, float fill) -> Tensor");
+  library.add<window_sum_op>(
+      "window_sum(Tensor taps, Tensor coarse, int[] size, int[] stride, int[] dilation, int[] border, float "
+      "scale, int layout) -> Tensor");
+  library.add<window_spread_op>(
+      "window_spread(Tensor taps, Tensor fine, Tensor like, int[] size, int[] stride, int[] dilation, int[] "
+      "border, float scale, int layout) -> Tensor");
+  library.add<window_offset_sums_op>(
+      "window_offset_sums(Tensor taps, Tensor like, int[] size, int[] stride, int[] dilation, int[] border) "
+      "-> Tensor");
+  library.add<attention_op>(
+      "attention(Tensor query, Tensor key, Tensor value, Tensor? bias, int kh, int kw, int dh, int dw, bool "
+      "causal, int border, float scale, bool planar) -> (Tensor, Tensor)");
+  library.add<attention_backward_op>(
+      "attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor query, Tensor key, Tensor value, Tensor? "
+      "bias, Tensor out, Tensor lse, int kh, int kw, int dh, int dw, bool causal, int border, float scale, "
+      "bool planar, bool need_query, bool need_key, bool need_value, bool need_bias) -> (Tensor, Tensor, "
+      "Tensor, Tensor)");
+  library.add<window_attention_op>(
+      "window_attention(Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? extra_key, Tensor? "
+      "extra_value, Tensor? key_mask, int[] size, int[] stride, int[] dilation, int[] border, bool causal, "
+      "float scale, int layout) -> (Tensor, Tensor)");
+  library.add<window_attention_backward_op>(
+      "window_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor query, Tensor key, Tensor value, "
+      "Tensor? bias, Tensor? extra_key, Tensor? extra_value, Tensor? key_mask, Tensor out, Tensor lse, int[] "
+      "size, int[] stride, int[] dilation, int[] border, bool causal, float scale, int layout, bool "
+      "need_query, bool need_key, bool need_value, bool need_bias, bool need_extra_key, bool "
+      "need_extra_value) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+  library.add<merge_op>("merge(Tensor a, Tensor b, Tensor lse_a, Tensor lse_b) -> (Tensor, Tensor)");
+  library.add<merge_backward_op>(
+      "merge_backward(Tensor grad_out, Tensor? grad_lse, Tensor a, Tensor b, Tensor lse_a, Tensor lse_b, "
+      "bool need_a, bool need_b, bool need_lse_a, bool need_lse_b) -> (Tensor, Tensor, Tensor, Tensor)");
 }

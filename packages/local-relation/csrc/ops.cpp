@@ -100,6 +100,12 @@ std::array<Tensor, 5> relation_backward_op(const Tensor& grad_out, const Tensor&
 }  // namespace nearops::local_relation
 
 void nearops::torch::register_operators(Library& library) {
-  library.add<local_relation::relation_op>("relation");
-  library.add<local_relation::relation_backward_op>("relation_backward");
+  library.add<local_relation::relation_op>(
+      "relation(Tensor query, Tensor key, Tensor value, Tensor prior, Tensor? saliency, int sy, int sx, int "
+      "dy, int dx, float scale, float pad_logit, int method) -> (Tensor, Tensor)");
+  library.add<local_relation::relation_backward_op>(
+      "relation_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor prior, Tensor? "
+      "saliency, Tensor out, Tensor lse, int sy, int sx, int dy, int dx, float scale, float pad_logit, int "
+      "method, bool need_query, bool need_key, bool need_value, bool need_prior, bool need_saliency) -> "
+      "(Tensor, Tensor, Tensor, Tensor, Tensor)");
 }

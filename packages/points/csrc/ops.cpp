@@ -121,19 +121,37 @@ std::array<Tensor, 3> aggregate_backward_op(const Tensor& grad, const Tensor& ro
 
 void nearops::torch::register_operators(Library& library) {
   using namespace points;
-  library.add<edge_dot_op>("edge_dot");
-  library.add<edge_sum_op>("edge_sum");
-  library.add<table_sum_op>("table_sum");
-  library.add<attention_op>("attention");
-  library.add<attention_backward_op>("attention_backward");
-  library.add<softmax_op>("softmax");
-  library.add<softmax_backward_op>("softmax_backward");
-  library.add<sort_edges_op>("sort_edges");
-  library.add<expand_op>("expand");
-  library.add<sample_op>("sample");
-  library.add<knn_op>("knn");
-  library.add<gather_op>("gather");
-  library.add<scatter_op>("scatter");
-  library.add<aggregate_op>("aggregate");
-  library.add<aggregate_backward_op>("aggregate_backward");
+  library.add<edge_dot_op>(
+      "edge_dot(Tensor own_rows, Tensor? rows, Tensor? table, Tensor own, Tensor? other, Tensor? table_rows, "
+      "SymInt length) -> Tensor");
+  library.add<edge_sum_op>(
+      "edge_sum(Tensor scalars, Tensor? rows, Tensor? table, Tensor own, Tensor? other, Tensor? table_rows, "
+      "Tensor? order, SymInt length, SymInt count, bool sorted) -> Tensor");
+  library.add<table_sum_op>(
+      "table_sum(Tensor scalars, Tensor own_rows, Tensor own, Tensor? other, Tensor table_rows, SymInt "
+      "length, SymInt other_count) -> Tensor");
+  library.add<attention_op>(
+      "attention(Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? query_table, Tensor? "
+      "key_table, Tensor? value_table, Tensor own, Tensor other, Tensor? table_rows, Tensor? order, Tensor "
+      "offsets, float scale) -> (Tensor, Tensor)");
+  library.add<attention_backward_op>(
+      "attention_backward(Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? query_table, Tensor? "
+      "key_table, Tensor? value_table, Tensor own, Tensor other, Tensor? table_rows, Tensor? order, Tensor "
+      "offsets, Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, float scale, bool need_query, "
+      "bool need_key, bool need_value, bool need_weights, bool need_logits) -> (Tensor, Tensor, Tensor, "
+      "Tensor, Tensor)");
+  library.add<softmax_op>("softmax(Tensor scores, Tensor offsets, Tensor? order) -> Tensor");
+  library.add<softmax_backward_op>(
+      "softmax_backward(Tensor grad, Tensor weights, Tensor offsets, Tensor? order) -> Tensor");
+  library.add<sort_edges_op>("sort_edges(Tensor own, SymInt queries) -> (Tensor, Tensor)");
+  library.add<expand_op>("expand(Tensor offsets, SymInt edges) -> Tensor");
+  library.add<sample_op>("sample(Tensor xyz, Tensor ends, Tensor sample_ends, SymInt samples) -> Tensor");
+  library.add<knn_op>(
+      "knn(Tensor xyz, Tensor query_xyz, Tensor? ends, Tensor? query_ends, int k) -> (Tensor, Tensor)");
+  library.add<gather_op>("gather(Tensor rows, Tensor index) -> Tensor");
+  library.add<scatter_op>("scatter(Tensor slots, Tensor index, SymInt count) -> Tensor");
+  library.add<aggregate_op>("aggregate(Tensor rows, Tensor position, Tensor weight, Tensor index) -> Tensor");
+  library.add<aggregate_backward_op>(
+      "aggregate_backward(Tensor grad, Tensor rows, Tensor position, Tensor weight, Tensor index, bool "
+      "need_rows, bool need_position, bool need_weight) -> (Tensor, Tensor, Tensor)");
 }

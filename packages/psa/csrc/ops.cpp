@@ -60,8 +60,13 @@ Tensor to_masks_op(const Tensor& grad, bool distribute, int64_t mask_height, int
 }  // namespace nearops::psa
 
 void nearops::torch::register_operators(Library& library) {
-  library.add<psa::to_matrix_op<false>>("to_matrix");
-  library.add<psa::to_masks_op>("to_masks");
-  library.add<psa::to_matrix_op<true>>("softmax");
-  library.add<psa::softmax_backward_op>("softmax_backward");
+  library.add<psa::to_matrix_op<false>>(
+      "to_matrix(Tensor masks, bool distribute, SymInt mask_height, SymInt mask_width) -> Tensor");
+  library.add<psa::to_masks_op>(
+      "to_masks(Tensor matrix, bool distribute, SymInt mask_height, SymInt mask_width) -> Tensor");
+  library.add<psa::to_matrix_op<true>>(
+      "softmax(Tensor masks, bool distribute, SymInt mask_height, SymInt mask_width) -> Tensor");
+  library.add<psa::softmax_backward_op>(
+      "softmax_backward(Tensor grad, Tensor out, bool distribute, SymInt mask_height, SymInt mask_width) -> "
+      "Tensor");
 }

@@ -207,10 +207,23 @@ std::array<Tensor, 4> sequence_backward_op(const Tensor& input, const Tensor& we
 }  // namespace nearops::rnn
 
 void nearops::torch::register_operators(Library& library) {
-  library.add<rnn::cell_op>("cell");
-  library.add<rnn::cell_backward_op>("cell_backward");
-  library.add<rnn::tf32_product_op>("tf32_product");
-  library.add<rnn::sequence_op>("sequence");
-  library.add<rnn::sequence_op>("sequence_from_nothing");  // which differs in its derivative
-  library.add<rnn::sequence_backward_op>("sequence_backward");
+  library.add<rnn::cell_op>(
+      "cell(Tensor input, Tensor hidden, Tensor state, Tensor? input_bias, Tensor? hidden_bias, bool lstm) "
+      "-> (Tensor, Tensor)");
+  library.add<rnn::cell_backward_op>(
+      "cell_backward(Tensor input, Tensor hidden, Tensor state, Tensor? input_bias, Tensor? hidden_bias, "
+      "Tensor? grad_h, Tensor? grad_c, bool lstm, bool need_input, bool need_hidden, bool need_state, bool "
+      "need_sums) -> (Tensor, Tensor, Tensor, Tensor)");
+  library.add<rnn::tf32_product_op>("tf32_product(Tensor left, Tensor right) -> Tensor");
+  library.add<rnn::sequence_op>(
+      "sequence(Tensor gates, Tensor weight, Tensor? bias, Tensor first_h, Tensor? first_c, Tensor? idle, "
+      "Tensor? reset, bool reverse, bool allow_tf32) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
+  library.add<rnn::sequence_op>(
+      "sequence_from_nothing(Tensor gates, Tensor weight, Tensor? bias, Tensor first_h, Tensor? first_c, "
+      "Tensor? idle, Tensor? reset, bool reverse, bool allow_tf32) -> (Tensor, Tensor, Tensor, Tensor, "
+      "Tensor)");  // which differs in its derivative
+  library.add<rnn::sequence_backward_op>(
+      "sequence_backward(Tensor gates, Tensor weight, Tensor? bias, Tensor first_h, Tensor? first_c, Tensor? "
+      "idle, Tensor? reset, Tensor h, Tensor? c, Tensor hidden, Tensor? grad_h, Tensor? grad_last_h, Tensor? "
+      "grad_last_c, bool reverse, bool allow_tf32) -> (Tensor, Tensor, Tensor, Tensor)");
 }

@@ -2,12 +2,33 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
 from ._nearops import window_scores, window_sum
 from ._neighborhood import Neighborhood, fused, refuse_ambiguous, take
 from .utils import flag, integers
+
+fx.wrap("fused")
+
+
+@fx.wrap
+def _padded(x: Tensor, neighborhood: Neighborhood, channels: int) -> Tensor:
+    rank = len(neighborhood.kernel_size)
+    if x.ndim != rank + 2 or x.shape[-1] != channels:
+        raise ValueError(f"x must have shape (B, *S, {channels}) with {rank} axes in S, got {tuple(x.shape)}")
+    for axis, (size, step) in enumerate(zip(neighborhood.kernel_size, neighborhood.dilation, strict=True)):
+        if size * step > x.shape[1 + axis]:
+            x = F.pad(x, (0, 0) * (rank - axis) + (0, size * step - x.shape[1 + axis]))
+    return x
+
+
+@fx.wrap
+def _cropped(out: Tensor, like: Tensor) -> Tensor:
+    for axis in range(1, like.ndim - 1):
+        if out.shape[axis] != like.shape[axis]:
+            out = out.narrow(axis, 0, like.shape[axis])
+    return out
 
 
 class _NeighborhoodAttention(nn.Module):
@@ -78,27 +99,15 @@ class _NeighborhoodAttention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Map `(B, *S, dim)` to the same shape."""
-        if x.ndim != self.na_dim + 2 or x.shape[-1] != self.embed_dim:
-            raise ValueError(
-                f"x must have shape (B, *S, {self.embed_dim}) with {self.na_dim} axes in S,"
-                f" got {tuple(x.shape)}"
-            )
-        neighborhood, lengths = self._neighborhood(), x.shape[1:-1]
-        short = [
-            (axis, size * step - lengths[axis])
-            for axis, (size, step) in enumerate(zip(self.kernel_size, self.dilation, strict=True))
-            if size * step > lengths[axis]
-        ]
-        for axis, missing in short:
-            x = F.pad(x, (0, 0) * (self.na_dim - axis) + (0, missing))
-        query, key, value = self.qkv(x).unflatten(-1, (3, self.num_heads, self.head_dim)).unbind(-3)
+        neighborhood = self._neighborhood()
+        padded = _padded(x, neighborhood, self.embed_dim)
+        query, key, value = self.qkv(padded).unflatten(-1, (3, self.num_heads, self.head_dim)).unbind(-3)
         if self.training and self.attn_drop.p > 0:
             scores = window_scores(query, key, **neighborhood.window(), bias=self.rpb, scale=self.scale)
             out = window_sum(self.attn_drop(scores.softmax(-1)), value, **neighborhood.window())
         else:
             out = fused(neighborhood, query, key, value, self.rpb, self.scale)[0]
-        for axis, _ in short:
-            out = out.narrow(1 + axis, 0, lengths[axis])
+        out = _cropped(out, x)
         result: Tensor = self.proj_drop(self.proj(out.flatten(-2)))
         return result
 

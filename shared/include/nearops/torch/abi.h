@@ -26,10 +26,13 @@ int32_t aoti_torch_empty_strided(int64_t rank, const int64_t* sizes, const int64
                                  int32_t device_type, int32_t device_index, AtenTensorOpaque**);
 int32_t aoti_torch_copy_(AtenTensorOpaque* to, AtenTensorOpaque* from, int32_t non_blocking);
 int32_t aoti_torch_zero_(AtenTensorOpaque*);
-int32_t aoti_torch_mm_out(AtenTensorOpaque* out, AtenTensorOpaque* a, AtenTensorOpaque* b);
+int32_t aoti_torch_cpu_mm_out(AtenTensorOpaque* out, AtenTensorOpaque* a, AtenTensorOpaque* b);
 int32_t aoti_torch__reinterpret_tensor(AtenTensorOpaque*, int64_t rank, const int64_t* sizes,
                                        const int64_t* strides, int64_t offset_increment, AtenTensorOpaque**);
 
+int32_t aoti_torch_library_init_fragment(const char* space, const char* file, uint32_t line,
+                                         TorchLibraryOpaque**);
+int32_t aoti_torch_library_def(TorchLibraryOpaque*, const char* schema);
 int32_t aoti_torch_library_init_impl(const char* space, const char* key, const char* file, uint32_t line,
                                      TorchLibraryOpaque**);
 int32_t torch_library_impl(TorchLibraryOpaque*, const char* name,
@@ -54,7 +57,18 @@ int32_t aoti_torch_dtype_int32();
 int32_t aoti_torch_dtype_int64();
 int32_t aoti_torch_dtype_bool();
 
+// Weak, because torch has them only from 2.12.
+__attribute__((weak)) int32_t torch_tag_pt2_compliant_tag();
+__attribute__((weak)) int32_t torch_library_def_with_tags(TorchLibraryOpaque*, const char* schema,
+                                                          const int32_t* tags, int32_t count);
+
+// Weak, because torch means to drop it.
+__attribute__((weak)) int32_t aoti_torch_mm_out(AtenTensorOpaque* out, AtenTensorOpaque* a,
+                                                AtenTensorOpaque* b);
+
 // Weak, because a CPU build of torch lacks them.
+__attribute__((weak)) int32_t aoti_torch_cuda_mm_out(AtenTensorOpaque* out, AtenTensorOpaque* a,
+                                                     AtenTensorOpaque* b);
 __attribute__((weak)) int32_t aoti_torch_create_cuda_guard(int32_t device_index, CUDAGuardOpaque**);
 __attribute__((weak)) int32_t aoti_torch_delete_cuda_guard(CUDAGuardOpaque*);
 __attribute__((weak)) int32_t aoti_torch_get_current_cuda_stream(int32_t device_index, void**);

@@ -65,36 +65,60 @@ void call(Result (*function)(Parameters...), uint64_t* stack, uint64_t count) {
 
 class Library {
  public:
-  explicit Library(const char* dispatch_key) {
-    check(
-        aoti_torch_library_init_impl("nearops_" NEAROPS_FAMILY, dispatch_key, __FILE__, __LINE__, &handle_));
+  Library() {
+    check(aoti_torch_library_init_fragment(kNamespace, __FILE__, __LINE__, &schemas_));
+    check(aoti_torch_library_init_impl(kNamespace, "CPU", __FILE__, __LINE__, &cpu_));
+    check(aoti_torch_library_init_impl(kNamespace, "CUDA", __FILE__, __LINE__, &cuda_));
   }
 
-  // The function's parameters mirror the schema in _ops.py, and the first is a Tensor.
+  // The function's parameters mirror the schema, which lists the tensors first. The first is not optional.
   template <auto Function>
-  void add(const char* name) {
+  void add(const std::string& schema) {
+    define(schema);
     const auto boxed = [](uint64_t* stack, uint64_t count, uint64_t) {
       detail::call(Function, stack, count);
     };
-    check(torch_library_impl(handle_, name, boxed, kAbiVersion));
+    const std::string name = schema.substr(0, schema.find('('));
+    for (TorchLibraryOpaque* kernels : {cpu_, cuda_})
+      check(torch_library_impl(kernels, name.c_str(), boxed, kAbiVersion));
+    lines_.append(schema).push_back('\n');
   }
 
+  const std::string& schema_lines() const { return lines_; }
+
  private:
-  TorchLibraryOpaque* handle_;  // never freed: the operators live as long as the process
+  static constexpr const char* kNamespace = "nearops_" NEAROPS_FAMILY;
+
+  void define(const std::string& schema) {
+    if (!torch_library_def_with_tags) return check(aoti_torch_library_def(schemas_, schema.c_str()));
+    const int32_t compiles = torch_tag_pt2_compliant_tag();
+    check(torch_library_def_with_tags(schemas_, schema.c_str(), &compiles, 1));
+  }
+
+  TorchLibraryOpaque *schemas_, *cpu_, *cuda_;  // never freed: the operators live as long as the process
+  std::string lines_;
 };
 
 void register_operators(Library& library);
+
+// Loading the library registers its operators, so that a program without Python needs nothing more. Torch
+// logs why if it refuses, as it does a second copy of the library.
+inline const std::string kSchemaLines = []() -> std::string {
+  try {
+    Library library;
+    register_operators(library);
+    return library.schema_lines();
+  } catch (const std::runtime_error&) {
+    return "";
+  }
+}();
 
 }  // namespace nearops::torch
 
 #define NEAROPS_EXPORT extern "C" __attribute__((visibility("default")))
 
-NEAROPS_EXPORT void nearops_register() {
-  for (const char* key : {"CPU", "CUDA"}) {
-    nearops::torch::Library library(key);
-    nearops::torch::register_operators(library);
-  }
-}
+// A line each, or none if the operators could not be registered.
+NEAROPS_EXPORT const char* nearops_schemas() { return nearops::torch::kSchemaLines.c_str(); }
 
 NEAROPS_EXPORT const char* nearops_build_info() {
   return "version=" NEAROPS_VERSION "\ncompiler=" __VERSION__

@@ -164,7 +164,8 @@ class Tensor {
   }
 
   void set_to_product(const Tensor& a, const Tensor& b) const {
-    check(aoti_torch_mm_out(handle_, a.handle_, b.handle_), "a matrix product");
+    const auto on_gpu = aoti_torch_cuda_mm_out ? aoti_torch_cuda_mm_out : aoti_torch_mm_out;
+    check((on_cpu() ? aoti_torch_cpu_mm_out : on_gpu)(handle_, a.handle_, b.handle_), "a matrix product");
   }
   void copy_from(const Tensor& source) const { check(aoti_torch_copy_(handle_, source.handle_, 0)); }
   void zero() const {

@@ -1,6 +1,6 @@
 """Sliding-window attention on lines, images and volumes."""
 
-from ._runtime.library import build_info, force_path, general_kernels, trace_kernels
+from ._runtime.library import build_info, force_path, general_kernels, library_path, trace_kernels
 from .functional import f_similar, f_weighting, local_attention, merge_attention, window_scores, window_sum
 from .modules import LocalAttention, TorchLocalAttention, WindowAttention
 
@@ -14,6 +14,7 @@ __all__ = [
     "f_weighting",
     "force_path",
     "general_kernels",
+    "library_path",
     "local_attention",
     "merge_attention",
     "trace_kernels",

@@ -1,16 +1,17 @@
-"""The registered operators: schemas, fakes and derivatives."""
+"""The registered operators, whose schemas are in csrc/ops.cpp: fakes and derivatives."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import reference
+from . import _portable, reference
 from ._runtime.checks import accumulator
-from ._runtime.derivatives import Call, backward_composite
+from ._runtime.derivatives import Call, backward_composite, needs_of
 from ._runtime.operators import Operator, Saved, fake_gradients
-from ._window import BORDERS, Window
+from ._window import BORDERS, MASK, Window
 
 HEADS_LAST, PLANAR, HEADS_FIRST = range(3)
 """The order of a result in memory. csrc/window_arguments.h defines them."""
@@ -24,7 +25,9 @@ def count_taps(kh: int, kw: int, causal: bool) -> int:
 
 # The three bilinear operators, whose derivatives are each other. csrc/problems.h defines them.
 
-_WINDOW = "int kh, int kw, bool causal"
+
+def _image_window(call: Call, border: int = MASK, dilation: Sequence[int] = (1, 1)) -> Window:
+    return Window((call.kh, call.kw), (1, 1), dilation, (border, border))
 
 
 def _similar_backward(saved: Saved, grad: Tensor) -> Grads:
@@ -63,40 +66,40 @@ def _weighting_fake(call: Call) -> Any:
 
 
 similar: Operator = Operator(
-    f"similar(Tensor fine, Tensor coarse, {_WINDOW}, float fill) -> Tensor",
+    "similar",
     fake=_similar_fake,
     backward=_similar_backward,
     linear=("fine", "coarse"),
     tangent=lambda call: similar.op(*call._replace(fill=0.0)),
     batched=("fine", "coarse"),
+    portable=lambda call: _portable.similar(
+        call.fine, call.coarse, _image_window(call), call.causal, call.fill
+    ),
+    flops=lambda call: 2 * call.fine.numel() * count_taps(call.kh, call.kw, call.causal),
 )
 weighting: Operator = Operator(
-    f"weighting(Tensor taps, Tensor coarse, {_WINDOW}) -> Tensor",
+    "weighting",
     fake=_weighting_fake,
     backward=_weighting_backward,
     linear=("taps", "coarse"),
     batched=("taps", "coarse"),
+    portable=lambda call: _portable.weighting(call.taps, call.coarse, _image_window(call), call.causal),
+    flops=lambda call: 2 * call.taps.numel() * call.coarse.shape[1],
 )
 spread: Operator = Operator(
-    f"spread(Tensor taps, Tensor fine, Tensor like, {_WINDOW}) -> Tensor",
+    "spread",
     fake=lambda call: call.like.new_empty(call.like.shape),
     backward=_spread_backward,
     linear=("taps", "fine"),
     batched=("taps", "fine", "like"),
+    flops=lambda call: 2 * call.taps.numel() * call.fine.shape[1],
 )
 
 # The same on any window, with heads, a scale and a bias. A fourth operator gives the bias's gradient.
 
-_AXES = "int[] size, int[] stride, int[] dilation, int[] border"
-
 
 def _axes(call: Call) -> Window:
     return Window(call.size, call.stride, call.dilation, call.border)
-
-
-def _axes_by_name(call: Call) -> dict[str, Any]:
-    border = [BORDERS[number] for number in call.border]
-    return {"kernel_size": call.size, "stride": call.stride, "dilation": call.dilation, "border": border}
 
 
 def _new_map(like: Tensor, channels: int, layout: int) -> Tensor:
@@ -142,30 +145,45 @@ def _scores_composite(call: Call) -> Tensor:
     return reference.scores_with_fill(call.fine, call.coarse, _axes(call), call.bias, call.scale, call.fill)
 
 
+def _scores_portable(call: Call) -> Tensor:
+    taps = _portable.Gathered(call.fine, call.coarse, _axes(call))
+    return taps.scores(call.fine, call.coarse, call.bias, call.scale, call.fill).to(call.fine.dtype)
+
+
+def _sum_portable(call: Call) -> Tensor:
+    taps = _portable.Gathered(call.taps, call.coarse, _axes(call))
+    out: Tensor = taps.weighted_sum(call.taps, call.coarse) * call.scale
+    return out
+
+
 window_scores: Operator = Operator(
-    f"window_scores(Tensor fine, Tensor coarse, Tensor? bias, {_AXES},"
-    " float scale, int layout, float fill) -> Tensor",
+    "window_scores",
     fake=lambda call: _new_map(call.fine, _axes(call).taps(), call.layout),
     backward=_scores_backward,
     composite=_scores_composite,
     batched=("fine", "coarse"),
+    portable=_scores_portable,
+    flops=lambda call: 2 * call.fine.numel() * _axes(call).taps(),
 )
 window_sum: Operator = Operator(
-    f"window_sum(Tensor taps, Tensor coarse, {_AXES}, float scale, int layout) -> Tensor",
+    "window_sum",
     fake=lambda call: _new_map(call.taps, call.coarse.shape[-1], call.layout),
     backward=_sum_backward,
     linear=("taps", "coarse"),
     batched=("taps", "coarse"),
+    portable=_sum_portable,
+    flops=lambda call: 2 * call.taps.numel() * call.coarse.shape[-1],
 )
 window_spread: Operator = Operator(
-    f"window_spread(Tensor taps, Tensor fine, Tensor like, {_AXES}, float scale, int layout) -> Tensor",
+    "window_spread",
     fake=lambda call: _new_map(call.like, call.like.shape[-1], call.layout),
     backward=_window_spread_backward,
     linear=("taps", "fine"),
     batched=("taps", "fine", "like"),
+    flops=lambda call: 2 * call.taps.numel() * call.fine.shape[-1],
 )
 window_offset_sums: Operator = Operator(
-    f"window_offset_sums(Tensor taps, Tensor like, {_AXES}) -> Tensor",
+    "window_offset_sums",
     fake=lambda call: call.taps.new_empty(
         call.taps.shape[-2], *_axes(call).bias_sizes(), dtype=accumulator(call.taps.dtype)
     ),
@@ -179,12 +197,46 @@ _MAPS = ("query", "key", "value")
 _EXTRAS = ("extra_key", "extra_value")
 
 
-def _fused(
-    name: str, inputs: str, options: str, differentiable: Sequence[str], composite: Callable[[Call], Any]
-) -> Operator:
-    """Define a form and its backward operator. The last option is the layout of the results."""
-    layout = options.split()[-1]
-    batched = [x for x in (*_MAPS, *_EXTRAS, "key_mask") if x in inputs]
+def _fused(name: str, more: Sequence[str], window: Callable[[Call], Window], layout: str) -> Operator:
+    """Define a form and its backward operator.
+
+    Args:
+        name: The forward operator's.
+        more: Its tensors after the bias.
+        window: Reads a call's window.
+        layout: The option that gives the layout of the results.
+    """
+    batched = (*_MAPS, *more)
+    differentiable = (*_MAPS, "bias", *(x for x in more if x in _EXTRAS))
+
+    def composite(call: Call) -> Any:
+        size, stride, dilation, border = window(call)
+        return reference.local_attention(
+            *(call.query, call.key, call.value, size),
+            stride=stride,
+            dilation=dilation,
+            causal=call.causal,
+            border=[BORDERS[number] for number in border],
+            bias=call.bias,
+            scale=call.scale,
+            return_lse=True,
+            **{x: getattr(call, x) for x in more},
+        )
+
+    def portable(call: Call) -> Any:
+        maps, others = (call.query, call.key, call.value), [getattr(call, x) for x in more]
+        return _portable.attention(*maps, call.bias, window(call), call.causal, call.scale, *others)
+
+    def flops(call: Call, key_products: int = 1, value_products: int = 1) -> Any:
+        taps = window(call).taps() // 2 + 1 if call.causal else window(call).taps()
+        tokens = call.extra_key.shape[1] if more and call.extra_key is not None else 0
+        channels = key_products * call.key.shape[-1] + value_products * call.value.shape[-1]
+        return 2 * math.prod(call.query.shape[:-1]) * (taps + tokens) * channels
+
+    def backward_flops(call: Call) -> Any:
+        needs = needs_of(call)
+        keys, values = (needs[x] or needs.get(f"extra_{x}", False) for x in ("key", "value"))
+        return flops(call, needs["query"] + keys, (needs["query"] or keys or needs["bias"]) + values)
 
     def fake(call: Call) -> tuple[Tensor, Tensor]:
         lse = call.query.new_empty(call.query.shape[:-1], dtype=accumulator(call.query.dtype))
@@ -202,66 +254,33 @@ def _fused(
         needs = saved.needs[: len(differentiable)]
         return backward(grad_out, grad_lse, *saved.inputs, *saved.outputs, *saved.options, *needs)
 
-    needs = ", ".join(f"bool need_{x}" for x in differentiable)
     backward = Operator(
-        f"{name}_backward(Tensor grad_out, Tensor? grad_lse, {inputs}, Tensor out, Tensor lse,"
-        f" {options}, {needs}) -> ({', '.join(['Tensor'] * len(differentiable))})",
+        f"{name}_backward",
         fake=backward_fake,
         composite=backward_composite(composite),
         # The bias's gradient has no batch axis.
         batched=lambda call: () if call.need_bias else ("grad_out", "grad_lse", *batched, "out", "lse"),
+        flops=backward_flops,
     )
     return Operator(
-        f"{name}({inputs}, {options}) -> (Tensor, Tensor)",
+        name,
         fake=fake,
         backward=formula,
         composite=composite,
         saves_outputs=True,
         editable=True,
         batched=batched,
+        portable=portable,
+        flops=flops,
     )
 
 
-def _attention_composite(call: Call, **more: Any) -> Any:
-    return reference.local_attention(
-        call.query,
-        call.key,
-        call.value,
-        causal=call.causal,
-        bias=call.bias,
-        scale=call.scale,
-        return_lse=True,
-        **more,
-    )
-
-
-_INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? bias"
 attention = _fused(
-    "attention",
-    _INPUTS,
-    "int kh, int kw, int dh, int dw, bool causal, int border, float scale, bool planar",
-    (*_MAPS, "bias"),
-    lambda call: _attention_composite(
-        call, kernel_size=(call.kh, call.kw), dilation=(call.dh, call.dw), border=BORDERS[call.border]
-    ),
+    "attention", (), lambda call: _image_window(call, call.border, (call.dh, call.dw)), "planar"
 )
-window_attention = _fused(
-    "window_attention",
-    f"{_INPUTS}, Tensor? extra_key, Tensor? extra_value, Tensor? key_mask",
-    f"{_AXES}, bool causal, float scale, int layout",
-    (*_MAPS, "bias", *_EXTRAS),
-    lambda call: _attention_composite(
-        call,
-        **_axes_by_name(call),
-        key_mask=call.key_mask,
-        extra_key=call.extra_key,
-        extra_value=call.extra_value,
-    ),
-)
+window_attention = _fused("window_attention", (*_EXTRAS, "key_mask"), _axes, "layout")
 
 # The merge of two attentions.
-
-_PARTS = "Tensor a, Tensor b, Tensor lse_a, Tensor lse_b"
 
 
 def _merge_composite(call: Call) -> Any:
@@ -279,15 +298,15 @@ def _merge_backward(saved: Saved, grad_out: Tensor | None, grad_lse: Tensor | No
 
 
 merge = Operator(
-    f"merge({_PARTS}) -> (Tensor, Tensor)",
+    "merge",
     fake=lambda call: (call.a.new_empty(call.a.shape), call.lse_a.new_empty(call.lse_a.shape)),
     backward=_merge_backward,
     composite=_merge_composite,
     batched=_merge_batched,
+    portable=_merge_composite,
 )
 merge_backward = Operator(
-    f"merge_backward(Tensor grad_out, Tensor? grad_lse, {_PARTS},"
-    " bool need_a, bool need_b, bool need_lse_a, bool need_lse_b) -> (Tensor, Tensor, Tensor, Tensor)",
+    "merge_backward",
     fake=fake_gradients,
     composite=backward_composite(_merge_composite),
     batched=_merge_batched,

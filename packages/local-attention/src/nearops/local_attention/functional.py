@@ -10,9 +10,11 @@ from torch import Tensor
 from . import _checks, _ops, _steps, _window
 from ._runtime import checks
 from ._runtime.checks import Int, TensorLike
+from ._runtime.recording import leaf
 from ._window import Borders, Ints
 
 
+@leaf
 def f_similar(
     x_ori: Tensor, x_loc: Tensor, kH: Int, kW: Int, casual_mask: bool = False, *, fill: float = -10000.0
 ) -> Tensor:
@@ -36,6 +38,7 @@ def f_similar(
     )
 
 
+@leaf
 def f_weighting(x_ori: Tensor, x_weight: Tensor, kH: Int, kW: Int, casual_mask: bool = False) -> Tensor:
     """Sum the pixels in each window by the given weights, leaving out taps outside the image.
 
@@ -70,6 +73,7 @@ def local_attention(
     key_mask: TensorLike | None = ..., extra_key: Tensor | None = ..., extra_value: Tensor | None = ...,
     return_lse: Literal[True],
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@leaf
 def local_attention(
     query: Tensor,
     key: Tensor,
@@ -151,6 +155,7 @@ def local_attention(
     return result
 
 
+@leaf
 def window_scores(
     query: Tensor,
     key: Tensor,
@@ -180,6 +185,7 @@ def window_scores(
     return scores
 
 
+@leaf
 def window_sum(
     weights: Tensor,
     value: Tensor,
@@ -225,6 +231,7 @@ def merge_attention(
 def merge_attention(
     outputs: Sequence[Tensor], lses: Sequence[Tensor], *, return_lse: Literal[True]
 ) -> tuple[Tensor, Tensor]: ...
+@leaf
 def merge_attention(
     outputs: Sequence[Tensor], lses: Sequence[Tensor], *, return_lse: bool = False
 ) -> Tensor | tuple[Tensor, Tensor]:

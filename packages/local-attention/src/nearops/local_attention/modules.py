@@ -5,11 +5,39 @@ from collections.abc import Sized
 import torch
 from torch import Tensor, nn
 
-from . import _checks, _window, reference
+from . import _checks, _portable, _window, reference
 from ._runtime import checks
 from ._runtime.checks import Int, TensorLike
+from ._runtime.recording import is_recording, leaf
 from ._window import Borders, Ints
 from .functional import local_attention
+
+
+def _check_channels(name: str, x: Tensor, axes: tuple[str, ...], channels: int) -> None:
+    checks.tensor(name, x, axes)
+    if x.shape[-1] != channels:
+        raise ValueError(f"{name} must have {channels} channels, last, got shape {tuple(x.shape)}")
+
+
+@leaf
+def _without_padding(
+    x: Tensor, key_mask: TensorLike | None, axes: int, dim: int
+) -> tuple[Tensor, Tensor | None]:
+    _check_channels("x", x, ("B", *"DHW"[-axes:], "dim"), dim)
+    if key_mask is None:
+        return x, None
+    flags = _checks.key_mask(key_mask, x.unsqueeze(-1))
+    return x.masked_fill(~flags.unsqueeze(-1), 0), flags
+
+
+@leaf
+def _seen_by_all(x: Tensor, registers: Tensor | None, tokens: Tensor | None) -> Tensor:
+    parts = [] if registers is None else [registers.expand(x.shape[0], -1, -1)]
+    if tokens is not None:
+        _check_channels("tokens", tokens, ("B", "X", "dim"), x.shape[-1])
+        checks.shape("tokens", tokens, (x.shape[0], *tokens.shape[1:]), "x's batch")
+        parts.append(tokens)
+    return torch.cat(parts, 1) if parts else x.new_empty(x.shape[0], 0, x.shape[-1])
 
 
 class WindowAttention(nn.Module):
@@ -78,16 +106,10 @@ class WindowAttention(nn.Module):
             key_mask: `(B, *S)`, False at padding. No position sees that, and its content changes no result.
             tokens: `(B, X, dim)`, such as class or text tokens, that every position also sees.
         """
-        self._check("x", x, ("B", *"DHW"[-self.axes :], "dim"))
-        if key_mask is not None:
-            key_mask = _checks.key_mask(key_mask, x.unsqueeze(-1))
-            x = x.masked_fill(~key_mask.unsqueeze(-1), 0)
-        seen_by_all = [] if self.registers is None else [self.qkv(self.registers).expand(x.shape[0], -1, -1)]
-        if tokens is not None:
-            self._check("tokens", tokens, ("B", "X", "dim"))
-            checks.shape("tokens", tokens, (x.shape[0], *tokens.shape[1:]), "x's batch")
-            seen_by_all.append(self.qkv(tokens))
-        _, extra_key, extra_value = self._split(torch.cat(seen_by_all, 1)) if seen_by_all else (None,) * 3
+        x, key_mask = _without_padding(x, key_mask, self.axes, self.dim)
+        extra_key = extra_value = None
+        if self.registers is not None or tokens is not None:
+            _, extra_key, extra_value = self._split(self.qkv(_seen_by_all(x, self.registers, tokens)))
         query, key, value = self._split(self.qkv(x))
         out = local_attention(
             query,
@@ -104,11 +126,6 @@ class WindowAttention(nn.Module):
         )
         result: Tensor = self.proj(out.flatten(-2))
         return result
-
-    def _check(self, name: str, x: Tensor, axes: tuple[str, ...]) -> None:
-        checks.tensor(name, x, axes)
-        if x.shape[-1] != self.dim:
-            raise ValueError(f"{name} must have {self.dim} channels, last, got shape {tuple(x.shape)}")
 
     def _split(self, projected: Tensor) -> tuple[Tensor, ...]:
         parts: tuple[Tensor, ...] = projected.unflatten(-1, (3, self.num_heads, -1)).unbind(-3)
@@ -133,9 +150,7 @@ class _Projections(nn.Module):
         self.conv3 = nn.Conv2d(self.inp_channels, self.out_channels, 1, bias=False)
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        checks.tensor("x", x, _checks.NCHW)
-        if x.shape[1] != self.inp_channels:
-            raise ValueError(f"x must have {self.inp_channels} channels, got {x.shape[1]}")
+        x = checks.image("x", x, self.inp_channels)
         return self.conv1(x), self.conv2(x), self.conv3(x)
 
     def extra_repr(self) -> str:
@@ -167,18 +182,35 @@ class LocalAttention(_Projections):
         return out.squeeze(3).permute(0, 3, 1, 2)
 
 
+# The definitions take a step for each tap, and slice by the image's size, neither of which suits a graph.
+
+
+@leaf
+def _plain_similar(a: Tensor, b: Tensor, kh: int, kw: int, halved: bool) -> Tensor:
+    if is_recording():
+        return _portable.similar(a, b, _window.take(2, (kh, kw), 1, 1, "mask"), halved, 0.0)
+    return reference.f_similar(a, b, kh, kw, halved, fill=0.0)
+
+
+@leaf
+def _plain_weighting(a: Tensor, b: Tensor, kh: int, kw: int, halved: bool) -> Tensor:
+    if is_recording():
+        return _portable.weighting(b, a, _window.take(2, (kh, kw), 1, 1, "mask"), halved)
+    return reference.f_weighting(a, b, kh, kw, halved)
+
+
 class TorchLocalAttention(_Projections):
     """`LocalAttention` with `border="zero"`, in plain PyTorch. It has the same parameters."""
 
     @staticmethod
     def f_similar(a: Tensor, b: Tensor, kh: Int, kw: Int, casual_mask: bool = False) -> Tensor:
         """Do what `f_similar` does, with scores of 0 outside the image."""
-        return reference.f_similar(a, b, *_checks.window(kh, kw, casual_mask), fill=0.0)
+        return _plain_similar(a, b, *_checks.window(kh, kw, casual_mask))
 
     @staticmethod
     def f_weighting(a: Tensor, b: Tensor, kh: Int, kw: Int, casual_mask: bool = False) -> Tensor:
         """Do what `f_weighting` does."""
-        return reference.f_weighting(a, b, *_checks.window(kh, kw, casual_mask))
+        return _plain_weighting(a, b, *_checks.window(kh, kw, casual_mask))
 
     def forward(self, x: Tensor) -> Tensor:
         """Map `(B, inp_channels, H, W)` to `(B, out_channels, H, W)`."""

@@ -57,7 +57,7 @@ class _Axis:
         return (padded.narrow(self.dim, offset - offsets[0], length) for offset in offsets)
 
 
-class _Taps:
+class Taps:
     """The taps of every query, over maps of shape (batch, *axes, head, channel)."""
 
     def __init__(self, query: Tensor, key: Tensor, window: _window.Window, halved: bool = False) -> None:
@@ -65,11 +65,11 @@ class _Taps:
         self.batch, self.heads = query.shape[0], query.shape[-2]
         self.count = window.taps() // 2 + 1 if halved else window.taps()
         self.has_key, self.counts = (
-            self._in_order(functools.reduce(torch.logical_and, self._crossed(name))).unsqueeze(-2)
+            self.in_order(functools.reduce(torch.logical_and, self.crossed(name))).unsqueeze(-2)
             for name in ("has_key", "counts")
         )
 
-    def _crossed(self, name: str) -> list[Tensor]:
+    def crossed(self, name: str) -> list[Tensor]:
         """Give a table of each axis, shaped to broadcast to (*queries, *taps)."""
         rank = len(self.axes)
         tables = [getattr(axis, name) for axis in self.axes]
@@ -78,14 +78,15 @@ class _Taps:
             for axis, x in enumerate(tables)
         ]
 
-    def _in_order(self, table: Tensor) -> Tensor:
+    def in_order(self, table: Tensor) -> Tensor:
+        """Put the taps of such a table along one axis, in reading order."""
         return table.flatten(-len(self.axes))[..., : self.count]
 
     def bias(self, table: Tensor) -> Tensor:
         """Look up each tap's bias: (*axes, head, tap)."""
-        return self._in_order(
-            table.movedim(0, -1)[tuple(self._crossed("bias_index"))].movedim(-1, 0)
-        ).movedim(0, -2)
+        return self.in_order(table.movedim(0, -1)[tuple(self.crossed("bias_index"))].movedim(-1, 0)).movedim(
+            0, -2
+        )
 
     def neighbours(self, keys: Tensor) -> Iterator[Tensor]:
         """Give, for each tap in reading order, what lies under it for every query."""
@@ -96,10 +97,13 @@ class _Taps:
             found = itertools.chain.from_iterable(map(axis.neighbours, found))
         return itertools.islice(found, self.count)
 
+    def dots(self, query: Tensor, key: Tensor) -> Tensor:
+        """Give each tap's dot product, along the last axis."""
+        return torch.stack([(query * neighbour).sum(-1) for neighbour in self.neighbours(key)], -1)
+
     def scores(self, query: Tensor, key: Tensor, bias: Tensor | None, scale: float, fill: float) -> Tensor:
         """Give each tap's logit along the last axis, or `fill` if it is left out."""
-        dots = torch.stack([(query * neighbour).sum(-1) for neighbour in self.neighbours(key)], -1)
-        logits = (dots * scale).masked_fill(~self.has_key, 0)
+        logits = (self.dots(query, key) * scale).masked_fill(~self.has_key, 0)
         return (logits if bias is None else logits + self.bias(bias)).masked_fill(~self.counts, fill)
 
     def weighted_sum(self, weights: Tensor, value: Tensor) -> Tensor:
@@ -108,8 +112,8 @@ class _Taps:
         return sum(terms, next(terms))
 
 
-def _image_taps(query: Tensor, key: Tensor, kH: int, kW: int, halved: bool) -> _Taps:
-    return _Taps(query, key, _window.take(2, (kH, kW), 1, 1, "mask"), halved)
+def _image_taps(query: Tensor, key: Tensor, kH: int, kW: int, halved: bool) -> Taps:
+    return Taps(query, key, _window.take(2, (kH, kW), 1, 1, "mask"), halved)
 
 
 def f_similar(
@@ -131,7 +135,7 @@ def scores_with_fill(
     query: Tensor, key: Tensor, window: _window.Window, bias: Tensor | None, scale: float, fill: float
 ) -> Tensor:
     """Define `window_scores`, with any score for a tap that is left out."""
-    return _Taps(query, key, window).scores(query, key, bias, scale, fill).to(query.dtype)
+    return Taps(query, key, window).scores(query, key, bias, scale, fill).to(query.dtype)
 
 
 def window_scores(
@@ -160,7 +164,7 @@ def window_sum(
     border: Borders = "mask",
 ) -> Tensor:
     """Define `nearops.local_attention.window_sum`."""
-    taps = _Taps(weights, value, _window.take(value.dim() - 3, kernel_size, stride, dilation, border))
+    taps = Taps(weights, value, _window.take(value.dim() - 3, kernel_size, stride, dilation, border))
     return taps.weighted_sum(weights.masked_fill(~taps.has_key, 0), value)
 
 
@@ -183,7 +187,7 @@ def local_attention(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Define `nearops.local_attention.local_attention`."""
     rank = query.dim() - 3
-    taps = _Taps(query, key, _window.take(rank, kernel_size, stride, dilation, border), causal)
+    taps = Taps(query, key, _window.take(rank, kernel_size, stride, dilation, border), causal)
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     if key_mask is not None:
         masked = ~key_mask[..., None, None]

@@ -1,18 +1,14 @@
-"""The registered operators: schemas, fakes and derivatives."""
+"""The registered operators, whose schemas are in csrc/ops.cpp: fakes and derivatives."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import reference
+from . import _portable, reference
+from ._arguments import METHODS
 from ._runtime.derivatives import Call, backward_composite
 from ._runtime.operators import Operator, Saved, fake_gradients
-
-_INPUTS = "Tensor query, Tensor key, Tensor value, Tensor prior, Tensor? saliency"
-_OPTIONS = "int sy, int sx, int dy, int dx, float scale, float pad_logit, int method"
-_NEEDS = "bool need_query, bool need_key, bool need_value, bool need_prior, bool need_saliency"
-
 
 _MAPS = ("query", "key", "value", "saliency")
 
@@ -39,20 +35,37 @@ def _backward(saved: Saved, grad_out: Tensor | None, _: Tensor | None) -> Any:
     return relation_backward(grad_out, *saved.inputs, *saved.outputs, *saved.options, *saved.needs)
 
 
+def _flops(call: Call, key_products: int = 1, value_products: int = 1) -> Any:
+    """Count any similarity of a query and a key as a dot product."""
+    batch, channels, height, width = call.query.shape
+    compared = 0 if call.method in (METHODS["none"], METHODS["key"]) else channels
+    taps = call.prior.shape[1] * call.prior.shape[2]
+    return (
+        2 * batch * height * width * taps * (key_products * compared + value_products * call.value.shape[1])
+    )
+
+
+def _backward_flops(call: Call) -> Any:
+    needs_logits = call.need_query or call.need_key or call.need_prior or call.need_saliency
+    return _flops(call, call.need_query + call.need_key, needs_logits + call.need_value)
+
+
 relation = Operator(
-    f"relation({_INPUTS}, {_OPTIONS}) -> (Tensor, Tensor)",
+    "relation",
     fake=_fake,
     backward=_backward,
     composite=_composite,
     saves_outputs=True,
     editable=True,
     batched=_MAPS,
+    portable=_portable.relation,
+    flops=_flops,
 )
 relation_backward = Operator(
-    f"relation_backward(Tensor grad_out, {_INPUTS}, Tensor out, Tensor lse, {_OPTIONS}, {_NEEDS})"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "relation_backward",
     fake=fake_gradients,
     composite=backward_composite(_composite),
     # The prior's gradient has no batch axis.
     batched=lambda call: () if call.need_prior else ("grad_out", *_MAPS, "out", "lse"),
+    flops=_backward_flops,
 )

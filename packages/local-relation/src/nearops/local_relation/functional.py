@@ -5,8 +5,10 @@ from torch import Tensor
 from . import _arguments, _ops
 from ._runtime import checks
 from ._runtime.checks import Int, IntOrPair
+from ._runtime.recording import leaf
 
 
+@leaf
 def local_relation(
     query: Tensor,
     key: Tensor,

@@ -6,7 +6,14 @@ from torch import Tensor, nn
 from . import _arguments
 from ._runtime import checks
 from ._runtime.checks import Int, IntOrPair
+from ._runtime.recording import leaf
 from .functional import local_relation
+
+
+@leaf
+def _tap_offsets(kernel_size: tuple[int, int], like: Tensor) -> Tensor:
+    axes = [torch.arange(k, dtype=like.dtype, device=like.device) - k // 2 for k in kernel_size]
+    return torch.stack(torch.meshgrid(axes, indexing="ij"))[None]
 
 
 class LocalRelation(nn.Module):
@@ -57,12 +64,8 @@ class LocalRelation(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Map `(B, channels, H, W)` to `(B, out_channels, ceil(H / stride), ceil(W / stride))`."""
-        checks.tensor("x", x, ("B", "C", "H", "W"))
-        if x.shape[1] != self.channels:
-            raise ValueError(f"x must have {self.channels} channels, got {x.shape[1]}")
-        like = self.proj.weight
-        axes = [torch.arange(k, dtype=like.dtype, device=like.device) - k // 2 for k in self.kernel_size]
-        prior = self.prior(torch.stack(torch.meshgrid(axes, indexing="ij"))[None])
+        x = checks.image("x", x, self.channels)
+        prior = self.prior(_tap_offsets(self.kernel_size, self.proj.weight))
         window = (self.kernel_size, self.groups, self.stride, self.dilation)
         out: Tensor = self.proj(
             local_relation(self.query(x), self.key(x), x, prior, *window, sim_method=self.similarity)

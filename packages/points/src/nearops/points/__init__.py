@@ -1,7 +1,7 @@
 """Attention, sampling and neighbour search on point clouds."""
 
 from . import attention, attention_steps, neighbors, search  # noqa: F401
-from ._runtime.library import build_info, force_path, general_kernels, trace_kernels
+from ._runtime.library import build_info, force_path, general_kernels, library_path, trace_kernels
 from .edges import Edges
 from .functional import (
     edge_attention,
@@ -62,6 +62,7 @@ __all__ = [
     "interpolation_v2",
     "knn",
     "knnquery",
+    "library_path",
     "queryandgroup",
     "subtraction",
     "trace_kernels",

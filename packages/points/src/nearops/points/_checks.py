@@ -15,7 +15,7 @@ MOST_POINTS = 2**31 - 257
 
 def count(name: str, value: Int, least: int = 0) -> int:
     """Take a number of points."""
-    return checks.integer(name, value, least, MOST_POINTS)
+    return checks.size(name, value, least, MOST_POINTS)
 
 
 class Inspection:

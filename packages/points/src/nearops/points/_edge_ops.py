@@ -1,4 +1,6 @@
-"""The registered operators over edges: schemas, fakes and derivatives. csrc/problems/edges.h defines them.
+"""The registered operators over edges, whose schemas are in csrc/ops.cpp: fakes and derivatives.
+
+csrc/problems/edges.h defines them.
 
 They take float32 or float64, and tables of shape (3, L, heads, d).
 """
@@ -9,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from . import _portable
 from ._runtime.derivatives import Call, needs_of
 from ._runtime.operators import Operator, Saved, empty_like_if
 
@@ -91,39 +94,48 @@ def _table_sum_backward(saved: Saved, grad: Tensor) -> Grads:
     )
 
 
-_FAR = "Tensor? rows, Tensor? table, Tensor own, Tensor? other, Tensor? table_rows"
+def _product_flops(own: Tensor, rows: Tensor) -> int:
+    """Count a product of a row for each edge."""
+    return 2 * own.shape[0] * rows.shape[-2] * rows.shape[-1]
+
 
 edge_dot = Operator(
-    f"edge_dot(Tensor own_rows, {_FAR}, SymInt length) -> Tensor",
+    "edge_dot",
     fake=lambda call: call.own_rows.new_empty(call.own.shape[0], call.own_rows.shape[1]),
     backward=_dot_backward,
     linear=("own_rows", ("rows", "table")),
+    portable=_portable.edge_dot,
+    flops=lambda call: _product_flops(call.own, call.own_rows),
 )
 edge_sum = Operator(
-    f"edge_sum(Tensor scalars, {_FAR}, Tensor? order, SymInt length, SymInt count, bool sorted) -> Tensor",
+    "edge_sum",
     fake=lambda call: call.scalars.new_empty(
         call.count, *(call.table if call.rows is None else call.rows).shape[-2:]
     ),
     backward=_sum_backward,
     linear=("scalars", ("rows", "table")),
+    portable=_portable.edge_sum,
+    flops=lambda call: _product_flops(call.own, call.table if call.rows is None else call.rows),
 )
 table_sum = Operator(
-    "table_sum(Tensor scalars, Tensor own_rows, Tensor own, Tensor? other, Tensor table_rows, SymInt length,"
-    " SymInt other_count) -> Tensor",
+    "table_sum",
     fake=lambda call: call.scalars.new_empty(3, call.length, *call.own_rows.shape[1:]),
     backward=_table_sum_backward,
     linear=("scalars", "own_rows"),
+    flops=lambda call: _product_flops(call.own, call.own_rows),
 )
 sort_edges = Operator(
-    "sort_edges(Tensor own, SymInt queries) -> (Tensor, Tensor)",
+    "sort_edges",
     fake=lambda call: (
         call.own.new_empty(call.own.shape, dtype=torch.int64),
         call.own.new_empty(call.queries + 1, dtype=torch.int64),
     ),
+    portable=_portable.sort_edges,
 )
 expand = Operator(
-    "expand(Tensor offsets, SymInt edges) -> Tensor",
+    "expand",
     fake=lambda call: call.offsets.new_empty(call.edges, dtype=torch.int32),
+    portable=_portable.expand,
 )
 
 # The softmax over each query's edges.
@@ -147,11 +159,8 @@ def _per_edge(graph: Graph, per_query: Tensor) -> Tensor:
 
 def _exponentials(graph: Graph, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Give the softmax and each query's log-sum-exp, which is 0 for a query with no edge."""
-    slot = (
-        torch.where((graph.own >= 0) & (graph.own < count), graph.own, count)
-        .long()[:, None]
-        .expand_as(logits)
-    )
+    valid = (graph.own >= 0) & (graph.own < count)
+    slot = (graph.own.long() * valid + count * ~valid)[:, None].expand_as(logits)
     top = logits.new_full((count + 1, logits.shape[1]), -torch.inf).scatter_reduce(
         0, slot, logits.detach(), "amax"
     )
@@ -174,12 +183,12 @@ def _softmax_backward_composite(call: Call) -> Any:
 
 
 softmax_backward = Operator(
-    "softmax_backward(Tensor grad, Tensor weights, Tensor offsets, Tensor? order) -> Tensor",
+    "softmax_backward",
     fake=lambda call: call.grad.new_empty(call.grad.shape),
     composite=_softmax_backward_composite,
 )
 softmax = Operator(
-    "softmax(Tensor scores, Tensor offsets, Tensor? order) -> Tensor",
+    "softmax",
     fake=lambda call: call.scores.new_empty(call.scores.shape),
     backward=lambda saved, grad: [
         softmax_backward(grad, *saved.outputs, saved.inputs.offsets, saved.inputs.order)
@@ -187,16 +196,11 @@ softmax = Operator(
     composite=_softmax_composite,
     unsaved=("scores",),
     saves_outputs=True,
+    portable=_softmax_composite,
 )
 
 # Fused attention. Its backward operator also gives two numbers per edge and head, the weight and the
 # logit's gradient, by which the tables' gradients are summed.
-
-_INPUTS = (
-    "Tensor query, Tensor key, Tensor value, Tensor? bias,"
-    " Tensor? query_table, Tensor? key_table, Tensor? value_table,"
-    " Tensor own, Tensor other, Tensor? table_rows, Tensor? order, Tensor offsets"
-)
 
 
 def _attention_graph(call: Call) -> Graph:
@@ -283,18 +287,26 @@ def _attention_backward(saved: Saved, grad_out: Tensor | None, grad_lse: Tensor 
     )
 
 
+def _attention_backward_flops(call: Call) -> Any:
+    by_weights = call.need_query or call.need_key or call.need_logits
+    return _product_flops(call.own, call.query) * (
+        by_weights + call.need_query + call.need_key + call.need_value
+    )
+
+
 attention = Operator(
-    f"attention({_INPUTS}, float scale) -> (Tensor, Tensor)",
+    "attention",
     fake=lambda call: (call.query.new_empty(call.query.shape), call.query.new_empty(call.query.shape[:2])),
     backward=_attention_backward,
     composite=_attention_composite,
     saves_outputs=True,
     editable=True,
+    portable=_attention_composite,
+    flops=lambda call: _product_flops(call.own, call.query) * (2 + (call.key_table is not None)),
 )
 attention_backward = Operator(
-    f"attention_backward({_INPUTS}, Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, float scale,"
-    " bool need_query, bool need_key, bool need_value, bool need_weights, bool need_logits)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "attention_backward",
     fake=_attention_backward_fake,
     composite=_attention_backward_composite,
+    flops=_attention_backward_flops,
 )

@@ -1,23 +1,26 @@
-"""The registered operators over coordinates and neighbour lists: schemas, fakes and derivatives."""
+"""The registered operators over coordinates and neighbour lists. csrc/ops.cpp has their schemas."""
 
 import torch
 from torch import Tensor
 
+from . import _portable
 from ._edge_ops import Grads, Graph, avoids_atomics
 from ._runtime.checks import accumulator
 from ._runtime.derivatives import Call, backward_composite
 from ._runtime.operators import Operator, Saved, fake_gradients
 
 sample = Operator(
-    "sample(Tensor xyz, Tensor ends, Tensor sample_ends, SymInt samples) -> Tensor",
+    "sample",
     fake=lambda call: call.xyz.new_empty(call.samples, dtype=torch.int32),
+    portable=_portable.sample,
 )
 knn = Operator(
-    "knn(Tensor xyz, Tensor query_xyz, Tensor? ends, Tensor? query_ends, int k) -> (Tensor, Tensor)",
+    "knn",
     fake=lambda call: (
         call.xyz.new_empty(call.query_xyz.shape[0], call.k, dtype=torch.int32),
         call.xyz.new_empty(call.query_xyz.shape[0], call.k),
     ),
+    portable=_portable.knn,
 )
 
 
@@ -33,21 +36,21 @@ def scatter(slots: Tensor, index: Tensor, count: int) -> Tensor:
 
 
 _scatter: Operator = Operator(
-    "scatter(Tensor slots, Tensor index, SymInt count) -> Tensor",
+    "scatter",
     fake=lambda call: call.slots.new_empty(call.count, call.slots.shape[2]),
     backward=lambda saved, grad: [gather(grad, saved.inputs.index)],
     linear=("slots",),
     unsaved=("slots",),
+    portable=lambda call: _portable.sum_by(call.index.flatten(), call.slots.flatten(0, 1), call.count),
 )
 gather: Operator = Operator(
-    "gather(Tensor rows, Tensor index) -> Tensor",
+    "gather",
     fake=lambda call: call.rows.new_empty(*call.index.shape, call.rows.shape[1]),
     backward=lambda saved, grad: [scatter(grad, saved.inputs.index, saved.shapes["rows"][0])],
     linear=("rows",),
     unsaved=("rows",),
+    portable=lambda call: _portable.gather(*call),
 )
-
-_INPUTS = "Tensor rows, Tensor position, Tensor weight, Tensor index"
 
 
 def _aggregate_composite(call: Call) -> Tensor:
@@ -68,14 +71,18 @@ def _aggregate_backward(saved: Saved, grad: Tensor) -> Grads:
 
 
 aggregate = Operator(
-    f"aggregate({_INPUTS}) -> Tensor",
+    "aggregate",
     fake=lambda call: call.rows.new_empty(call.index.shape[0], call.rows.shape[1]),
     backward=_aggregate_backward,
     linear=(("rows", "position"), "weight"),
+    portable=_aggregate_composite,
+    flops=lambda call: 2 * call.position.numel(),
 )
 aggregate_backward = Operator(
-    f"aggregate_backward(Tensor grad, {_INPUTS}, bool need_rows, bool need_position, bool need_weight)"
-    " -> (Tensor, Tensor, Tensor)",
+    "aggregate_backward",
     fake=fake_gradients,
     composite=backward_composite(_aggregate_composite),
+    flops=lambda call: (
+        2 * call.position.numel() * ((call.need_rows or call.need_position) + call.need_weight)
+    ),
 )

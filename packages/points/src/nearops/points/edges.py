@@ -10,6 +10,7 @@ from . import _checks, _edge_ops
 from ._checks import Inspection
 from ._runtime import checks, torch_internals
 from ._runtime.checks import Int, TensorLike
+from ._runtime.recording import in_onnx_export, leaf
 
 _TENSORS = ("query_index", "key_index", "offsets", "order")
 
@@ -64,12 +65,7 @@ class Edges:
         cls, offsets: TensorLike, key_index: TensorLike, num_keys: Int, *, check: bool = True
     ) -> "Edges":
         """Give query `n` the keys `key_index[offsets[n]:offsets[n + 1]]`."""
-        keys = _checks.count("num_keys", num_keys)
-        given = Inspection(*_first_tensor(key_index=key_index, offsets=offsets), check)
-        key_index = given.index("key_index", key_index, ("M",), keys)
-        offsets = given.offsets("offsets", offsets, key_index.shape[0])
-        given.finish()
-        return _from_offsets(_copy(offsets), _copy(key_index), keys)
+        return _checked_from_offsets(offsets, key_index, num_keys, check)
 
     @classmethod
     def from_neighbors(
@@ -79,19 +75,7 @@ class Edges:
 
         `num_edges`, the number of slots that are not -1, spares the wait for the device.
         """
-        keys, index = _checks.count("num_keys", num_keys), checks.as_tensor("index", index)
-        given = Inspection("index", index, check)
-        real = given.index("index", index, ("N", "k"), keys, least=-1) >= 0
-        offsets = torch.nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
-        count = given.finish(offsets[-1])
-        if num_edges is not None:
-            if count is not None and count != num_edges:
-                raise ValueError(
-                    f"num_edges must be the number of slots that are not -1, {count}, got {num_edges}"
-                )
-            count = checks.integer("num_edges", num_edges, 0)
-        slots = torch.nonzero_static(real.flatten(), size=int(offsets[-1]) if count is None else count)[:, 0]
-        return _from_offsets(offsets, index.flatten()[slots], keys)
+        return _from_neighbors(index, num_keys, num_edges, check)
 
     @property
     def num_queries(self) -> int:
@@ -125,6 +109,36 @@ def _first_tensor(**given: TensorLike) -> tuple[str, Tensor]:
 
 def _copy(index: Tensor) -> Tensor:
     return index.clone(memory_format=torch.contiguous_format)
+
+
+@leaf
+def _checked_from_offsets(offsets: TensorLike, key_index: TensorLike, num_keys: Int, check: bool) -> Edges:
+    keys = _checks.count("num_keys", num_keys)
+    given = Inspection(*_first_tensor(key_index=key_index, offsets=offsets), check)
+    key_index = given.index("key_index", key_index, ("M",), keys)
+    offsets = given.offsets("offsets", offsets, key_index.shape[0])
+    given.finish()
+    return _from_offsets(_copy(offsets), _copy(key_index), keys)
+
+
+@leaf
+def _from_neighbors(index: TensorLike, num_keys: Int, num_edges: Int | None, check: bool) -> Edges:
+    keys, index = _checks.count("num_keys", num_keys), checks.as_tensor("index", index)
+    given = Inspection("index", index, check)
+    real = given.index("index", index, ("N", "k"), keys, least=-1) >= 0
+    offsets = torch.nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
+    count = given.finish(offsets[-1])
+    if num_edges is not None:
+        if count is not None and count != num_edges:
+            raise ValueError(
+                f"num_edges must be the number of slots that are not -1, {count}, got {num_edges}"
+            )
+        count = checks.size("num_edges", num_edges, 0)
+    if count is None or in_onnx_export():
+        slots = real.flatten().nonzero()
+    else:
+        slots = torch.nonzero_static(real.flatten(), size=count)
+    return _from_offsets(offsets, index.flatten()[slots[:, 0]], keys)
 
 
 def _from_offsets(offsets: Tensor, key_index: Tensor, num_keys: int) -> Edges:

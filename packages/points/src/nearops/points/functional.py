@@ -15,6 +15,7 @@ from ._checks import FEATURES, Inspection, wide
 from ._edge_ops import Graph
 from ._runtime import checks
 from ._runtime.checks import Int, TensorLike
+from ._runtime.recording import leaf, read_size
 from .edges import Edges
 
 
@@ -29,6 +30,7 @@ def _graph(edges: Edges, name: str, like: Tensor) -> Graph:
     return Graph(edges.query_index, edges.key_index, order=edges.order, is_sorted=True)
 
 
+@leaf
 def edge_dot(query: Tensor, key: Tensor, edges: Edges) -> Tensor:
     """Give each edge the dot product of its query and its key.
 
@@ -49,6 +51,7 @@ def edge_dot(query: Tensor, key: Tensor, edges: Edges) -> Tensor:
     return checks.cast_to(graph.dot(*rows), query.dtype)
 
 
+@leaf
 def edge_softmax(scores: Tensor, edges: Edges) -> Tensor:
     """Take the softmax of `(M, heads)` scores over each query's edges."""
     scores = checks.floating("scores", scores, ("M", "heads"), autocast=False)
@@ -58,6 +61,7 @@ def edge_softmax(scores: Tensor, edges: Edges) -> Tensor:
     return checks.cast_to(weights, scores.dtype)
 
 
+@leaf
 def edge_sum(weights: Tensor, value: Tensor, edges: Edges) -> Tensor:
     """Give each query the weighted sum of its edges' values.
 
@@ -97,6 +101,7 @@ def _tables(
     return tables, index
 
 
+@leaf
 def edge_attention(
     query: Tensor,
     key: Tensor,
@@ -158,6 +163,7 @@ def edge_attention(
     return out if dtype in _checks.WIDE else out.to(dtype)
 
 
+@leaf
 def grouping(input: Tensor, idx: TensorLike, *, check: bool = True) -> Tensor:
     """Give `input[idx]`, or zeros for -1: `(n, c)` and `(m, nsample)` make `(m, nsample, c)`."""
     input = checks.floating("input", input, ("n", "c"), autocast=False)
@@ -165,6 +171,7 @@ def grouping(input: Tensor, idx: TensorLike, *, check: bool = True) -> Tensor:
     return gathered
 
 
+@leaf
 def subtraction(input1: Tensor, input2: Tensor, idx: TensorLike, *, check: bool = True) -> Tensor:
     """Give `input1[:, None] - grouping(input2, idx)`. Under autocast, the two may differ in dtype."""
     input1 = checks.floating("input1", input1, ("m", "c"), autocast=False)
@@ -176,6 +183,7 @@ def subtraction(input1: Tensor, input2: Tensor, idx: TensorLike, *, check: bool 
     return input1[:, None] - gathered
 
 
+@leaf
 def farthest_point_sample(
     xyz: Tensor,
     offset: TensorLike,
@@ -211,13 +219,14 @@ def farthest_point_sample(
         )
     if count is None:
         total = new_offset[-1:].sum().clamp(min=0)
-        count = given.finish(total) if given.enabled else int(total)
+        count = given.finish(total) if given.enabled else read_size(total)
     else:
         given.finish()
     index: Tensor = _ops.sample(xyz, offset, new_offset, count)
     return index
 
 
+@leaf
 def knn(
     xyz: Tensor,
     query_xyz: Tensor,

@@ -1,6 +1,6 @@
 """PSANet's point-wise spatial attention."""
 
-from ._runtime.library import build_info, force_path, general_kernels, trace_kernels
+from ._runtime.library import build_info, force_path, general_kernels, library_path, trace_kernels
 from .functional import psa_attention, psa_mask, psa_softmax
 from .modules import PSA, PSAMask
 
@@ -11,6 +11,7 @@ __all__ = [
     "build_info",
     "force_path",
     "general_kernels",
+    "library_path",
     "psa_attention",
     "psa_mask",
     "psa_softmax",

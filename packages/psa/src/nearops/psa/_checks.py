@@ -28,9 +28,7 @@ def mask_size(mask_H_: Int | None, mask_W_: Int | None) -> tuple[int, int] | Non
         raise ValueError(
             f"mask_H_ and mask_W_ must both be given or both be None, got {mask_H_} and {mask_W_}"
         )
-    return checks.integer("mask_H_", mask_H_, most=LARGEST_SIDE), checks.integer(
-        "mask_W_", mask_W_, most=LARGEST_SIDE
-    )
+    return checks.size("mask_H_", mask_H_, 1, LARGEST_SIDE), checks.size("mask_W_", mask_W_, 1, LARGEST_SIDE)
 
 
 def arguments(

@@ -1,14 +1,16 @@
-"""The registered operators: schemas, fakes and derivatives. csrc/problems.h defines the two forms."""
+"""The registered operators, whose schemas are in csrc/ops.cpp: fakes and derivatives.
+
+csrc/problems.h defines the two forms.
+"""
 
 from typing import Any
 
 from torch import Tensor
 
+from . import reference
 from ._runtime.derivatives import Call
 from ._runtime.operators import Operator
 from ._runtime.softmax import softmax_and_lse
-
-_OPTIONS = "bool distribute, SymInt mask_height, SymInt mask_width"
 
 
 def _options(call: Call) -> tuple[bool, int, int]:
@@ -35,15 +37,16 @@ def _softmax_backward_composite(call: Call) -> Any:
 
 
 to_matrix: Operator = Operator(
-    f"to_matrix(Tensor masks, {_OPTIONS}) -> Tensor",
+    "to_matrix",
     fake=_new_matrix,
     backward=lambda saved, grad: [to_masks(grad, *saved.options)],
     linear=("masks",),
     unsaved=("masks",),
     batched=("masks",),
+    portable=lambda call: reference.psa_mask(*call),
 )
 to_masks: Operator = Operator(
-    f"to_masks(Tensor matrix, {_OPTIONS}) -> Tensor",
+    "to_masks",
     fake=lambda call: _new_masks(call.matrix, call),
     backward=lambda saved, grad: [to_matrix(grad, *saved.options)],
     linear=("matrix",),
@@ -51,17 +54,18 @@ to_masks: Operator = Operator(
     batched=("matrix",),
 )
 softmax_backward = Operator(
-    f"softmax_backward(Tensor grad, Tensor out, {_OPTIONS}) -> Tensor",
+    "softmax_backward",
     fake=lambda call: _new_masks(call.grad, call),
     composite=_softmax_backward_composite,
     batched=("grad", "out"),
 )
 softmax = Operator(
-    f"softmax(Tensor masks, {_OPTIONS}) -> Tensor",
+    "softmax",
     fake=_new_matrix,
     backward=lambda saved, grad: [softmax_backward(grad, *saved.outputs, *saved.options)],
     composite=_softmax_composite,
     unsaved=("masks",),
     saves_outputs=True,
     batched=("masks",),
+    portable=_softmax_composite,
 )

@@ -6,8 +6,10 @@ from torch import Tensor
 from . import _checks, _ops
 from ._runtime import checks
 from ._runtime.checks import Int
+from ._runtime.recording import leaf
 
 
+@leaf
 def psa_mask(
     input: Tensor, psa_type: Int | str = 0, mask_H_: Int | None = None, mask_W_: Int | None = None
 ) -> Tensor:
@@ -26,6 +28,7 @@ def psa_mask(
     return matrix
 
 
+@leaf
 def psa_softmax(
     input: Tensor, psa_type: Int | str = 0, mask_H_: Int | None = None, mask_W_: Int | None = None
 ) -> Tensor:
@@ -34,6 +37,7 @@ def psa_softmax(
     return weights
 
 
+@leaf
 def psa_attention(
     features: Tensor,
     input: Tensor,

@@ -1,5 +1,7 @@
 """The mask as a module, and PSANet's block."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -7,6 +9,7 @@ from torch.nn import functional as F
 from . import _checks, functional
 from ._runtime import checks
 from ._runtime.checks import Int, IntOrPair
+from ._runtime.recording import in_onnx_export, is_recording, leaf
 
 
 class PSAMask(nn.Module):
@@ -45,8 +48,39 @@ def _conv_norm_relu(inputs: int, outputs: int) -> list[nn.Module]:
     return [nn.Conv2d(inputs, outputs, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
 
 
-def _resize(x: Tensor, size: list[int]) -> Tensor:
-    return x if list(x.shape[2:]) == size else F.interpolate(x, size, mode="bilinear", align_corners=True)
+def _resize(x: Tensor, size: Sequence[int]) -> Tensor:
+    """Interpolate with channels last, or else torch's CUDA kernel gives a thread all of a pixel's channels."""
+    x = x if in_onnx_export() else x.contiguous(memory_format=torch.channels_last)
+    out: Tensor = F.interpolate(x, size, mode="bilinear", align_corners=True)
+    return out
+
+
+@leaf
+def _shrunk(x: Tensor, factor: int) -> Tensor:
+    height, width = x.shape[2:]
+    if factor == 1:
+        return x
+    if not is_recording() and (height - 1) % factor == 0 and (width - 1) % factor == 0:
+        out = x[..., ::factor, ::factor]  # every sample falls on a pixel
+    else:
+        out = _resize(x, [(height - 1) // factor + 1, (width - 1) // factor + 1])
+    return out.contiguous(memory_format=torch.channels_last if x.stride(1) == 1 else torch.contiguous_format)
+
+
+@leaf
+def _compact_attention(x: Tensor, logits: Tensor, psa_type: int, softmax: bool, factor: float) -> Tensor:
+    if logits.shape[1] != x.shape[2] * x.shape[3]:
+        raise ValueError(
+            f"compact needs mask_h * mask_w to be the area of the shrunk map, {x.shape[2]}x{x.shape[3]},"
+            f" got {logits.shape[1]}"
+        )
+    weights = logits.flatten(2).transpose(1, 2) if psa_type == 1 else logits.flatten(2)
+    return functional.mix(x, weights.softmax(1) if softmax else weights, factor)
+
+
+@leaf
+def _beside(x: Tensor, result: Tensor, factor: int) -> Tensor:
+    return torch.cat([x, result if factor == 1 else _resize(result, x.shape[2:])], 1)
 
 
 class PSA(nn.Module):
@@ -104,25 +138,18 @@ class PSA(nn.Module):
         self.proj = nn.Sequential(*_conv_norm_relu(inner * (2 if self.psa_type == 2 else 1), outer))
 
     def _attend(self, x: Tensor, reduce: nn.Module, attention: nn.Module, psa_type: int) -> Tensor:
-        x = _resize(reduce(x), [(side - 1) // self.shrink_factor + 1 for side in x.shape[2:]])
-        logits, factor = attention(x), self.normalization_factor
-        if not self.compact:
-            mask = self.mask_h, self.mask_w
-            return functional.psa_attention(
-                x, logits, psa_type, *mask, softmax=self.psa_softmax, normalization_factor=factor
-            )
-        if logits.shape[1] != x.shape[2] * x.shape[3]:
-            raise ValueError(
-                f"compact needs mask_h * mask_w to be the area of the shrunk map, {x.shape[2]}x{x.shape[3]},"
-                f" got {self.mask_h}x{self.mask_w}"
-            )
-        weights = logits.flatten(2).mT if psa_type == 1 else logits.flatten(2)
-        return functional.mix(x, weights.softmax(1) if self.psa_softmax else weights, factor)
+        x = _shrunk(reduce(x), self.shrink_factor)
+        logits, factor, mask = attention(x), self.normalization_factor, (self.mask_h, self.mask_w)
+        if self.compact:
+            return _compact_attention(x, logits, psa_type, self.psa_softmax, factor)
+        return functional.psa_attention(
+            x, logits, psa_type, *mask, softmax=self.psa_softmax, normalization_factor=factor
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         """Map `(N, in_channels, H, W)` to `(N, 2 * in_channels, H, W)`."""
-        checks.tensor("x", x, ("N", "C", "H", "W"))
+        x = checks.image("x", x)
         result = self._attend(x, self.reduce, self.attention, self.psa_type % 2)
         if self.psa_type == 2:
             result = torch.cat([result, self._attend(x, self.reduce_p, self.attention_p, 1)], 1)
-        return torch.cat([x, _resize(self.proj(result), list(x.shape[2:]))], 1)
+        return _beside(x, self.proj(result), self.shrink_factor)

@@ -11,7 +11,8 @@ def psa_mask(
 ) -> Tensor:
     """Define `nearops.psa.psa_mask`."""
     batch, _, height, width = input.shape
-    mask_h, mask_w = mask_H_ or 2 * height - 1, mask_W_ or 2 * width - 1
+    mask_h = 2 * height - 1 if mask_H_ is None else mask_H_
+    mask_w = 2 * width - 1 if mask_W_ is None else mask_W_
     pixel = torch.arange(height * width, device=input.device)
     i = pixel[:, None] // width - pixel // width + (mask_h - 1) // 2  # by (other, pixel)
     j = pixel[:, None] % width - pixel % width + (mask_w - 1) // 2

@@ -1,9 +1,10 @@
 """Fused GRU and LSTM cells, and whole sequences."""
 
-from ._runtime.library import build_info, force_path, general_kernels, trace_kernels
+from ._runtime.library import build_info, force_path, general_kernels, library_path, trace_kernels
 from .cells import GRUCell, LSTMCell
 from .functional import GRUFused, LSTMFused, gru_cell, lstm_cell
 from .modules import GRU, LSTM
+from .swapping import accelerate, restore
 
 __version__ = build_info().version
 __all__ = [
@@ -13,10 +14,13 @@ __all__ = [
     "GRUFused",
     "LSTMCell",
     "LSTMFused",
+    "accelerate",
     "build_info",
     "force_path",
     "general_kernels",
     "gru_cell",
+    "library_path",
     "lstm_cell",
+    "restore",
     "trace_kernels",
 ]

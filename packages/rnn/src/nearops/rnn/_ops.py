@@ -1,4 +1,7 @@
-"""The registered operators: schemas, fakes and derivatives. What a GRU lacks comes back empty."""
+"""The registered operators, whose schemas are in csrc/ops.cpp: fakes and derivatives.
+
+What a GRU lacks comes back empty.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -7,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import reference
+from . import _portable, reference
 from ._runtime.derivatives import Call, needs_of, pull_back, pull_back_call
 from ._runtime.operators import Operator, Saved, empty_like_if
 from ._runtime.torch_internals import transforms_active
@@ -21,7 +24,6 @@ def _or_empty(results: Grads, like: Tensor) -> tuple[Tensor, ...]:
 
 # One step.
 
-_CELL = "Tensor input, Tensor hidden, Tensor state, Tensor? input_bias, Tensor? hidden_bias"
 _ROWS = ("input", "hidden", "state")
 
 
@@ -72,16 +74,15 @@ def _cell_backward_composite(call: Call) -> tuple[Tensor, ...]:
 
 
 cell = Operator(
-    f"cell({_CELL}, bool lstm) -> (Tensor, Tensor)",
+    "cell",
     fake=lambda call: (empty_like_if(True, call.state), empty_like_if(call.lstm, call.state)),
     backward=_cell_backward,
     composite=_cell_composite,
     batched=_ROWS,
+    portable=_cell_composite,
 )
 cell_backward = Operator(
-    f"cell_backward({_CELL}, Tensor? grad_h, Tensor? grad_c, bool lstm,"
-    " bool need_input, bool need_hidden, bool need_state, bool need_sums)"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
+    "cell_backward",
     fake=_cell_backward_fake,
     composite=_cell_backward_composite,
     batched=lambda call: () if call.need_sums else (*_ROWS, "grad_h", "grad_c"),
@@ -99,20 +100,17 @@ def _product_backward(saved: Saved, grad: Tensor) -> Grads:
 
 
 tf32_product = Operator(
-    "tf32_product(Tensor left, Tensor right) -> Tensor",
+    "tf32_product",
     fake=lambda call: call.left.new_empty(call.left.shape[0], call.right.shape[1]),
     backward=_product_backward,
     linear=("left", "right"),
     batched=("left",),
+    portable=lambda call: call.left @ call.right,
+    flops=lambda call: 2 * call.left.numel() * call.right.shape[1],
 )
 
 # One layer in one direction. The results are h at every step, the last h and c, and, for the backward
 # operator alone, c and the recurrent product at every step.
-
-_SEQUENCE = (
-    "Tensor gates, Tensor weight, Tensor? bias, Tensor first_h, Tensor? first_c, Tensor? idle, Tensor? reset"
-)
-_OPTIONS = "bool reverse, bool allow_tf32"
 
 
 def _sequence_fake(call: Call) -> tuple[Tensor, ...]:
@@ -211,11 +209,13 @@ def _sequence_backward(
 
 def _sequence_operator(name: str, from_nothing: bool) -> Operator:
     return Operator(
-        f"{name}({_SEQUENCE}, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+        name,
         fake=_sequence_fake,
         backward=functools.partial(_sequence_backward, from_nothing),
         composite=_sequence_composite,
         saves_outputs=True,
+        portable=_portable.sequence,
+        flops=lambda call: 2 * call.gates.numel() * call.weight.shape[1],
     )
 
 
@@ -223,8 +223,9 @@ sequence = _sequence_operator("sequence", False)
 # Its first_h is zeros that stand for no state, so a NaN in a row's first step does not reach the weight.
 sequence_from_nothing = _sequence_operator("sequence_from_nothing", True)
 sequence_backward = Operator(
-    f"sequence_backward({_SEQUENCE}, Tensor h, Tensor? c, Tensor hidden, Tensor? grad_h, Tensor? grad_last_h,"
-    f" Tensor? grad_last_c, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    "sequence_backward",
     fake=_sequence_backward_fake,
     composite=_sequence_backward_composite,
+    # The first step's product is the caller's.
+    flops=lambda call: 2 * (call.gates.shape[0] - 1) * call.gates.shape[1] * call.weight.numel(),
 )

@@ -7,21 +7,25 @@ from torch.nn import functional as F
 
 from . import _checks
 from ._runtime import checks
+from ._runtime.recording import leaf
 from .functional import gru_cell, lstm_cell
 
 
-def _step(module: nn.RNNCellBase, input: Tensor, hx: Any, states: int) -> tuple[Any, ...]:
-    """Give the arguments of the cell's function."""
-    input = _checks.features(input, (1, 2), module.input_size, module.weight_ih)
-    given = _checks.states(hx, [(*input.shape[:-1], module.hidden_size)] * states, input)
-    input, *given = (x[None] if x.dim() == 1 else x for x in (input, *given))
-    return (
-        F.linear(input, module.weight_ih),
-        F.linear(given[0], module.weight_hh),
-        given[-1],
-        module.bias_ih,
-        module.bias_hh,
-    )
+@leaf
+def _step(input: Tensor, hx: Any, states: int, *weights: Any) -> Any:
+    """Give the next state, or the LSTM's pair of them."""
+    weight_ih, weight_hh, bias_ih, bias_hh = weights
+    input = _checks.features(input, (1, 2), weight_ih.shape[1], weight_ih)
+    given = _checks.states(hx, [(*input.shape[:-1], weight_hh.shape[1])] * states, input)
+    is_batched = input.dim() == 2
+    if not is_batched:
+        input, given = input[None], [x[None] for x in given]
+    arguments = F.linear(input, weight_ih), F.linear(given[0], weight_hh), given[-1], bias_ih, bias_hh
+    if states == 1:
+        h = gru_cell(*arguments)
+        return h if is_batched else h[0]
+    h, c = lstm_cell(*arguments)
+    return (h, c) if is_batched else (h[0], c[0])
 
 
 class GRUCell(nn.GRUCell):
@@ -34,8 +38,8 @@ class GRUCell(nn.GRUCell):
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         """Give the next state."""
-        h = gru_cell(*_step(self, input, hx, 1))
-        return h[0] if input.dim() == 1 else h
+        h: Tensor = _step(input, hx, 1, self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
+        return h
 
 
 class LSTMCell(nn.LSTMCell):
@@ -48,5 +52,5 @@ class LSTMCell(nn.LSTMCell):
 
     def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         """Give the next hidden state and cell state."""
-        h, c = lstm_cell(*_step(self, input, hx, 2))
-        return (h[0], c[0]) if input.dim() == 1 else (h, c)
+        h, c = _step(input, hx, 2, self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
+        return h, c

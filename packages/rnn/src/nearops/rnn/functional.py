@@ -7,6 +7,7 @@ from torch import Tensor
 
 from . import _checks, _ops
 from ._runtime import checks
+from ._runtime.recording import leaf
 
 
 def _as_state(value: Any, state: Tensor) -> Any:
@@ -55,6 +56,7 @@ def _cell(
     return result
 
 
+@leaf
 def gru_cell(
     input_gate: Tensor,
     hidden_gate: Tensor,
@@ -77,6 +79,7 @@ def gru_cell(
     return _cell(3, input_gate, hidden_gate, hx, ibias, hbias)[0]
 
 
+@leaf
 def lstm_cell(
     input_gate: Tensor,
     hidden_gate: Tensor,

@@ -14,6 +14,7 @@ from .._checks import FEATURES, Inspection, wide
 from .._edge_ops import Graph
 from .._runtime import checks
 from .._runtime.checks import Int, TensorLike
+from .._runtime.recording import leaf, read_size
 from ._precision import float32_under_autocast
 
 
@@ -58,10 +59,10 @@ class _Step(Inspection):
             )
         if count is None:
             reach = graph.own.max().clamp(min=-1) + 1 if edges else graph.own.new_zeros(())
-            count = self.finish(reach) if self.enabled else int(reach)
+            count = self.finish(reach) if self.enabled else read_size(reach)
         else:
             self.finish()
-        return graph.sum(attn, self.rows, table, count or 0).to(self.dtype)
+        return graph.sum(attn, self.rows, table, 0 if count is None else count).to(self.dtype)
 
     def sum_by_index(
         self, attn: Tensor, index0: TensorLike, index1: TensorLike, num_queries: Int | None, *table: Any
@@ -73,6 +74,7 @@ class _Step(Inspection):
         )
 
 
+@leaf
 @float32_under_autocast
 def attention_step1(
     q: Tensor, k: Tensor, index0: TensorLike, index1: TensorLike, *, check: bool = True
@@ -83,6 +85,7 @@ def attention_step1(
     return step.dot(k, own, step.edge_index("index1", index1, k, own.shape[0]))
 
 
+@leaf
 @float32_under_autocast
 def attention_step1_v2(
     q: Tensor,
@@ -100,6 +103,7 @@ def attention_step1_v2(
     return step.dot(k, step.expanded("index0_offsets", index0_offsets, other.shape[0], q.shape[0]), other)
 
 
+@leaf
 @float32_under_autocast
 def attention_step2(
     attn: Tensor,
@@ -117,6 +121,7 @@ def attention_step2(
 attention_step2_v2 = attention_step2
 
 
+@leaf
 @float32_under_autocast
 def dot_prod_with_idx(
     q: Tensor, index: TensorLike, table: Tensor, rel_idx: TensorLike, *, check: bool = True
@@ -131,6 +136,7 @@ def dot_prod_with_idx(
     return graph.dot(step.rows, None, table).to(step.dtype)
 
 
+@leaf
 @float32_under_autocast
 def dot_prod_with_idx_v2(
     q: Tensor,
@@ -151,6 +157,7 @@ def dot_prod_with_idx_v2(
     )
 
 
+@leaf
 @float32_under_autocast
 def dot_prod_with_idx_v3(
     q: Tensor,
@@ -172,6 +179,7 @@ def dot_prod_with_idx_v3(
     return step.table_dots(k, own, other, table_q, table_k, rel_idx)
 
 
+@leaf
 @float32_under_autocast
 def attention_step2_with_rel_pos_value(
     attn: Tensor,
@@ -188,6 +196,7 @@ def attention_step2_with_rel_pos_value(
     return _Step("v", v, check).sum_by_index(attn, index0, index1, num_queries, table, rel_idx)
 
 
+@leaf
 @float32_under_autocast
 def attention_step2_with_rel_pos_value_v2(
     attn: Tensor,

@@ -12,6 +12,7 @@ from .._checks import Inspection, wide
 from .._edge_ops import Graph
 from .._runtime import checks
 from .._runtime.checks import Int, TensorLike
+from .._runtime.recording import leaf
 from .._search import padded_knn
 from ._precision import float32_under_autocast
 
@@ -29,6 +30,7 @@ def _per_point(feat: Tensor, xyz: Tensor) -> Tensor:
     return feat
 
 
+@leaf
 @float32_under_autocast
 def aggregation(
     input: Tensor, position: Tensor, weight: Tensor, idx: TensorLike, *, check: bool = True
@@ -44,6 +46,7 @@ def aggregation(
     return out
 
 
+@leaf
 def queryandgroup(
     nsample: Int,
     xyz: Tensor,
@@ -87,6 +90,7 @@ def _by_inverse_distance(feat: Tensor, index: Tensor, distance: Tensor) -> Tenso
     return weighted_rows(feat, index, weight / weight.sum(1, keepdim=True))
 
 
+@leaf
 @float32_under_autocast
 def interpolation(
     xyz: Tensor,
@@ -110,6 +114,7 @@ def interpolation(
 interpolation2 = interpolation
 
 
+@leaf
 @float32_under_autocast
 def interpolation_v2(
     xyz: Tensor,

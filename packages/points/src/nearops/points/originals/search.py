@@ -5,12 +5,14 @@ from torch import Tensor
 from .._checks import Inspection
 from .._runtime import checks
 from .._runtime.checks import Int, TensorLike
+from .._runtime.recording import leaf
 from .._search import padded_knn
 from ..functional import farthest_point_sample
 
 furthestsampling = farthest_point_sample
 
 
+@leaf
 def knnquery(
     nsample: Int,
     xyz: Tensor,
@@ -25,6 +27,7 @@ def knnquery(
     return index, squared.sqrt()
 
 
+@leaf
 def Divide2Patch(
     nsample: Int,
     xyz: Tensor,
