@@ -2,6 +2,7 @@
 # Python run-time beside it as the private subpackage _runtime.
 
 get_filename_component(NEAROPS_SHARED "${CMAKE_CURRENT_LIST_DIR}" DIRECTORY)
+include("${CMAKE_CURRENT_LIST_DIR}/compilers.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/cuda.cmake")
 
 function(nearops_add_package family)
@@ -28,12 +29,16 @@ function(nearops_add_package family)
       NEAROPS_CUDA_VERSION="${CMAKE_CUDA_COMPILER_VERSION}" NEAROPS_ARCHITECTURES="${architectures}")
   endif()
 
-  # The library must name libtorch.so as a dependency, for the loader to resolve torch's C functions
-  # against the copy that `import torch` has loaded. An empty stand-in, never shipped, gives the name.
-  file(CONFIGURE OUTPUT empty.cpp CONTENT "")
-  add_library(torch SHARED "${CMAKE_CURRENT_BINARY_DIR}/empty.cpp")
-  target_link_libraries(native PRIVATE -Wl,--push-state,--no-as-needed torch -Wl,--pop-state)
-  target_link_options(native PRIVATE LINKER:--exclude-libs,ALL)
+  if(APPLE)
+    target_link_options(native PRIVATE LINKER:-undefined,dynamic_lookup)
+  else()
+    # The library must name libtorch.so as a dependency, for the loader to resolve torch's C functions
+    # against the copy that `import torch` has loaded. An empty stand-in, never shipped, gives the name.
+    file(CONFIGURE OUTPUT empty.cpp CONTENT "")
+    add_library(torch SHARED "${CMAKE_CURRENT_BINARY_DIR}/empty.cpp")
+    target_link_libraries(native PRIVATE -Wl,--push-state,--no-as-needed torch -Wl,--pop-state)
+    target_link_options(native PRIVATE LINKER:--exclude-libs,ALL)
+  endif()
   set_target_properties(native PROPERTIES SKIP_BUILD_RPATH ON)
 
   install(TARGETS native LIBRARY DESTINATION nearops/${family})

@@ -20,7 +20,7 @@ struct TapAxis {
 
 // A warp gathers its scores in shared memory, as the four rows that they form in the dense result.
 template <class T, int HeadDim>
-__global__ void __maxnreg__(Tuning::registers(HeadDim, Owner::Query, kPlain))
+__global__ void NEAROPS_MAX_REGISTERS(Tuning::registers(HeadDim, Owner::Query, kPlain))
     similar_kernel(const __grid_constant__ Job p, const __grid_constant__ Plan<Owner::Query> plan) {
   Mainloop<HeadDim, Owner::Query, kPlain> loop(plan, p.window);
   const OwnerRows first_rows = loop.owner_rows(p.owners.first);
@@ -65,7 +65,7 @@ __global__ void __maxnreg__(Tuning::registers(HeadDim, Owner::Query, kPlain))
 }
 
 template <class T, int HeadDim, Owner kOwner>
-__global__ void __maxnreg__(Tuning::registers(HeadDim, kOwner, kPlain))
+__global__ void NEAROPS_MAX_REGISTERS(Tuning::registers(HeadDim, kOwner, kPlain))
     weighted_sum_kernel(const __grid_constant__ Job p, const __grid_constant__ Plan<kOwner> plan) {
   Mainloop<HeadDim, kOwner, kPlain> loop(plan, p.window);
   const auto& stride = p.taps.stride;

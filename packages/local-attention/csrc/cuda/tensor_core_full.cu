@@ -61,7 +61,7 @@ NEAROPS_D void store_staged(const Job& p, const Mainloop<HeadDim, Owner::Query, 
 }
 
 template <class T, int HeadDim>
-__global__ void __maxnreg__(full_registers(HeadDim, true))
+__global__ void NEAROPS_MAX_REGISTERS(full_registers(HeadDim, true))
     similar_kernel(const __grid_constant__ Job p, const __grid_constant__ Plan<Owner::Query> plan) {
   Mainloop<HeadDim, Owner::Query, kFull> loop(plan, p.window);
   Operand<T, HeadDim> first, second;
@@ -113,7 +113,7 @@ NEAROPS_D void store_sums(const Job& p, const auto& loop, Accumulator<T, HeadDim
 }
 
 template <class T, int HeadDim>
-__global__ void __maxnreg__(full_registers(HeadDim, false))
+__global__ void NEAROPS_MAX_REGISTERS(full_registers(HeadDim, false))
     weighting_kernel(const __grid_constant__ Job p, const __grid_constant__ Plan<Owner::Query> plan) {
   Mainloop<HeadDim, Owner::Query, kFull> loop(plan, p.window);
   const OwnTaps tap_of(loop);
@@ -145,7 +145,7 @@ NEAROPS_D int query_offset(const Axis& axis, Axis::Lattice lattice, int query, i
 }
 
 template <class T, int HeadDim>
-__global__ void __maxnreg__(full_registers(HeadDim, false))
+__global__ void NEAROPS_MAX_REGISTERS(full_registers(HeadDim, false))
     spread_kernel(const __grid_constant__ Job p, const __grid_constant__ Plan<Owner::Key> plan) {
   Mainloop<HeadDim, Owner::Key, kFull> loop(plan, p.window);
   const int tap_stride = int(p.taps.stride[kChannel]);

@@ -12,6 +12,13 @@
 #define NEAROPS_D __device__ __forceinline__
 #define NEAROPS_UNROLL _Pragma("unroll")
 #define NEAROPS_NO_UNROLL _Pragma("unroll 1")
+// Limits a kernel's registers to a thread. Before nvcc 12.4 that takes a detour: naming the largest block
+// that fits with so many. Each of a multiprocessor's four quarters has 512 registers to a lane.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1204
+#define NEAROPS_MAX_REGISTERS(count) __maxnreg__(count)
+#else
+#define NEAROPS_MAX_REGISTERS(count) __launch_bounds__((count) > 64 ? 512 / (count) * 4 * 32 : 1024)
+#endif
 #else
 #define NEAROPS_HD inline
 #define NEAROPS_UNROLL _Pragma("GCC unroll 16")

@@ -41,40 +41,45 @@ inline Instructions instructions() {
   return switches.is_forced("avx2") ? Instructions::Avx2 : best_instructions();
 }
 
-#ifdef __x86_64__
-#define NEAROPS_TARGET(features) gnu::target(features)
-#else
-#define NEAROPS_TARGET(features)
-#endif
-
 // `flatten` inlines the whole kernel, so that all of it takes on this function's instruction set and no
 // such copy of a shared function can reach an older processor.
+#ifdef __x86_64__
 template <class F>
-[[gnu::flatten, NEAROPS_TARGET("avx512vl,avx512dq,avx512bw,fma")]] void run_avx512(int64_t begin, int64_t end,
-                                                                                   void* kernel) {
+[[gnu::flatten, gnu::target("avx512vl,avx512dq,avx512bw,fma")]] void run_avx512(int64_t begin, int64_t end,
+                                                                                void* kernel) {
   (*static_cast<F*>(kernel))(begin, end);
 }
 
 template <class F>
-[[gnu::flatten, NEAROPS_TARGET("avx2,fma")]] void run_avx2(int64_t begin, int64_t end, void* kernel) {
+[[gnu::flatten, gnu::target("avx2,fma")]] void run_avx2(int64_t begin, int64_t end, void* kernel) {
   (*static_cast<F*>(kernel))(begin, end);
 }
+
+// Few processors lack AVX2, so this copy is compiled for size, which is far quicker.
+#define NEAROPS_BASELINE gnu::flatten, gnu::cold
+#else
+#define NEAROPS_BASELINE gnu::flatten
+#endif
 
 template <class F>
-[[gnu::flatten]] void run_baseline(int64_t begin, int64_t end, void* kernel) {
+[[NEAROPS_BASELINE]] void run_baseline(int64_t begin, int64_t end, void* kernel) {
   (*static_cast<F*>(kernel))(begin, end);
 }
 
-#undef NEAROPS_TARGET
+#undef NEAROPS_BASELINE
 
 template <int Bytes, class F>
 std::pair<Cpu::Task, const char*> task_and_path() {
+#ifdef __x86_64__
   if constexpr (Bytes == 64) {
     return {run_avx512<F>, "/avx512"};
   } else {
     if (instructions() != Instructions::Baseline) return {run_avx2<F>, "/avx2"};
     return {run_baseline<F>, "/general"};
   }
+#else
+  return {run_baseline<F>, "/general"};
+#endif
 }
 
 }  // namespace detail
@@ -83,9 +88,11 @@ std::pair<Cpu::Task, const char*> task_and_path() {
 // and the processor allows, or else 32.
 template <class A, class F>
 void with_vector_size([[maybe_unused]] bool suits, F f) {
+#ifdef __x86_64__
   if constexpr (std::is_same_v<A, float>) {
     if (suits && detail::instructions() == detail::Instructions::Avx512) return f.template operator()<64>();
   }
+#endif
   f.template operator()<32>();
 }
 

@@ -9,7 +9,12 @@ namespace nearops::cpu {
 template <class V, class Index>
 inline V shuffle(V a, V b, Index) {
   return [&]<int... I>(std::integer_sequence<int, I...>) {
+#ifdef __clang__
     return __builtin_shufflevector(a, b, Index{}(I)...);
+#else
+    using Indices = decltype(a < b);  // integers as wide as the lanes
+    return __builtin_shuffle(a, b, Indices{Index{}(I)...});
+#endif
   }(std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
 }
 
@@ -94,8 +99,8 @@ inline Vec<Lane<V>> half_of(V v, [[maybe_unused]] int which) {
   if constexpr (sizeof v == 32) {
     return v;
   } else {
-    return which ? __builtin_shufflevector(v, v, 8, 9, 10, 11, 12, 13, 14, 15)
-                 : __builtin_shufflevector(v, v, 0, 1, 2, 3, 4, 5, 6, 7);
+    const Lane<V>* lanes = reinterpret_cast<const Lane<V>*>(&v);
+    return which ? load(lanes + kLanes<Lane<V>>) : load(lanes);
   }
 }
 

@@ -55,6 +55,24 @@ inline void store(Lane<V>* to, V vector) {
   *reinterpret_cast<typename detail::VectorOf<Lane<V>, sizeof(V)>::unaligned*>(to) = vector;
 }
 
+namespace detail {
+
+// Converts a whole vector. The loop stays a loop for the vectoriser: unrolled first, it compiles slowly.
+template <int Count, class To, class From>
+inline void convert_lanes(To* __restrict to, const From* __restrict from) {
+#pragma GCC unroll 1
+  for (int i = 0; i < Count; ++i) to[i] = To(from[i]);
+}
+
+// A lane at a time. One copy serves all callers, where inlining it would take most of the build's time.
+template <class To, class From>
+[[gnu::noinline]] void convert_some(To* to, int64_t to_stride, const From* from, int64_t from_stride,
+                                    int64_t count) {
+  for (int64_t i = 0; i < count; ++i) to[i * to_stride] = To(from[i * from_stride]);
+}
+
+}  // namespace detail
+
 // Loads `count` elements, at most a vector's worth, converting them; the other lanes are 0.
 template <int Bytes = 32, class T>
 inline Vec<Acc<T>, Bytes> load_some(const T* from, int64_t count, int64_t stride = 1) {
@@ -63,21 +81,29 @@ inline Vec<Acc<T>, Bytes> load_some(const T* from, int64_t count, int64_t stride
   A lanes[kAll];
   if (count >= kAll && stride == 1) {
     if constexpr (std::is_same_v<T, A>) return load<Bytes>(from);
-    for (int i = 0; i < kAll; ++i) lanes[i] = from[i];
+    detail::convert_lanes<kAll>(lanes, from);
+  } else if constexpr (std::is_same_v<T, A>) {
+    for (int i = 0; i < kAll; ++i) lanes[i] = i < count ? from[i * stride] : A(0);
   } else {
-    for (int i = 0; i < kAll; ++i) lanes[i] = i < count ? A(from[i * stride]) : A(0);
+    store(lanes, Vec<A, Bytes>{});
+    detail::convert_some(lanes, 1, from, stride, min(count, kAll));
   }
   return load<Bytes>(lanes);
 }
 
 template <class T, class V>
 inline void store_some(T* to, V vector, int64_t count, int64_t stride = 1) {
-  constexpr int kAll = kLanes<Acc<T>, sizeof(V)>;
-  if (count >= kAll && stride == 1) {
-    if constexpr (std::is_same_v<T, Acc<T>>) return store(to, vector);
-    for (int i = 0; i < kAll; ++i) to[i] = T(vector[i]);
+  using A = Acc<T>;
+  constexpr int kAll = kLanes<A, sizeof(V)>;
+  const bool is_whole = count >= kAll && stride == 1;
+  if constexpr (std::is_same_v<T, A>) {
+    if (is_whole) return store(to, vector);
+    for (int i = 0; i < min(count, kAll); ++i) to[i * stride] = vector[i];
   } else {
-    for (int i = 0; i < min(count, kAll); ++i) to[i * stride] = T(vector[i]);
+    A lanes[kAll];
+    store(lanes, vector);
+    if (is_whole) return detail::convert_lanes<kAll>(to, lanes);
+    detail::convert_some(to, stride, lanes, 1, min(count, kAll));
   }
 }
 

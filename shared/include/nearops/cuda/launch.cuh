@@ -19,6 +19,10 @@ inline void check(cudaError_t status, const char* action) {
   if (status == cudaErrorNoKernelImageForDevice) {
     message +=
         ". This build is for " NEAROPS_ARCHITECTURES ": add this GPU to TORCH_CUDA_ARCH_LIST and rebuild.";
+  } else if (status == cudaErrorInsufficientDriver || status == cudaErrorUnsupportedPtxVersion) {
+    message += ". This build is from nvcc " NEAROPS_CUDA_VERSION
+               ": update the driver, or rebuild with an nvcc no newer than the CUDA version that nvidia-smi "
+               "shows.";
   }
   throw std::runtime_error(message);
 }

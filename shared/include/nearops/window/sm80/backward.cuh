@@ -57,7 +57,7 @@ NEAROPS_D void renormalise(const Problem& p, Mainloop<HeadDim, Owner::Query, kVa
 
 // Per query, delta = grad_out . out - grad_lse; then the gradients of the query and of the bias.
 template <class T, int HeadDim, Variant kVariant>
-__global__ void __maxnreg__(Tuning::registers(HeadDim, Owner::Query, kVariant))
+__global__ void NEAROPS_MAX_REGISTERS(Tuning::registers(HeadDim, Owner::Query, kVariant))
     query_grads_kernel(const __grid_constant__ Problem p, const __grid_constant__ Grads g,
                        const __grid_constant__ Plan<Owner::Query> plan) {
   constexpr bool kPlain = kVariant == Variant::Plain;
@@ -181,7 +181,7 @@ struct WarpKeys {
 
 // The gradients of the key and of the value, over every frame and head of queries that sees them.
 template <class T, int HeadDim, Variant kVariant>
-__global__ void __maxnreg__(Tuning::registers(HeadDim, Owner::Key, kVariant))
+__global__ void NEAROPS_MAX_REGISTERS(Tuning::registers(HeadDim, Owner::Key, kVariant))
     key_grads_kernel(const __grid_constant__ Problem p, const __grid_constant__ Grads g,
                      const __grid_constant__ Plan<Owner::Key> plan) {
   constexpr bool kPlain = kVariant == Variant::Plain;

@@ -118,7 +118,7 @@ struct WarpSoftmax {
 
 // Only with kPlanes may the query or the result be in planes.
 template <class T, int HeadDim, Variant kVariant, bool kPlanes>
-__global__ void __maxnreg__(Tuning::forward_registers(HeadDim))
+__global__ void NEAROPS_MAX_REGISTERS(Tuning::forward_registers(HeadDim))
     forward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Plan<Owner::Query> plan,
                    BatchSchedule schedule) {
   constexpr bool kLoops = HeadDim <= Tuning::kMostLoopingHeadDim;
@@ -149,7 +149,7 @@ __global__ void __maxnreg__(Tuning::forward_registers(HeadDim))
 }
 
 template <class T, int HeadDim>
-__global__ void __maxnreg__(Tuning::forward_registers(HeadDim))
+__global__ void NEAROPS_MAX_REGISTERS(Tuning::forward_registers(HeadDim))
     full_forward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Plan<Owner::Query> plan) {
   Mainloop<HeadDim, Owner::Query, Variant::Full> loop(plan, p.window);
 
