@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import torch_internals
+from .recording import is_tracing
 
 
 def scan(
@@ -29,7 +30,7 @@ def scan(
     Returns:
         The last state, and then the outputs, stacked.
     """
-    if torch.jit.is_tracing():
+    if is_tracing():
         raise NotImplementedError(
             f"{name} becomes a loop in ONNX, which needs the default exporter: leave out dynamo=False"
         )
@@ -45,7 +46,7 @@ def node(
     kind: str, inputs: Sequence[Tensor | None], attributes: dict[str, Any], shapes: Sequence[Sequence[int]]
 ) -> Sequence[Tensor]:
     """Make a standard node, whose outputs have these shapes and the dtype of its first input."""
-    if torch.jit.is_tracing():
+    if is_tracing():
         return _TracedNode.apply(kind, attributes, shapes, *inputs)  # type: ignore[no-any-return]
     assert inputs[0] is not None
     dtypes = [inputs[0].dtype] * len(shapes)

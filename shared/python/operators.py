@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.jit import is_tracing
 from torch.overrides import has_torch_function
 
 from . import batching, compile_cache, derivatives, failures, recording, torch_internals
 from . import flops as flop_counter
 from .derivatives import Call
 from .library import NAMESPACE, SCHEMAS
+from .recording import is_tracing
 from .torch_internals import below_autograd, in_forward_mode, set_forward_mode, transforms_active
 
 _LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")

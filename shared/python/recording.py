@@ -1,6 +1,7 @@
 """Calls that are recorded, not run: by the compiler, the exporters, `torch.jit.trace` and `torch.fx`."""
 
 import functools
+import linecache
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,15 +10,18 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.jit import is_tracing
 
 from .torch_internals import assume, in_fx_trace
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_jit: Any = torch.jit  # whose public names mypy cannot see
+is_tracing: Callable[[], bool] = _jit.is_tracing
 
 # The tracer warns of each test of a size. Ours only raise errors, or choose between ways to the same result.
 warnings.filterwarnings(
-    "ignore", category=torch.jit.TracerWarning, module=r"(nearops|natten|pointnet2_ops|knn_cuda)\b"
+    "ignore",
+    category=_jit.TracerWarning,
+    module=r"(nearops|natten|pointops|pointnet2_ops|knn_cuda|_nearops_pointops)\b",
 )
 
 
@@ -56,8 +60,17 @@ def traced_call(op: Any, schema: str, args: Sequence[Any]) -> Any:
         for i, (kind, x) in enumerate(zip(kinds, args, strict=True))
     ]
     name = op.name().replace("::", ".")
-    source = f"def call({', '.join(traced)}):\n    return ops.{name}({', '.join(passed)})\n"
-    return torch.jit.CompilationUnit(source).call(*traced.values())
+    source = f"def call({', '.join(traced)}):\n    return torch.ops.{name}({', '.join(passed)})\n"
+    return _scripted(source)(*traced.values())
+
+
+@functools.cache
+def _scripted(source: str) -> Any:
+    """Compile for good, since a trace points to the functions that it calls and does not keep them alive."""
+    file, scope = f"<nearops call {hash(source)}>", {"torch": torch, "__name__": "nearops"}
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # where it is read
+    exec(compile(source, file, "exec"), scope)
+    return _jit.script(scope["call"])
 
 
 def leaf(function: _F) -> _F:

@@ -125,14 +125,15 @@ def qk(
     neighborhood.check_maps(True, query=query, key=key)
     neighborhood.check_bias(rpb is not None)
     query = query.contiguous()  # so that the scores, which are larger, come out so
+    heads = query.dim() - 2  # the ONNX exporter that traces moves no axis counted from the end
     scores = window_scores(
-        query.movedim(1, -2), key.movedim(1, -2), **neighborhood.window(), bias=rpb
-    ).movedim(-2, 1)
+        query.movedim(1, heads), key.movedim(1, heads), **neighborhood.window(), bias=rpb
+    ).movedim(heads, 1)
     if additional_keys is None:
         return scores.contiguous()
     _check_tokens("additional_keys", additional_keys, key)
-    more = query.flatten(2, -2) @ additional_keys.mT
-    return torch.cat([scores, more.unflatten(2, query.shape[2:-1])], -1).contiguous()
+    more = query.flatten(2, -2) @ additional_keys.transpose(-2, -1)
+    return torch.cat([scores, more.reshape(*query.shape[:-1], more.shape[-1])], -1).contiguous()
 
 
 def av(
@@ -150,9 +151,12 @@ def av(
             f" got {attn.shape[-1]}"
         )
     near = attn if additional_values is None else attn[..., :taps]
-    out = window_sum(near.movedim(1, -2), value.movedim(1, -2), **neighborhood.window()).movedim(-2, 1)
+    heads = value.dim() - 2
+    out = window_sum(near.movedim(1, heads), value.movedim(1, heads), **neighborhood.window()).movedim(
+        heads, 1
+    )
     if additional_values is not None:
-        out = out + (attn[..., taps:].flatten(2, -2) @ additional_values).unflatten(2, attn.shape[2:-1])
+        out = out + (attn[..., taps:].flatten(2, -2) @ additional_values).reshape(out.shape)
     return out.contiguous()
 
 

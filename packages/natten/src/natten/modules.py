@@ -101,7 +101,8 @@ class _NeighborhoodAttention(nn.Module):
         """Map `(B, *S, dim)` to the same shape."""
         neighborhood = self._neighborhood()
         padded = _padded(x, neighborhood, self.embed_dim)
-        query, key, value = self.qkv(padded).unflatten(-1, (3, self.num_heads, self.head_dim)).unbind(-3)
+        heads = 3, self.num_heads, self.head_dim
+        query, key, value = self.qkv(padded).reshape(padded.shape[:-1] + heads).unbind(-3)
         if self.training and self.attn_drop.p > 0:
             scores = window_scores(query, key, **neighborhood.window(), bias=self.rpb, scale=self.scale)
             out = window_sum(self.attn_drop(scores.softmax(-1)), value, **neighborhood.window())

@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from . import reference
 from ._runtime.checks import accumulator
+from ._runtime.recording import is_tracing
 from ._runtime.softmax import softmax_and_lse
 from ._window import Window
 
@@ -26,7 +27,7 @@ class Gathered(reference.Taps):
         """Give (batch, head, key, channel), with the queries' batch and heads."""
         rows = keys.flatten(1, -3).transpose(1, 2)
         for dim, size in enumerate((self.batch, self.heads)):
-            if rows.shape[dim] != size or torch.jit.is_tracing():
+            if rows.shape[dim] != size or is_tracing():
                 rows = rows.index_select(
                     dim, torch.arange(size, device=rows.device) // (size // rows.shape[dim])
                 )

@@ -128,7 +128,9 @@ class WindowAttention(nn.Module):
         return result
 
     def _split(self, projected: Tensor) -> tuple[Tensor, ...]:
-        parts: tuple[Tensor, ...] = projected.unflatten(-1, (3, self.num_heads, -1)).unbind(-3)
+        heads = 3, self.num_heads, self.qkv.in_features // self.num_heads
+        # The ONNX exporter that traces would freeze the sizes of an `unflatten`.
+        parts: tuple[Tensor, ...] = projected.reshape(projected.shape[:-1] + heads).unbind(-3)
         return parts
 
     def extra_repr(self) -> str:

@@ -38,7 +38,7 @@ class _Axis:
             position = position % max(keys, 1)
 
         self.has_key = offset <= 0 if border == CAUSAL else (position >= 0) & (position < keys)
-        self.counts = self.has_key | (border == ZERO)
+        self.counts = torch.ones_like(self.has_key) if border == ZERO else self.has_key
         self.position = position.where(self.has_key, keys)
         entries = window.bias_sizes()[axis]
         self.bias_index = offset.clamp(max=0) + self.size - 1 if border == CAUSAL else offset + entries // 2
@@ -84,9 +84,9 @@ class Taps:
 
     def bias(self, table: Tensor) -> Tensor:
         """Look up each tap's bias: (*axes, head, tap)."""
-        return self.in_order(table.movedim(0, -1)[tuple(self.crossed("bias_index"))].movedim(-1, 0)).movedim(
-            0, -2
-        )
+        per_tap = table.movedim(0, table.dim() - 1)[tuple(self.crossed("bias_index"))]
+        ordered = self.in_order(per_tap.movedim(per_tap.dim() - 1, 0))
+        return ordered.movedim(0, ordered.dim() - 2)
 
     def neighbours(self, keys: Tensor) -> Iterator[Tensor]:
         """Give, for each tap in reading order, what lies under it for every query."""

@@ -28,7 +28,7 @@ def _new_masks(matrix: Tensor, call: Call) -> Tensor:
 
 
 def _softmax_composite(call: Call) -> Tensor:
-    return softmax_and_lse(to_matrix(*call).movedim(1, -1))[0].movedim(-1, 1).contiguous()
+    return softmax_and_lse(to_matrix(*call).permute(0, 2, 3, 1))[0].permute(0, 3, 1, 2).contiguous()
 
 
 def _softmax_backward_composite(call: Call) -> Any:

@@ -49,7 +49,7 @@ def _conv_norm_relu(inputs: int, outputs: int) -> list[nn.Module]:
 
 
 def _resize(x: Tensor, size: Sequence[int]) -> Tensor:
-    """Interpolate with channels last, or else torch's CUDA kernel gives a thread all of a pixel's channels."""
+    """Interpolate with channels last, or torch's CUDA kernel gives a thread all of a pixel's channels."""
     x = x if in_onnx_export() else x.contiguous(memory_format=torch.channels_last)
     out: Tensor = F.interpolate(x, size, mode="bilinear", align_corners=True)
     return out

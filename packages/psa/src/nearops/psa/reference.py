@@ -19,7 +19,7 @@ def psa_mask(
     covered = (i >= 0) & (i < mask_h) & (j >= 0) & (j < mask_w)
     channel = ((i * mask_w + j) * covered).expand(batch, -1, -1)
     matrix = input.flatten(2).gather(1, channel).masked_fill(~covered, 0)
-    matrix = matrix.mT if psa_type in (1, "distribute") else matrix
+    matrix = matrix.transpose(1, 2) if psa_type in (1, "distribute") else matrix
     return matrix.contiguous().view(batch, height * width, height, width)
 
 
@@ -27,7 +27,9 @@ def psa_softmax(
     input: Tensor, psa_type: int | str = 0, mask_H_: int | None = None, mask_W_: int | None = None
 ) -> Tensor:
     """Define `nearops.psa.psa_softmax`."""
-    return softmax_and_lse(psa_mask(input, psa_type, mask_H_, mask_W_).movedim(1, -1))[0].movedim(-1, 1)
+    return softmax_and_lse(psa_mask(input, psa_type, mask_H_, mask_W_).permute(0, 2, 3, 1))[0].permute(
+        0, 3, 1, 2
+    )
 
 
 def psa_attention(

@@ -62,9 +62,9 @@ def run(
     reverse: bool,
 ) -> tuple[Tensor, list[Tensor]]:
     """Give h at every step, and the last states. It is an LSTM if there are two."""
-    dtype, others = states[0].dtype, weights[1:]
+    dtype, others = states[0].dtype, list(weights[1:])
     if checks.under_autocast(x):
-        others = tuple(None if weight is None else weight.to(dtype) for weight in others)
+        others = [None if weight is None else weight.to(dtype) for weight in others]
     weight, input_bias, bias, projection = others
     assert weight is not None
     if len(states) == 2 and input_bias is not None and bias is not None:  # one sum then gives both gradients

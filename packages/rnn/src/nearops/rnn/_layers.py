@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from . import _checks, _direction, _packed, _portable
 from ._runtime import checks
-from ._runtime.recording import in_onnx_export, leaf
+from ._runtime.recording import in_onnx_export, is_tracing, leaf
 from ._settings import Settings, Weights
 
 _Direction = Callable[[Weights, Tensor, list[Tensor], bool], tuple[Tensor, list[Tensor]]]
@@ -113,7 +113,7 @@ def _run_time_first(
     has_node = in_onnx_export() and reset is None and not settings.proj_size
     out, states = _stack(settings, weights, x, states, idle, None if has_node else direction)
     is_the_operators = not (settings.bidirectional or settings.proj_size or idle is not None)
-    if is_the_operators and (out.requires_grad or torch.jit.is_tracing()):
+    if is_the_operators and (out.requires_grad or is_tracing()):
         out = out.clone()  # the backward pass needs the operator's own, and the caller may edit this one
     return out, states
 

@@ -17,7 +17,8 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 def _forward(self: nn.RNNBase, input: Any, hx: Any = None, *, reset: Any = None, lengths: Any = None) -> Any:
     """Run the sequence, as `nearops.rnn.LSTM.forward` does."""
-    return _layers.run(Settings.of(self), self.all_weights, input, hx, reset, lengths)
+    out, last = _layers.run(Settings.of(self), self.all_weights, input, hx, reset, lengths)
+    return out, (last[0], last[1]) if self.mode == "LSTM" else last  # spelled out, for torch.fx
 
 
 class AcceleratedLSTM(nn.LSTM):
