@@ -4,4 +4,4 @@ find_package(nearops-shared 0.2 CONFIG REQUIRED HINTS "${PROJECT_SOURCE_DIR}/sha
 nearops_add_package(points)
 
 # Distances must round as on the GPU, so that both give the same indices.
-set_source_files_properties(csrc/cpu/sample.cpp csrc/cpu/knn.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+set_source_files_properties(csrc/cpu/sample.cpp csrc/cpu/search.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)

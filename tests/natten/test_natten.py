@@ -1,41 +1,27 @@
 """The stand-in against NATTEN's recorded results, and where its generations differ."""
 
 import copy
-import json
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
 import natten
 from natten import NeighborhoodAttention1D, NeighborhoodAttention2D, NeighborhoodAttention3D, functional
-from tests.contract.case import as_tuple
 from tests.contract.compare import assert_all_close, assert_close
+from tests.contract.vectors import Vectors
 
 from . import dense
 
-VECTORS = dict(np.load(Path(__file__).parents[1] / "vectors" / "natten.npz"))
-RECORDS = json.loads(str(VECTORS["cases"]))
+VECTORS = Vectors("natten", home="natten.functional")
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("name", RECORDS)
+@pytest.mark.parametrize("name", VECTORS.records)
 def test_recorded_vectors(name, device):
-    def load(part):
-        return torch.from_numpy(VECTORS[f"{name}/{part}"]).to(device)
-
-    record = RECORDS[name]
-    args = {i: load(f"arg{i}") if x == "tensor" else x for i, x in enumerate(record["args"])}
-    keywords = {key: load(key) if x == "tensor" else x for key, x in record["kwargs"].items()}
-    leaves = [(args | keywords)[key].requires_grad_() for key in record["differentiable"]]
-    outputs = as_tuple(getattr(functional, record["function"])(*args.values(), **keywords))
-    assert_all_close(outputs, [load(f"out{i}") for i in range(record["outputs"])])
-    grads = torch.autograd.grad(outputs, leaves, [load(f"grad_out{i}") for i in range(len(outputs))])
-    assert_all_close(grads, [load(f"grad{key}") for key in record["differentiable"]])
+    VECTORS.replay(name, device)
 
 
 def test_fused_with_a_bias_and_other_values(device):

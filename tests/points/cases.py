@@ -159,9 +159,38 @@ def over_neighbors(name, points, count, neighbors, channels, weight_channels, **
         )
 
 
-def grid_points(count):
+def by_columns(name, batch, channels, points, count, neighbors, **flags):
+    inputs = {"input": (batch, channels, points), "idx": randint(points + 1, batch, count, neighbors) - 1}
+    flags |= {"unchecked": UNCHECKED, "autocast": "keep"}
+    for kind, given in (("", inputs), ("weighted-", {**inputs, "weight": (batch, count, neighbors)})):
+        functions = package.gather_columns, reference.gather_columns
+        yield Case(f"gather_columns-{kind}{name}", *functions, given, batched=tuple(given), **flags)
+
+
+def weighted_sum(input, idx, weight):
+    return (gathered(input, idx) * weight.masked_fill(idx < 0, 0)[..., None]).sum(1)
+
+
+def pooling(name, points, channels, cells, **flags):
+    """No two features tie, where a maximum has no derivative. The last cell is empty."""
+    distinct = torch.rand(points, channels, generator=RANDOM).argsort(0) / 16 - 1
+    inputs = {"features": distinct, "cell": randint(cells, points) - 1}
+    for reduce in ("max", "mean", "sum"):
+        yield Case(
+            f"pool-{reduce}-{name}",
+            package.pool,
+            reference.pool,
+            inputs,
+            {"num_cells": cells, "reduce": reduce},
+            unchecked=UNCHECKED,
+            autocast="keep",
+            **flags,
+        )
+
+
+def grid_points(count, dims=3):
     """Coordinates whose distances every dtype computes exactly, with many ties."""
-    return randint(64, count, 3) / 8
+    return randint(64, count, dims) / 8
 
 
 def interpolate(xyz, new_xyz, feat, offset, new_offset, k, smooth=False):
@@ -210,12 +239,13 @@ def between_clouds():
     )
 
 
-def sampling(name, sizes, samples, path, **flags):
+def sampling(name, sizes, samples, path, dims=3, start=None, **flags):
     inputs = {
-        "xyz": grid_points(sum(sizes)),
+        "xyz": grid_points(sum(sizes), dims),
         "offset": torch.tensor(sizes).cumsum(0),
         "new_offset": torch.tensor(samples).cumsum(0),
     }
+    inputs |= {} if start is None else {"start": torch.tensor(start)}
     flags |= {"paths": dict.fromkeys(DTYPES, path), "unchecked": {**UNCHECKED, "num_samples": sum(samples)}}
     return Case(
         f"sample-{name}",
@@ -227,10 +257,13 @@ def sampling(name, sizes, samples, path, **flags):
     )
 
 
-def search(name, sizes, queries, k, path, **flags):
-    inputs = {"xyz": grid_points(sum(sizes)), "query_xyz": grid_points(sum(queries))}
+def search(name, sizes, queries, k, path, dims=3, ball=None, **flags):
+    inputs = {"xyz": grid_points(sum(sizes), dims), "query_xyz": grid_points(sum(queries), dims)}
     inputs |= {"offset": torch.tensor(sizes).cumsum(0), "query_offset": torch.tensor(queries).cumsum(0)}
     flags |= {"paths": dict.fromkeys(DTYPES, path), "unchecked": UNCHECKED, "constant": ("xyz", "query_xyz")}
+    if ball:
+        options = {"k": k, "radius": ball[0], "order": ball[1]}
+        return Case(f"ball_query-{name}", package.ball_query, reference.ball_query, inputs, options, **flags)
     return Case(f"knn-{name}", package.knn, reference.knn, inputs, {"k": k}, **flags)
 
 
@@ -256,6 +289,36 @@ CASES = [
     search("tree", [1500, 0, 20, 2500], [20, 1, 3, 20], 32, "tree", large=True),
     search("many", [2600, 60], [9, 2], 70, "tree"),
     search("long-lists", [2600, 0, 290], [9, 1, 2], 300, "tree", large=True),
+    sampling("from-start", [9, 0, 4], [4, 0, 6], "registers", dims=2, start=[5, 0, 11], thorough=True),
+    sampling("wide", [300, 40], [30, 9], "general", dims=7),
+    search("wide", [300, 0, 9], [70, 1, 3], 20, "general", dims=19),
+    search("tiny", [9, 0, 2, 0], [3, 2, 2, 1], 4, "general", ball=(4.5, "distance"), thorough=True),
+    search("tiny-by-index", [9, 2], [3, 2], 3, "general", dims=2, ball=(4.5, "index"), thorough=True),
+    search("tree", [1500, 0, 20, 2500], [20, 1, 3, 20], 16, "tree", ball=(1.0, "distance"), large=True),
+    search("tree-by-index", [4600, 60], [9, 2], 40, "tree", ball=(1.5, "index")),
+    Case(
+        "chamfer_distance",
+        package.chamfer_distance,
+        reference.chamfer_distance,
+        {"a": (9, 3), "b": (7, 3), "a_offset": torch.tensor([4, 9]), "b_offset": torch.tensor([5, 7])},
+        geometry=("a", "b"),
+        thorough=True,
+        unchecked=UNCHECKED,
+        autocast="float32",
+    ),
+    Case(
+        "weighted_sum",
+        package.weighted_sum,
+        weighted_sum,
+        {"input": (5, 4), "idx": randint(6, 4, 3) - 1, "weight": (4, 3)},
+        paths=paths(4),
+        thorough=True,
+        unchecked=UNCHECKED,
+        autocast="keep",
+    ),
+    *by_columns("tiny", 2, 3, 5, 4, 3, thorough=True),
+    *by_columns("large", 3, 37, 50, 300, 3, large=True),
+    *pooling("tiny", 9, 3, 5, thorough=True),
 ]
 
 ENDS = "offset must hold each cloud's end"
@@ -298,7 +361,23 @@ BAD = [
         "sample-tiny", {"new_offset": torch.tensor([1, 2, 3, 3])}, ValueError, "new_offset asks.*empty cloud"
     ),
     Bad("sample-tiny", {"xyz": torch.full((13, 3), torch.nan)}, ValueError, "xyz must be finite"),
-    Bad("sample-tiny", {"xyz": torch.ones(13, 2)}, ValueError, "xyz must have shape"),
+    Bad("sample-tiny", {"xyz": torch.ones(13)}, ValueError, "xyz must have shape"),
+    Bad("sample-tiny", {"xyz": torch.ones(1, 13, 3)}, ValueError, "offset must be None"),
+    Bad("sample-tiny", {"new_offset": None}, ValueError, "both be given"),
+    Bad("sample-tiny", {"offset": None, "new_offset": None}, ValueError, "num_samples must be given"),
+    Bad("sample-from-start", {"start": torch.tensor([5, 0, 2])}, IndexError, "start must name.*got 2"),
+    Bad("sample-from-start", {"start": torch.tensor([5, 11])}, ValueError, "start must have an entry"),
+    Bad("knn-tiny", {"query_xyz": torch.ones(8, 2)}, ValueError, "query_xyz must have shape"),
+    Bad("ball_query-tiny", {"radius": 0}, ValueError, "radius must be positive and finite, got 0"),
+    Bad("ball_query-tiny", {"radius": torch.inf}, ValueError, "radius must be positive and finite, got inf"),
+    Bad("ball_query-tiny", {"radius": torch.nan}, ValueError, "radius must be positive and finite, got nan"),
+    Bad("ball_query-tiny", {"order": "random"}, ValueError, "order must be"),
+    Bad("chamfer_distance", {"b_offset": torch.tensor([7])}, ValueError, "b_offset must have an entry"),
+    Bad("gather_columns-tiny", {"idx": torch.full((2, 4), 5)}, IndexError, r"idx must be in \[-1, 5\)"),
+    Bad("gather_columns-tiny", {"idx": torch.full((3, 4), 0)}, ValueError, "idx must have shape"),
+    Bad("gather_columns-weighted-tiny", {"weight": torch.ones(2, 4)}, ValueError, "weight must have shape"),
+    Bad("pool-max-tiny", {"num_cells": 1}, IndexError, r"cell must be in \[-1, 1\)"),
+    Bad("pool-max-tiny", {"reduce": "min"}, ValueError, "reduce must be"),
     Bad("knn-tiny", {"query_xyz": torch.full((8, 3), torch.inf)}, ValueError, "query_xyz must be finite"),
     Bad("knn-tiny", {"query_offset": torch.tensor([3, 2, 2, 1])}, ValueError, "query_" + ENDS),
     Bad(

@@ -141,3 +141,115 @@ def test_padding_and_patches(device):
     patches, patch_offset = points.Divide2Patch(4, xyz, offset, return_offset=True, anchor_scale=2)
     assert patch_offset.tolist() == [10, 11]
     assert torch.equal(patches, index[reference.farthest_point_sample(xyz, offset, patch_offset)])
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "map"])
+def test_balls_on_awkward_clouds(device, kind):
+    xyz = (4e6 + 8 * torch.rand(5000, 3) if kind == "map" else awkward_cloud(kind, 5000)).to(device)
+    radius, query = 0.6 if kind == "map" else 0.1, xyz[2480:2520]
+    offsets = ends(2500, 0, 2500, device=device), ends(20, 0, 20, device=device)
+    for order in ("distance", "index"):
+        arguments = xyz, query, radius, 33, *offsets
+        assert_all_close(
+            points.ball_query(*arguments, order=order), reference.ball_query(*arguments, order=order)
+        )
+    assert_edges_are_balls(xyz, query, radius, *offsets)
+
+
+def assert_edges_are_balls(xyz, query, radius, *offsets):
+    index = reference.ball_query(xyz, query, radius, len(xyz) + 1, *offsets, order="index")[0]
+    edges = points.Edges.from_radius(xyz, query, radius, *offsets)
+    expected = points.Edges.from_neighbors(index, len(xyz))
+    assert edges.num_keys == len(xyz)
+    for name in ("query_index", "key_index", "offsets"):
+        assert torch.equal(getattr(edges, name), getattr(expected, name)), name
+
+
+@given(
+    sizes=st.lists(st.tuples(st.integers(0, 150), st.integers(0, 40)), min_size=1, max_size=3),
+    dims=st.sampled_from([1, 2, 3, 4, 9, 35]),
+    k=st.integers(1, 70),
+    dtype=st.sampled_from([torch.float32, torch.float64]),
+    ties=st.booleans(),
+)
+def test_any_dimension(device, sizes, dims, k, dtype, ties):
+    offsets = [ends(*column, device=device) for column in zip(*sizes, strict=True)]
+    xyz, query = (3 * torch.rand(int(last[-1]), dims, dtype=dtype, device=device) for last in offsets)
+    xyz, query, radius = *(x.floor() if ties else x for x in (xyz, query)), dims**0.5
+    assert all(map(torch.equal, points.knn(xyz, query, k, *offsets), reference.knn(xyz, query, k, *offsets)))
+    for order in ("distance", "index"):
+        found = (
+            module.ball_query(xyz, query, radius, k, *offsets, order=order) for module in (points, reference)
+        )
+        assert all(map(torch.equal, *found))
+    assert_edges_are_balls(xyz, query, radius, *offsets)
+    assert_all_close(
+        points.chamfer_distance(xyz, query, *offsets), reference.chamfer_distance(xyz, query, *offsets)
+    )
+    samples = ends(*(wanted if size else 0 for size, wanted in sizes), device=device)
+    for start in (None, offsets[0] - 1):
+        found = (
+            module.farthest_point_sample(xyz, offsets[0], samples, start=start)
+            for module in (points, reference)
+        )
+        assert torch.equal(*found)
+
+
+@pytest.mark.parametrize("shape", [(3, 50, 3), (2, 4, 5), (0, 6, 3), (2, 0, 2)], ids=str)
+def test_a_batch_is_its_clouds_one_by_one(device, shape):
+    xyz, query = torch.rand(shape, device=device), torch.rand(shape[0], 7, shape[2], device=device)
+    count = min(shape[1], 5)
+    for function in (
+        lambda a, b: points.knn(a, b, 6),
+        lambda a, b: points.knn(a, a, 6),
+        lambda a, b: points.ball_query(a, b, 0.5, 6, order="index"),
+        points.chamfer_distance,
+        lambda a, b: [points.farthest_point_sample(a, num_samples=count)],
+        lambda a, b: [points.farthest_point_sample(a, num_samples=count, start=3)],
+    ):
+        results = function(xyz, query)
+        assert all(len(x) == len(xyz) for x in results)
+        for i in range(len(xyz)):
+            assert_all_close([x[i] for x in results], function(xyz[i], query[i]))
+
+
+def test_each_cloud_of_a_batch_has_its_own_start(device):
+    samples = points.farthest_point_sample(torch.rand(3, 9, 3, device=device), num_samples=2, start=[8, 0, 4])
+    assert samples[:, 0].tolist() == [8, 0, 4]
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("size", [5000, 8192])
+def test_sampling_many_clouds_of_a_middle_size(device, size):
+    xyz = torch.rand(40, size, 3)
+    expected = reference.farthest_point_sample(xyz[-1], torch.tensor([size]), torch.tensor([50]))
+    assert torch.equal(points.farthest_point_sample(xyz.to(device), num_samples=50)[-1].cpu(), expected)
+
+
+def test_chamfer_distance_from_an_empty_cloud_has_no_gradient(device):
+    a, b = (torch.rand(count, 3, device=device, requires_grad=True) for count in (5, 2))
+    distances = points.chamfer_distance(a, b, [3, 5], [0, 2])[0]
+    (grad,) = torch.autograd.grad(distances.sum(), a)
+    assert distances[:3].isposinf().all() and not grad[:3].any() and grad[3:].all()
+
+
+def test_a_promised_number_of_edges(device):
+    xyz = torch.arange(4.0, device=device)[:, None]
+    keys = [0, 1, 0, 1, 2, 1, 2, 3, 2, 3]
+    with pytest.raises(ValueError, match="num_edges must be 10"):
+        points.Edges.from_radius(xyz, xyz, 1.5, num_edges=12)
+    assert points.Edges.from_radius(xyz, xyz, 1.5, num_edges=10).key_index.tolist() == keys
+    roomy = points.Edges.from_radius(xyz, xyz, 1.5, num_edges=12, check=False)
+    ones = torch.ones(4, 1, 1, device=device)
+    assert points.edge_sum(ones.new_ones(12, 1), ones, roomy).flatten().tolist() == [2, 3, 3, 2]
+
+
+def test_offsets(device):
+    batch = torch.tensor([1, 1, 3], device=device)
+    assert points.offsets(batch).tolist() == [0, 2, 2, 3]
+    assert points.offsets(batch.int(), 5).tolist() == [0, 2, 2, 3, 3]
+    assert points.offsets(batch[:0]).tolist() == [] and points.offsets([0, 0]).tolist() == [2]
+    with pytest.raises(IndexError, match=r"batch must be in \[0, 3\)"):
+        points.offsets(batch, 3)
+    with pytest.raises(ValueError, match="batch must ascend"):
+        points.offsets(batch.flip(0))

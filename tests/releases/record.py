@@ -69,6 +69,8 @@ class Call(torch.nn.Module):
 def models():
     """By name, as (the class's module, its arguments, its keywords, the inputs)."""
     image, steps = torch.randn(2, 4, 5, 6), torch.randn(3, 2, 4)
+    xyz, rows, index = torch.rand(5, 3), torch.randn(5, 4), torch.randint(5, (5, 2))
+    pairs = torch.arange(10) // 2, index.flatten(), torch.arange(0, 11, 2)
     return {
         "LocalAttention": ("nearops.local_attention", (4, 4, 3, 3), {"border": "zero"}, image),
         "TorchLocalAttention": ("nearops.local_attention", (4, 4, 1, 3), {}, image),
@@ -79,6 +81,9 @@ def models():
             image,
         ),
         "LocalRelation": ("nearops.local_relation", (4, 3, 2, 2), {"prior_channels": 3}, image),
+        "PointTransformerLayer": ("nearops.points", (4, 4, 2, 3), {}, [xyz, rows, torch.tensor([5])]),
+        "GroupedVectorAttention": ("nearops.points", (4, 2), {}, rows, xyz, index),
+        "StratifiedAttention": ("nearops.points", (4, 0.5, 2, 0.25), {}, rows, xyz, *pairs),
         "PSA": ("nearops.psa", (4, 2), {"mask_h": 5, "mask_w": 5}, image),
         "PSAMask": ("nearops.psa", (1, 2, 2), {}, image),
         "LSTM": ("nearops.rnn", (4, 3, 2), {"bidirectional": True, "proj_size": 2}, steps),
@@ -102,11 +107,11 @@ def on_points(xyz, x, edges):
 
 
 def results(module, inputs):
-    """The outputs, and the gradient of the last floating-point input."""
-    inputs = list(inputs)
-    last = max(i for i, x in enumerate(inputs) if torch.is_tensor(x))
+    """The outputs, and the gradient of the last floating-point input that is not coordinates."""
+    inputs, structure = torch.utils._pytree.tree_flatten(inputs)
+    last = max(i for i, x in enumerate(inputs) if x.is_floating_point() and x.shape[-1] != 3)
     inputs[last] = inputs[last].detach().requires_grad_()
-    outputs = torch.utils._pytree.tree_leaves(module(*inputs))
+    outputs = torch.utils._pytree.tree_leaves(module(*structure.unflatten(inputs)))
     (grad,) = torch.autograd.grad(sum(x.sin().sum() for x in outputs), inputs[last])
     return [x.detach() for x in (*outputs, grad)]
 

@@ -1,47 +1,11 @@
-// Turns tensors into the problems over coordinates and neighbour lists, and registers every operator.
+// Turns tensors into the problems over neighbour lists, and registers every operator.
+#include "cloud_ops.h"
 #include "edge_ops.h"
 #include "nearops/torch/library.h"
 #include "problems.h"
 
 namespace nearops::points {
 namespace {
-
-Clouds make_clouds(Arguments& in, const Tensor& xyz, int64_t points, const Tensor& ends, int64_t count) {
-  require(ends || count == 1, "both sets of points need offsets, or neither");
-  return {.xyz = in.numbers("the coordinates", xyz, {points, 3}),
-          .points = count_of(points),
-          .count = count_of(count),
-          .ends = in.indices("an offset", ends, {count})};
-}
-
-Tensor sample_op(const Tensor& xyz, const Tensor& ends, const Tensor& sample_ends, int64_t samples) {
-  Arguments in(wide_floating(xyz));
-  const Tensor out = xyz.new_empty({samples}, DType::Int32);
-  const Sampling p{.clouds = make_clouds(in, xyz, xyz.size(0), ends, ends.size(0)),
-                   .samples = make_clouds(in, {}, samples, sample_ends, ends.size(0)),
-                   .dtype = xyz.dtype(),
-                   .out = out.data<int>()};
-  if (p.out) on_device_of(xyz, [&](auto& device) { sample(device, p); });
-  return out;
-}
-
-std::array<Tensor, 2> knn_op(const Tensor& xyz, const Tensor& query_xyz, const OptionalTensor& ends,
-                             const OptionalTensor& query_ends, int64_t k) {
-  Arguments in(wide_floating(xyz));
-  const int64_t count = ends ? ends.size(0) : 1;
-  const int64_t queries = query_xyz.size(0);
-  require(count > 0 || queries == 0, "there are queries but no clouds");
-  const Tensor index = xyz.new_empty({queries, count_of(k)}, DType::Int32);
-  const Tensor distance = xyz.new_empty({queries, k});
-  const Search p{.clouds = make_clouds(in, xyz, xyz.size(0), ends, count),
-                 .queries = make_clouds(in, query_xyz, queries, query_ends, count),
-                 .dtype = xyz.dtype(),
-                 .k = int(k),
-                 .index = index.data<int>(),
-                 .distance = distance.data()};
-  if (p.index) on_device_of(xyz, [&](auto& device) { knn(device, p); });
-  return {index, distance};
-}
 
 Tensor gather_op(const Tensor& rows, const Tensor& index) {
   Arguments in(rows.floating("input"));
@@ -70,6 +34,39 @@ Tensor scatter_op(const Tensor& slots, const Tensor& index, int64_t count) {
   rows.zero();
   if (p.rows && p.out) on_device_of(rows, [&](auto& device) { scatter(device, p); });
   return rows;
+}
+
+ColumnGather make_column_gather(Arguments& in, const Tensor& columns, const Tensor& index,
+                                const Tensor& weight, const Tensor& out) {
+  const DType dtype = columns.dtype();
+  return {.columns = in.numbers("the features", columns, {-1, -1, -1}),
+          .index = in.indices("idx", index, {columns.size(0), -1, -1}),
+          .weight = in.take("weight", weight, index.shape(), accumulator(dtype)).data(),
+          .batch = columns.size(0),
+          .channels = columns.size(1),
+          .outputs = index.size(1),
+          .column_count = count_of(columns.size(2)),
+          .slots = count_of(index.size(2)),
+          .dtype = dtype,
+          .out = in.numbers("the outputs", out, {columns.size(0), columns.size(1), index.size(1)})};
+}
+
+Tensor gather_columns_op(const Tensor& columns, const Tensor& index, const OptionalTensor& weight) {
+  Arguments in(columns.floating("the features"));
+  const Tensor out = columns.new_empty({columns.size(0), columns.size(1), index.size(1)});
+  const ColumnGather p = make_column_gather(in, columns, index, weight, out);
+  if (p.out) on_device_of(out, [&](auto& device) { gather_columns(device, p); });
+  return out;
+}
+
+Tensor scatter_columns_op(const Tensor& terms, const Tensor& index, const OptionalTensor& weight,
+                          int64_t count) {
+  Arguments in(wide_floating(terms));
+  const Tensor columns = terms.new_empty({terms.size(0), terms.size(1), count});
+  const ColumnGather p = make_column_gather(in, columns, index, weight, terms);
+  columns.zero();
+  if (p.columns && p.out) on_device_of(terms, [&](auto& device) { scatter_columns(device, p); });
+  return columns;
 }
 
 Aggregation make_aggregation(Arguments& in, const Tensor& rows, const Tensor& position, const Tensor& weight,
@@ -148,6 +145,14 @@ void nearops::torch::register_operators(Library& library) {
   library.add<sample_op>("sample(Tensor xyz, Tensor ends, Tensor sample_ends, SymInt samples) -> Tensor");
   library.add<knn_op>(
       "knn(Tensor xyz, Tensor query_xyz, Tensor? ends, Tensor? query_ends, int k) -> (Tensor, Tensor)");
+  const std::string clouds = "Tensor xyz, Tensor query_xyz, Tensor? ends, Tensor? query_ends";
+  library.add<ball_op>("ball(" + clouds + ", int k, float radius, bool by_index) -> (Tensor, Tensor)");
+  library.add<ball_counts_op>("ball_counts(" + clouds + ", float radius) -> Tensor");
+  library.add<ball_members_op>("ball_members(" + clouds +
+                               ", Tensor offsets, float radius, SymInt members) -> Tensor");
+  library.add<gather_columns_op>("gather_columns(Tensor columns, Tensor index, Tensor? weight) -> Tensor");
+  library.add<scatter_columns_op>(
+      "scatter_columns(Tensor terms, Tensor index, Tensor? weight, SymInt count) -> Tensor");
   library.add<gather_op>("gather(Tensor rows, Tensor index) -> Tensor");
   library.add<scatter_op>("scatter(Tensor slots, Tensor index, SymInt count) -> Tensor");
   library.add<aggregate_op>("aggregate(Tensor rows, Tensor position, Tensor weight, Tensor index) -> Tensor");

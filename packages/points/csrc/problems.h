@@ -2,5 +2,6 @@
 #pragma once
 
 #include "problems/clouds.h"
+#include "problems/columns.h"
 #include "problems/edges.h"
 #include "problems/neighbors.h"

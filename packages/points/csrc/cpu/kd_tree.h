@@ -1,6 +1,8 @@
-// A balanced k-d tree over one cloud. Splits at the median keep it shallow whatever the density.
+// A balanced k-d tree over one cloud of three coordinates. Splits at the median keep it shallow whatever the
+// density.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "nearops/cpu/simd.h"
@@ -8,11 +10,26 @@
 
 namespace nearops::points {
 
+constexpr int kLeafSize = 32;
+
+// Node 1 is the root of a tree, and node n has the children 2n and 2n + 1. This gives where a node's share of
+// `count` points begins (side 0) or ends (side 1).
+inline int64_t node_boundary(int64_t count, int node, int side) {
+  const int level = std::bit_width(unsigned(node)) - 1;
+  return count * (node - (1 << level) + side) >> level;
+}
+
+// Builds a node and all below it.
+template <class Tree>
+void build_subtree(Tree& tree, int root) {
+  for (int64_t first = root, count = 1; first < 2 * tree.first_leaf(); first *= 2, count *= 2) {
+    for (int64_t node = first; node < first + count; ++node) tree.build_node(int(node));
+  }
+}
+
 template <class A>
 class KdTree {
  public:
-  static constexpr int kLeafSize = 32;
-
   // Spare slots hold NaN, which no comparison selects.
   struct Leaf {
     A x[kLeafSize], y[kLeafSize], z[kLeafSize];
@@ -24,7 +41,7 @@ class KdTree {
     }
   };
 
-  // Node 1 is the root, and node n has the children 2n and 2n + 1. The nodes are still to be built.
+  // The nodes are still to be built.
   KdTree(const Clouds& clouds, Span span) : entries_(max(span.size(), 0)) {
     for (int i = 0; i < span.size(); ++i)
       entries_[i] = {Point<A>::of(clouds, span.begin + i), span.begin + i};
@@ -63,11 +80,13 @@ class KdTree {
     }
   }
 
-  // Does the same for a node and all below it.
-  void build_subtree(int root) {
-    for (int64_t first = root, count = 1; first < 2 * first_leaf(); first *= 2, count *= 2) {
-      for (int64_t node = first; node < first + count; ++node) build_node(int(node));
-    }
+  // For a search: the least rank of a node's points, and the points of a leaf.
+  Ranked<A> bound(int node, const A* query) const { return box(node).bound({query[0], query[1], query[2]}); }
+  std::span<const int> indices(int node) const { return {leaf(node).index, size_t(leaf(node).count)}; }
+  void measure(int node, const A* query, A (&distances)[kLeafSize]) const {
+    const Point<A> from{query[0], query[1], query[2]};
+    for (int i = 0; i < kLeafSize; i += cpu::kLanes<A>)
+      cpu::store(distances + i, leaf(node).distances(i, from));
   }
 
  private:
@@ -76,10 +95,7 @@ class KdTree {
     int index;
   };
 
-  int64_t boundary(int node, int side) const {
-    const int level = std::bit_width(unsigned(node)) - 1;
-    return int64_t(entries_.size()) * (node - (1 << level) + side) >> level;
-  }
+  int64_t boundary(int node, int side) const { return node_boundary(entries_.size(), node, side); }
 
   // Moves the entries that satisfy `goes_left` to the front, with no branch to mispredict.
   template <class F>

@@ -17,7 +17,10 @@ namespace {
 using namespace cuda;
 
 constexpr int kThreads = 256;
-constexpr int kSmall = 16 * kThreads;      // the most points that a block's registers hold
+constexpr int kMostPerThread = 16;  // the points that a thread's registers hold
+constexpr int kSmall = kMostPerThread * kThreads;
+constexpr int kMediumThreads = 512;  // which have the registers for float32 only
+constexpr int kMedium = kMostPerThread * kMediumThreads;
 constexpr int kCandidates = 4 * kThreads;  // of a round
 constexpr int kGeneralThreads = 1024;
 
@@ -40,8 +43,8 @@ struct alignas(4 * sizeof(A)) Indexed {
 
 // Samples among the block's candidates into out[begin] and on, and returns where it stopped. In place of its
 // index, each has a name that orders as the index does, and that look_up() takes; a thread's names ascend.
-template <class A, int PerThread, class LookUp>
-NEAROPS_D int sample_among(const Sampling& p, Farthest<A>& farthest, Ranked<A> (&mine)[PerThread],
+template <class A, int Warps, int PerThread, class LookUp>
+NEAROPS_D int sample_among(const Sampling& p, BlockFarthest<A, Warps>& farthest, Ranked<A> (&mine)[PerThread],
                            LookUp look_up, Ranked<A> bound, Span wanted) {
   Point<A> at[PerThread];
 #pragma unroll
@@ -70,17 +73,18 @@ NEAROPS_D int sample_among(const Sampling& p, Farthest<A>& farthest, Ranked<A> (
   return wanted.end;
 }
 
-template <class A>
-__global__ void __launch_bounds__(kThreads) small_kernel(const __grid_constant__ Sampling p) {
+// A block to a cloud, for the clouds that fit its registers.
+template <class A, int Threads>
+__global__ void __launch_bounds__(Threads) small_kernel(const __grid_constant__ Sampling p) {
   const Span points = p.clouds.span(blockIdx.x);
-  if (points.size() > kSmall) return;
-  Farthest<A> farthest;
+  if (points.size() > kMostPerThread * Threads) return;
+  BlockFarthest<A, Threads / 32> farthest;
   const auto look_up = [&](int index) { return Indexed<A>{Point<A>::of(p.clouds, index), index}; };
-  with_ceiling<2, 4, 8, 16>(ceil_div(points.size(), kThreads), [&](auto per_thread) {
+  with_ceiling<2, 4, 8, kMostPerThread>(ceil_div(points.size(), Threads), [&](auto per_thread) {
     Ranked<A> mine[per_thread];
 #pragma unroll
     for (int i = 0; i < per_thread; ++i) {
-      const int index = points.begin + i * kThreads + threadIdx.x;
+      const int index = points.begin + i * Threads + threadIdx.x;
       mine[i] = points.contains(index) ? Ranked<A>{infinity<A>(), index} : no_point<A>();
     }
     sample_among(p, farthest, mine, look_up, no_point<A>(), p.samples.span(blockIdx.x));
@@ -92,13 +96,15 @@ __global__ void __launch_bounds__(kThreads) small_kernel(const __grid_constant__
 template <class A>
 struct Rounds {
   int parts;
+  int largest_held;  // clouds up to this size have been sampled in registers
   A* distances;
   Ranked<A>*candidates, *bounds;
   Span* picked;  // per cloud, the last round's part of `out`
 };
 
-NEAROPS_D bool is_unfinished(const Sampling& p, int cloud, int next) {
-  return p.clouds.span(cloud).size() > kSmall && next < p.samples.end(cloud);
+template <class A>
+NEAROPS_D bool is_unfinished(const Sampling& p, const Rounds<A>& r, int cloud, int next) {
+  return p.clouds.span(cloud).size() > r.largest_held && next < p.samples.end(cloud);
 }
 
 template <class A>
@@ -200,17 +206,17 @@ __global__ void __launch_bounds__(kThreads)
     grid.sync();
     bool unfinished = false;
     for (int cloud = threadIdx.x; cloud < p.clouds.count; cloud += kThreads)
-      unfinished |= is_unfinished(p, cloud, r.picked[cloud].end);
+      unfinished |= is_unfinished(p, r, cloud, r.picked[cloud].end);
     if (!__syncthreads_or(unfinished)) return;
     for (int64_t item = blockIdx.x; item < int64_t(p.clouds.count) * r.parts; item += gridDim.x) {
       const int cloud = int(item / r.parts);
-      if (is_unfinished(p, cloud, r.picked[cloud].end))
+      if (is_unfinished(p, r, cloud, r.picked[cloud].end))
         update_part(p, r, farthest, cloud, int(item % r.parts), r.picked[cloud]);
     }
     grid.sync();
     for (int cloud = blockIdx.x; cloud < p.clouds.count; cloud += gridDim.x) {
       const int next = r.picked[cloud].end;
-      if (!is_unfinished(p, cloud, next)) continue;
+      if (!is_unfinished(p, r, cloud, next)) continue;
       const int end = sample_round(p, r, farthest, cloud, next);
       if (threadIdx.x == 0) r.picked[cloud] = {next, end};
     }
@@ -226,11 +232,11 @@ __global__ void __launch_bounds__(kGeneralThreads)
   BlockFarthest<A, kGeneralThreads / 32> farthest;
   for (int next = wanted.begin, pick = points.begin; next < wanted.end && points.size() > 0; ++next) {
     if (threadIdx.x == 0) p.out[next] = pick;
-    const Point<A> sample = Point<A>::of(p.clouds, pick);
+    const A* sample = p.clouds.coordinates<A>(pick);
     Ranked<A> best = no_point<A>();
     for (int64_t i = points.begin + threadIdx.x; i < points.end; i += blockDim.x) {
       const A least = fmin(next == wanted.begin ? infinity<A>() : distances[i],
-                           squared_distance(Point<A>::of(p.clouds, int(i)), sample));
+                           squared_distance(p.clouds.coordinates<A>(int(i)), sample, p.clouds.dims));
       distances[i] = least;
       if (least > best.distance) best = {least, int(i)};
     }
@@ -240,13 +246,27 @@ __global__ void __launch_bounds__(kGeneralThreads)
 
 void sample_in_registers(Cuda& device, const Sampling& p) {
   with_accumulator(p.dtype, [&]<class A>() {
-    launch(device, "sample/registers", small_kernel<A>, {.blocks = p.clouds.count, .threads = kThreads}, p);
+    launch(device, "sample/registers", small_kernel<A, kThreads>,
+           {.blocks = p.clouds.count, .threads = kThreads}, p);
   });
+}
+
+// Rounds share the GPU among the clouds, so many clouds of a medium size are better off with a block each.
+bool has_many_medium_clouds(const Sampling& p) {
+  constexpr int kMany = 8;
+  const int average = p.clouds.points / p.clouds.count;
+  return p.dtype == DType::Float32 && p.clouds.count >= kMany && average > kSmall && average <= kMedium;
 }
 
 // The host does not know the clouds' sizes, so each kernel passes over those that are the other's.
 void sample_in_rounds(Cuda& device, const Sampling& p) {
-  sample_in_registers(device, p);
+  const bool is_medium = has_many_medium_clouds(p);
+  if (is_medium) {
+    launch(device, "sample/registers", small_kernel<float, kMediumThreads>,
+           {.blocks = p.clouds.count, .threads = kMediumThreads}, p);
+  } else {
+    sample_in_registers(device, p);
+  }
   with_accumulator(p.dtype, [&]<class A>() {
     constexpr int kBytes = kCandidates * sizeof(Indexed<A>);
     const int64_t count = p.clouds.count;
@@ -254,6 +274,7 @@ void sample_in_rounds(Cuda& device, const Sampling& p) {
     const int most_parts = p.clouds.points / count > kHuge ? kMostHugeParts : kMostParts;
     const int parts = int(clamp(std::bit_floor(uint64_t(blocks / count)), kLeastParts, most_parts));
     const Rounds<A> rounds{.parts = parts,
+                           .largest_held = is_medium ? kMedium : kSmall,
                            .distances = device.scratch<A>(p.clouds.points),
                            .candidates = device.scratch<Ranked<A>>(count * kCandidates),
                            .bounds = device.scratch<Ranked<A>>(count * parts),
@@ -274,9 +295,11 @@ void sample_plainly(Cuda& device, const Sampling& p) {
 }
 
 bool accepts_registers(const Card& card, const Sampling& p) {
-  return card.has_sm80() && p.clouds.points <= kSmall;
+  return card.has_sm80() && p.clouds.dims == 3 && p.clouds.points <= kSmall;
 }
-bool accepts_rounds(const Card& card, const Sampling& p) { return card.has_sm80() && p.clouds.count > 0; }
+bool accepts_rounds(const Card& card, const Sampling& p) {
+  return card.has_sm80() && p.clouds.dims == 3 && p.clouds.count > 0;
+}
 
 const PathTable<Cuda, Sampling> kPaths(
     "sample", {

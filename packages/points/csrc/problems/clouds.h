@@ -11,17 +11,24 @@ struct Clouds {
   const void* xyz;
   int points, count;
   Indices ends;  // absent for a single cloud
+  int dims;      // at least 3: zeros fill up fewer coordinates, which changes no distance
 
   NEAROPS_HD int end(int cloud) const {
     return cloud < 0 ? 0 : ends ? int(clamp(ends[cloud], 0, points)) : points;
   }
   NEAROPS_HD Span span(int cloud) const { return {end(cloud - 1), end(cloud)}; }
 
+  template <class A>
+  NEAROPS_HD const A* coordinates(int point) const {
+    return static_cast<const A*>(xyz) + int64_t(point) * dims;
+  }
+
   NEAROPS_HD int cloud_of(int point) const {
     return partition_point(0, count - 1, [&](int cloud) { return end(cloud) <= point; });
   }
 };
 
+// Of clouds with three coordinates.
 template <class A>
 struct Point {
   A x, y, z;
@@ -49,6 +56,27 @@ NEAROPS_HD V squared_length(V x, V y, V z) {
 template <class A>
 NEAROPS_HD A squared_distance(const Point<A>& a, const Point<A>& b) {
   return squared_length(a.x - b.x, a.y - b.y, a.z - b.z);
+}
+
+// Takes a squared distance on by one more axis, rounding as above.
+template <class V>
+NEAROPS_HD V plus_square(V sum, V gap) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<V, float>) {
+    return __fadd_rn(sum, __fmul_rn(gap, gap));
+  } else {
+    return __dadd_rn(sum, __dmul_rn(gap, gap));
+  }
+#else
+  return sum + gap * gap;
+#endif
+}
+
+template <class A>
+NEAROPS_HD A squared_distance(const A* a, const A* b, int dims) {
+  A sum = squared_length(a[0] - b[0], a[1] - b[1], a[2] - b[2]);
+  for (int axis = 3; axis < dims; ++axis) sum = plus_square(sum, a[axis] - b[axis]);
+  return sum;
 }
 
 constexpr int kNoIndex = 0x7fffffff;
@@ -90,18 +118,65 @@ struct Sampling {
   int* out;
 };
 
-// The results are (query, k): indices and squared distances, padded with -1 and inf.
+enum class Wanted {
+  Nearest,        // the k nearest points
+  NearestInBall,  // the k nearest of those in the ball
+  LowestInBall,   // the k lowest indices in the ball
+  Counts,         // how many points the ball holds
+  Members,        // all the points in the ball: ascending on the CPU, and in any order on CUDA
+};
+
 struct Search {
   Clouds clouds, queries;
   DType dtype;
+  Wanted wanted;
+  double radius;
+  // For k points, the results are (query, k): indices and squared distances, padded with -1 and inf.
   int k;
   int* index;
   void* distance;
+  int64_t* counts;
+  // A query's members go to `index` from its offset to the next, as far as there is room. The rest is -1.
+  Indices offsets;
+  int64_t members;
+
+  struct Room {
+    int64_t first, size;
+  };
+  NEAROPS_HD Room room_of(int query) const {
+    if (wanted != Wanted::Members) return {int64_t(query) * k, k};
+    const int64_t first = clamp(offsets[query], 0, members);
+    return {first, clamp(offsets[query + 1], first, members) - first};
+  }
 };
+
+// Turns the rank of a point, or the bound of a box, into its rank in a search of a ball. Points outside come
+// last. Where the lowest indices are wanted, those inside all tie in distance.
+template <class A>
+struct Ball {
+  A squared_radius;
+  bool by_index;
+
+  NEAROPS_HD explicit Ball(const Search& p)
+      : squared_radius(A(p.radius) * A(p.radius)), by_index(p.wanted == Wanted::LowestInBall) {}
+
+  NEAROPS_HD Ranked<A> rank(const Ranked<A>& point) const {
+    if (!(point.distance < squared_radius)) return {infinity<A>(), kNoIndex};
+    return {by_index ? 0 : point.distance, point.index};
+  }
+};
+
+// Gives a slot of the results its true distance, after a search in which the points tied.
+template <class A>
+NEAROPS_HD void measure_slot(const Search& p, int query, int64_t slot) {
+  if (p.index[slot] < 0) return;
+  static_cast<A*>(p.distance)[slot] = squared_distance(p.clouds.coordinates<A>(p.index[slot]),
+                                                       p.queries.coordinates<A>(query), p.clouds.dims);
+}
 
 void sample(Cpu&, const Sampling&);
 void sample(Cuda&, const Sampling&);
-void knn(Cpu&, const Search&);
-void knn(Cuda&, const Search&);
+void search(Cpu&, const Search&);
+void search(Cuda&, const Search&);
 
 }  // namespace nearops::points

@@ -14,7 +14,6 @@ from torch import Tensor
 from nearops import points
 from nearops.points import _checks, _search
 from nearops.points._runtime import checks
-from nearops.points.originals import neighbors
 
 Raw = Callable[..., None]
 
@@ -90,12 +89,6 @@ def _pair(
     )
 
 
-def _interpolate(input: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
-    idx = _checks.neighbors("input", checks.floating("input", input, ("m", "c")), idx, check=True)
-    checks.shape("weight", checks.floating("weight", weight), idx.shape, "that of idx")
-    return neighbors.weighted_rows(input, idx, weight)
-
-
 furthestsampling_cuda = _raw(
     "b n_max xyz offset new_offset tmp | idx",
     lambda given: [points.furthestsampling(given["xyz"], given["offset"], given["new_offset"])],
@@ -110,7 +103,7 @@ grouping_forward_cuda, grouping_backward_cuda = _pair(
     "m nsample c", "input idx", "g idx | d_input", points.grouping
 )
 interpolation_forward_cuda, interpolation_backward_cuda = _pair(
-    "n c k", "input idx weight", "g idx weight | d_input", _interpolate
+    "n c k", "input idx weight", "g idx weight | d_input", points.weighted_sum
 )
 subtraction_forward_cuda, subtraction_backward_cuda = _pair(
     "n nsample c", "input1 input2 idx", "idx g | d_input1 d_input2", points.subtraction

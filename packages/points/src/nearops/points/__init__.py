@@ -2,17 +2,20 @@
 
 from . import attention, attention_steps, neighbors, search  # noqa: F401
 from ._runtime.library import build_info, force_path, general_kernels, library_path, trace_kernels
+from .cells import pool, stratified_edges, voxelize
+from .clouds import ball_query, chamfer_distance, farthest_point_sample, knn, offsets
 from .edges import Edges
 from .functional import (
     edge_attention,
     edge_dot,
     edge_softmax,
     edge_sum,
-    farthest_point_sample,
+    gather_columns,
     grouping,
-    knn,
     subtraction,
+    weighted_sum,
 )
+from .layers import GroupedVectorAttention, PointTransformerLayer, StratifiedAttention
 from .originals import (
     Divide2Patch,
     aggregation,
@@ -37,6 +40,9 @@ __version__ = build_info().version
 __all__ = [
     "Divide2Patch",
     "Edges",
+    "GroupedVectorAttention",
+    "PointTransformerLayer",
+    "StratifiedAttention",
     "aggregation",
     "attention_step1",
     "attention_step1_v2",
@@ -44,7 +50,9 @@ __all__ = [
     "attention_step2_v2",
     "attention_step2_with_rel_pos_value",
     "attention_step2_with_rel_pos_value_v2",
+    "ball_query",
     "build_info",
+    "chamfer_distance",
     "dot_prod_with_idx",
     "dot_prod_with_idx_v2",
     "dot_prod_with_idx_v3",
@@ -55,6 +63,7 @@ __all__ = [
     "farthest_point_sample",
     "force_path",
     "furthestsampling",
+    "gather_columns",
     "general_kernels",
     "grouping",
     "interpolation",
@@ -63,7 +72,12 @@ __all__ = [
     "knn",
     "knnquery",
     "library_path",
+    "offsets",
+    "pool",
     "queryandgroup",
+    "stratified_edges",
     "subtraction",
     "trace_kernels",
+    "voxelize",
+    "weighted_sum",
 ]

@@ -1,21 +1,34 @@
 """Checks of indices, offsets and coordinates, whose values are on the device."""
 
+import math
+import os
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._runtime import checks
 from ._runtime.checks import Int, TensorLike
+from ._runtime.recording import read_size
 
 FEATURES = ("N", "heads", "d")
 WIDE = torch.float32, torch.float64
 MOST_POINTS = 2**31 - 257
+_MAY_WAIT = os.environ.get("NEAROPS_CHECK") != "0"
 
 
 def count(name: str, value: Int, least: int = 0) -> int:
     """Take a number of points."""
     return checks.size(name, value, least, MOST_POINTS)
+
+
+def length(name: str, value: Any) -> float:
+    """Take a radius, or the size of a cell."""
+    number = checks.number(name, value)
+    if not 0 < number < math.inf:
+        raise ValueError(f"{name} must be positive and finite, got {number}")
+    return number
 
 
 class Inspection:
@@ -29,7 +42,7 @@ class Inspection:
 
     def __init__(self, name: str, anchor: Tensor, enabled: bool) -> None:
         self.like = name, anchor
-        self.enabled = checks.flag("check", enabled) and checks.can_read_values(anchor)
+        self.enabled = checks.flag("check", enabled) and _MAY_WAIT and checks.can_read_values(anchor)
         self._faults: list[tuple[Tensor, Callable[[], Exception]]] = []
 
     def fail_if(self, wrong: Tensor, error: Callable[[], Exception]) -> None:
@@ -49,7 +62,17 @@ class Inspection:
             raise next(error() for wrong, error in self._faults if wrong)
         return result
 
-    def integers(self, name: str, value: TensorLike, axes: tuple[str, ...]) -> Tensor:
+    def finish_with_size(self, size: Tensor, name: str, promised: Int | None) -> int:
+        """Do `finish`, and give an output's size. That takes a wait, unless the caller has `promised` it."""
+        found = self.finish(size)
+        if promised is None:
+            return read_size(size) if found is None else found
+        promised = checks.size(name, promised, 0)
+        if found is not None and found != promised:
+            raise ValueError(f"{name} must be {found} for this input, got {promised}")
+        return promised
+
+    def integers(self, name: str, value: TensorLike, axes: tuple[str, ...] | None) -> Tensor:
         """Take a tensor of int32 or int64, or integers in an array or a list."""
         if not isinstance(value, Tensor):
             value = checks.as_tensor(name, value, self.like[1].device)
@@ -63,14 +86,14 @@ class Inspection:
         self,
         name: str,
         value: TensorLike,
-        axes: tuple[str, ...],
+        axes: tuple[str, ...] | None,
         limit: int | None,
         count: int | None = None,
         least: int = 0,
     ) -> Tensor:
         """Take indices below `limit`, with `count` along their first axis."""
         value = self.integers(name, value, axes)
-        if count is not None and value.shape[0] != count:
+        if axes is not None and count is not None and value.shape[0] != count:
             raise ValueError(f"{name} must have {axes[0]} = {count} entries, got {value.shape[0]}")
         if self.enabled and value.numel() > 0:
             low, high = torch.aminmax(value)
@@ -89,14 +112,19 @@ class Inspection:
         checks.shape(name, value, (edges, 3), "an index per edge and axis")
         return value
 
-    def ends(self, name: str, value: TensorLike, total: int | None, clouds: int | None = None) -> Tensor:
-        """Take the end of each cloud among `total` points."""
-        value = self.integers(name, value, ("clouds",))
-        if clouds is not None and value.shape[0] != clouds:
+    def same_clouds(self, name: str, value: Tensor, clouds: int) -> None:
+        """Check that a tensor has an entry for each cloud."""
+        if value.shape[0] != clouds:
             self.finish()  # a fault in the offset that gave `clouds` would be the real one
             raise ValueError(
                 f"{name} must have an entry for each of the {clouds} clouds, got {value.shape[0]}"
             )
+
+    def ends(self, name: str, value: TensorLike, total: int | None, clouds: int | None = None) -> Tensor:
+        """Take the end of each cloud among `total` points."""
+        value = self.integers(name, value, ("clouds",))
+        if clouds is not None:
+            self.same_clouds(name, value, clouds)
         if self.enabled:
             bounds = torch.nn.functional.pad(value, (1, 0))
             wrong = (bounds.diff() < 0).any()
@@ -126,10 +154,15 @@ class Inspection:
         return value
 
     def coordinates(self, name: str, value: Tensor) -> Tensor:
-        """Take finite points, and give them in float32 or better."""
-        checks.floating(name, value, ("N", "3"), autocast=False)
-        checks.shape(name, value, (value.shape[0], 3), "three coordinates a point")
-        checks.same_device(name, value, *self.like)
+        """Take finite points, laid out as the first argument's are, and give them in float32 or better."""
+        checks.floating(name, value, autocast=False)
+        if value.dim() not in (2, 3) or value.shape[-1] == 0:
+            raise ValueError(f"{name} must have shape (N, D) or (B, N, D), got {tuple(value.shape)}")
+        first_name, first = self.like
+        if value is not first:
+            expected = *first.shape[:-2], value.shape[-2], first.shape[-1]
+            checks.shape(name, value, expected, f"{first_name}'s clouds and coordinates")
+            checks.same_device(name, value, first_name, first)
         if self.enabled:
             wrong = ~value.isfinite()
             self.fail_if(
@@ -139,6 +172,13 @@ class Inspection:
                 ),
             )
         return wide(value)
+
+
+def in_space(name: str, value: Tensor) -> Tensor:
+    """Take concatenated points of three coordinates, without looking at their values."""
+    checks.floating(name, value, ("N", "3"), autocast=False)
+    checks.shape(name, value, (value.shape[0], 3), "three coordinates a point")
+    return wide(value)
 
 
 def _mistake(value: Tensor, total: int | None) -> str:

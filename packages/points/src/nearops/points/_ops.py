@@ -5,23 +5,42 @@ from torch import Tensor
 
 from . import _portable
 from ._edge_ops import Grads, Graph, avoids_atomics
-from ._runtime.checks import accumulator
+from ._runtime.checks import accumulator, cast_to
 from ._runtime.derivatives import Call, backward_composite
 from ._runtime.operators import Operator, Saved, fake_gradients
+from ._runtime.recording import in_onnx_export
 
 sample = Operator(
     "sample",
     fake=lambda call: call.xyz.new_empty(call.samples, dtype=torch.int32),
     portable=_portable.sample,
 )
-knn = Operator(
-    "knn",
-    fake=lambda call: (
-        call.xyz.new_empty(call.query_xyz.shape[0], call.k, dtype=torch.int32),
-        call.xyz.new_empty(call.query_xyz.shape[0], call.k),
-    ),
-    portable=_portable.knn,
+
+
+def _fake_lists(call: Call) -> tuple[Tensor, Tensor]:
+    shape = call.query_xyz.shape[0], call.k
+    return call.xyz.new_empty(shape, dtype=torch.int32), call.xyz.new_empty(shape)
+
+
+knn = Operator("knn", fake=_fake_lists, portable=_portable.knn)
+ball = Operator("ball", fake=_fake_lists, portable=_portable.ball)
+ball_counts = Operator(
+    "ball_counts",
+    fake=lambda call: call.xyz.new_empty(call.query_xyz.shape[0], dtype=torch.int64),
+    portable=_portable.ball_counts,
 )
+ball_members = Operator(
+    "ball_members",
+    fake=lambda call: call.xyz.new_empty(call.members, dtype=torch.int32),
+    portable=_portable.ball_members,
+)
+
+
+def count_below(ascending: Tensor, values: Tensor) -> Tensor:
+    """Give for each of `values` how many of `ascending` are less. Both are int64."""
+    if in_onnx_export():
+        return _portable.count_below(ascending, values)
+    return torch.searchsorted(ascending.contiguous(), values)
 
 
 def scatter(slots: Tensor, index: Tensor, count: int) -> Tensor:
@@ -50,6 +69,74 @@ gather: Operator = Operator(
     linear=("rows",),
     unsaved=("rows",),
     portable=lambda call: _portable.gather(*call),
+)
+
+
+def weighted_rows(rows: Tensor, index: Tensor, weight: Tensor) -> Tensor:
+    """Give `(rows[index] * weight[..., None]).sum(1)` without storing the terms."""
+    own = torch.arange(index.shape[0], dtype=torch.int32, device=index.device)[:, None].expand_as(index)
+    graph, dtype = Graph(own.flatten(), index.flatten(), is_sorted=True), accumulator(rows.dtype)
+    sums = graph.sum(weight.reshape(-1, 1).to(dtype), rows.to(dtype)[:, None], None, index.shape[0])
+    return cast_to(sums[:, 0], rows.dtype)
+
+
+def _spread_columns(terms: Tensor, index: Tensor, weight: Tensor | None, count: int) -> Tensor:
+    """Do the transpose of `gather_columns`."""
+    wide = cast_to(terms, accumulator(terms.dtype))
+    if not avoids_atomics(terms):
+        return cast_to(_scatter_columns(wide, index, weight, count), terms.dtype)
+    slots = wide.transpose(1, 2).unsqueeze(2).expand(*index.shape, -1)
+    slots = slots if weight is None else slots * weight.unsqueeze(3)
+    rows = scatter(slots.flatten(0, 1), _portable.over_batch(index, count).flatten(0, 1), len(index) * count)
+    return cast_to(rows.unflatten(0, (len(index), count)).transpose(1, 2), terms.dtype)
+
+
+def _slot_dots(columns: Tensor, terms: Tensor, index: Tensor) -> Tensor:
+    """Give each slot the dot product of its column with its output's terms: the gradient of its weight."""
+    picked = gather_columns(columns, index.flatten(1).unsqueeze(2), None).unflatten(2, index.shape[1:])
+    dtype = accumulator(columns.dtype)
+    dots: Tensor = (picked.to(dtype) * terms.unsqueeze(3)).sum(1)
+    return dots.masked_fill((index < 0) | (index >= columns.shape[2]), 0)
+
+
+def _gather_columns_backward(saved: Saved, grad: Tensor) -> Grads:
+    columns, index, weight = saved.inputs
+    return (
+        _spread_columns(grad, index, weight, columns.shape[2]) if saved.needs.columns else None,
+        None,
+        _slot_dots(columns, grad, index) if saved.needs.weight else None,
+    )
+
+
+def _scatter_columns_backward(saved: Saved, grad: Tensor) -> Grads:
+    terms, index, weight = saved.inputs
+    return (
+        gather_columns(grad, index, weight) if saved.needs.terms else None,
+        None,
+        _slot_dots(grad, terms, index) if saved.needs.weight else None,
+    )
+
+
+def _column_flops(call: Call) -> int:
+    return 0 if call.weight is None else int(2 * call.weight.numel() * call[0].shape[1])
+
+
+gather_columns: Operator = Operator(
+    "gather_columns",
+    fake=lambda call: call.columns.new_empty(*call.columns.shape[:2], call.index.shape[1]),
+    backward=_gather_columns_backward,
+    linear=("columns", "weight"),
+    batched=lambda call: call._fields[: 2 if call.weight is None else 3],
+    portable=_portable.gather_columns,
+    flops=_column_flops,
+)
+_scatter_columns: Operator = Operator(
+    "scatter_columns",
+    fake=lambda call: call.terms.new_empty(*call.terms.shape[:2], call.count),
+    backward=_scatter_columns_backward,
+    linear=("terms", "weight"),
+    batched=lambda call: call._fields[: 2 if call.weight is None else 3],
+    flops=_column_flops,
 )
 
 

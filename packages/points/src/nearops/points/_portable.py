@@ -1,5 +1,6 @@
 """The operators for ONNX. As in the kernels, an index out of range contributes nothing."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from ._runtime import onnx_nodes
 from ._runtime.derivatives import Call
+from ._runtime.recording import is_tracing
 
 _QUERIES_AT_ONCE = 64
 
@@ -24,6 +26,26 @@ def _slots(index: Tensor, count: int) -> Tensor:
 def gather(rows: Tensor, index: Tensor) -> Tensor:
     """Do the operator `gather`, on rows of any shape."""
     return torch.cat([rows.new_zeros(1, *rows.shape[1:]), rows])[_slots(index, rows.shape[0])]
+
+
+def over_batch(index: Tensor, count: int) -> Tensor:
+    """Count `(B, M, k)` indices over a whole batch of clouds of `count` points, with -1 for none."""
+    firsts = torch.arange(index.shape[0], device=index.device)[:, None, None] * count
+    return (index + firsts).masked_fill(~_within(index, count), -1)
+
+
+def gather_columns(call: Call) -> Tensor:
+    """Do the operator `gather_columns`."""
+    slots = gather(call.columns.transpose(1, 2).flatten(0, 1), over_batch(call.index, call.columns.shape[2]))
+    terms = slots if call.weight is None else slots * call.weight.unsqueeze(3)
+    return terms.sum(2).transpose(1, 2).to(slots.dtype)
+
+
+def count_below(ascending: Tensor, values: Tensor) -> Tensor:
+    """Do `searchsorted`, by sorting both lists together. Among equals, `values` come first."""
+    order = torch.cat([2 * values, 2 * ascending + 1]).argsort()
+    passed = (order >= values.shape[0]).long().cumsum(0)
+    return passed.scatter(0, order, passed)[: values.shape[0]]
 
 
 def sum_by(index: Tensor, terms: Tensor, count: int) -> Tensor:
@@ -70,7 +92,8 @@ def _passed(bounds: Tensor, count: int) -> Tensor:
 def expand(call: Call) -> Tensor:
     """Do the operator `expand`."""
     passed = _passed(call.offsets, call.edges)
-    return (passed * (passed < call.offsets.shape[0]) - 1).int()
+    inside: Tensor = passed < call.offsets.shape[0]
+    return (passed * inside - 1).int()
 
 
 def _clouds(xyz: Tensor, ends: Tensor | None) -> Tensor:
@@ -91,7 +114,7 @@ def _in_blocks(
     constants: Sequence[Tensor],
 ) -> list[Tensor]:
     """Give `function(*queries, *constants)`, a few queries at a time, so that no matrix has all the pairs."""
-    if torch.jit.is_tracing():  # that exporter makes no loops
+    if is_tracing():  # that exporter makes no loops
         return list(function(*queries, *constants))
     count, device = queries[0].shape[0], queries[0].device
     blocks = torch.arange(count // _QUERIES_AT_ONCE + 2, device=device)  # a count of 1 would be frozen
@@ -104,12 +127,17 @@ def _in_blocks(
     return [x.flatten(0, 1)[torch.arange(count, device=device)] for x in results]
 
 
+def _in_own_cloud(queries: Tensor, query_clouds: Tensor, columns: Tensor, clouds: Tensor) -> Tensor:
+    """Give the squared distances, with inf for the points of other clouds."""
+    return _squared_distances(queries, columns).masked_fill(query_clouds[:, None] != clouds, torch.inf)
+
+
 def _search(name: str, call: Call, choose: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
     """Give each query the `k` points of its cloud that have the least `choose(squared distances)`."""
     k = call.k
 
     def block(queries: Tensor, query_clouds: Tensor, columns: Tensor, clouds: Tensor) -> list[Tensor]:
-        squared = _squared_distances(queries, columns).masked_fill(query_clouds[:, None] != clouds, torch.inf)
+        squared = _in_own_cloud(queries, query_clouds, columns, clouds)
         rank, index = choose(squared).topk(k, largest=False)  # ONNX breaks ties by the lowest index
         missing = rank == torch.inf
         return [
@@ -128,6 +156,39 @@ def _search(name: str, call: Call, choose: Callable[[Tensor], Tensor]) -> tuple[
 def knn(call: Call) -> tuple[Tensor, Tensor]:
     """Do the operator `knn`."""
     return _search("knn", call, lambda squared: squared)
+
+
+def _squared_radius(call: Call) -> float:
+    """Round as the kernels do."""
+    single = call.xyz.dtype == torch.float32
+    radius: float = ctypes.c_float(call.radius).value if single else call.radius
+    return radius * radius
+
+
+def ball(call: Call) -> tuple[Tensor, Tensor]:
+    """Do the operator `ball`."""
+    limit, by_index = _squared_radius(call), call.by_index
+
+    def rank(squared: Tensor) -> Tensor:
+        return (torch.zeros_like(squared) if by_index else squared).masked_fill(squared >= limit, torch.inf)
+
+    return _search("ball_query", call, rank)
+
+
+def _in_ball(call: Call) -> Tensor:
+    queries = call.query_xyz, _clouds(call.query_xyz, call.query_ends)
+    return _in_own_cloud(*queries, call.xyz.T, _clouds(call.xyz, call.ends)) < _squared_radius(call)
+
+
+def ball_counts(call: Call) -> Tensor:
+    """Do the operator `ball_counts`. Like `ball_members`, it takes a matrix of all the pairs."""
+    return _in_ball(call).long().sum(1)
+
+
+def ball_members(call: Call) -> Tensor:
+    """Do the operator `ball_members`."""
+    columns = _in_ball(call).nonzero()[:, 1]
+    return columns[torch.arange(call.members, device=columns.device)].int()
 
 
 def sample(call: Call) -> Any:

@@ -1,7 +1,10 @@
-"""The neighbour search behind `knn` and the names of pointops2."""
+"""Brings clouds into the one form that the kernels take: concatenated, with three coordinates or more."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from . import _checks, _ops
 from ._checks import Inspection
@@ -9,40 +12,113 @@ from ._runtime import checks
 from ._runtime.checks import Int, TensorLike
 
 
-def squared_knn(
-    names: tuple[str, str, str],
-    xyz: Tensor,
-    query: Tensor,
-    k: Int,
-    offset: TensorLike | None,
-    query_offset: TensorLike | None,
-    check: bool,
-) -> tuple[Tensor, Tensor]:
-    """Do `knn`, with squared distances. `names` are the caller's for `query`, `k` and `query_offset`."""
-    count = _checks.count(names[1], k, least=1)
-    checks.tensor("xyz", xyz)
-    given = Inspection("xyz", xyz, check)
-    query_offset = offset if query_offset is None and query is xyz else query_offset
-    xyz, query = given.coordinates("xyz", xyz).detach(), given.coordinates(names[0], query).detach()
-    if offset is not None and query_offset is not None:
-        offset = given.ends("offset", offset, xyz.shape[0])
-        query_offset = given.ends(names[2], query_offset, query.shape[0], offset.shape[0])
-    elif offset is not None or query_offset is not None:
-        raise ValueError(f"offset and {names[2]} must both be given or both be None")
-    given.finish()
-    dtype = torch.promote_types(xyz.dtype, query.dtype)
-    found: tuple[Tensor, Tensor] = _ops.knn(xyz.to(dtype), query.to(dtype), offset, query_offset, count)
-    return found
+class Clouds(NamedTuple):
+    """Concatenated clouds."""
+
+    xyz: Tensor
+    ends: Tensor | None
+    """None for one cloud."""
+    shape: tuple[int, ...]
+    """Of the caller's points, without the coordinates: `(N,)` or `(B, N)`."""
+
+    @classmethod
+    def take(
+        cls, given: Inspection, name: str, xyz: Tensor, offset_name: str, offset: TensorLike | None
+    ) -> "Clouds":
+        """Take `(N, D)` points with or without their offset, or a `(B, N, D)` batch."""
+        xyz = given.coordinates(name, xyz)
+        shape = tuple(xyz.shape[:-1])
+        if xyz.dim() == 2:
+            return cls(xyz, None if offset is None else given.ends(offset_name, offset, shape[0]), shape)
+        if offset is not None:
+            raise ValueError(f"{offset_name} must be None, since {name} is a batch: {tuple(xyz.shape)}")
+        return cls(xyz.flatten(0, 1), equal_ends(shape[0], shape[1], xyz.device), shape)
+
+    @property
+    def is_batch(self) -> bool:
+        """Whether the caller gave `(B, N, D)`."""
+        return len(self.shape) == 2
+
+    def bounds(self) -> Tensor:
+        """Give where each cloud begins, and where the last one ends, in int64."""
+        if self.ends is None:
+            return torch.arange(2, device=self.xyz.device) * self.xyz.shape[0]
+        return F.pad(self.ends.long(), (1, 0))
+
+    def for_kernels(self, dtype: torch.dtype) -> Tensor:
+        """Give the points with zeros for missing coordinates, which changes no distance."""
+        xyz = checks.cast_to(self.xyz.detach(), dtype)
+        return xyz if xyz.shape[1] >= 3 else F.pad(xyz, (0, 3 - xyz.shape[1]))
+
+    def within_clouds(self, index: Tensor) -> Tensor:
+        """Count a batch's `(B, M, k)` indices from each cloud's first point. Padding stays -1."""
+        if not self.is_batch:
+            return index
+        firsts = torch.arange(self.shape[0], dtype=index.dtype, device=index.device) * self.shape[1]
+        return (index - firsts[:, None, None]).clamp(min=-1)
+
+
+def equal_ends(clouds: int, size: int, device: torch.device) -> Tensor:
+    """Give the ends of clouds of one size."""
+    return torch.arange(1, clouds + 1, device=device) * size
+
+
+class Search(NamedTuple):
+    """Points, and queries that look among them, cloud by cloud."""
+
+    given: Inspection
+    """It has still to be finished."""
+    points: Clouds
+    queries: Clouds
+
+    @classmethod
+    def take(
+        cls,
+        xyz: Tensor,
+        query: Tensor,
+        offset: TensorLike | None,
+        query_offset: TensorLike | None,
+        check: bool,
+        names: tuple[str, str, str, str] = ("xyz", "query_xyz", "offset", "query_offset"),
+    ) -> "Search":
+        """Take the arguments, which the caller knows by `names`."""
+        checks.tensor(names[0], xyz)
+        given = Inspection(names[0], xyz, check)
+        points = Clouds.take(given, names[0], xyz, names[2], offset)
+        if query is xyz and (query_offset is None or query_offset is offset):
+            return cls(given, points, points)
+        queries = Clouds.take(given, names[1], query, names[3], query_offset)
+        if (offset is None) != (query_offset is None):
+            raise ValueError(f"{names[2]} and {names[3]} must both be given or both be None")
+        if points.ends is not None and queries.ends is not None:
+            given.same_clouds(names[3], queries.ends, points.ends.shape[0])
+        return cls(given, points, queries)
+
+    def operands(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        """Give the first arguments of each operator that searches."""
+        dtype = torch.promote_types(self.points.xyz.dtype, self.queries.xyz.dtype)
+        xyz = self.points.for_kernels(dtype)
+        query = xyz if self.queries is self.points else self.queries.for_kernels(dtype)
+        return xyz, query, self.points.ends, self.queries.ends
+
+    def as_given(self, index: Tensor, squared: Tensor) -> tuple[Tensor, Tensor]:
+        """Lay an operator's results out as the queries came."""
+        if not self.queries.is_batch:
+            return index, squared
+        shape = *self.queries.shape, index.shape[1]
+        return self.points.within_clouds(index.view(shape)), squared.view(shape)
 
 
 def padded_knn(
     nsample: Int, xyz: Tensor, new_xyz: Tensor | None, offset: TensorLike, new_offset: TensorLike, check: bool
 ) -> tuple[Tensor, Tensor]:
     """Do `knnquery`, with squared distances."""
+    count = _checks.count("nsample", nsample, least=1)
+    checks.tensor("xyz", xyz, ("N", "3"))
     query = xyz if new_xyz is None else new_xyz
-    index, squared = squared_knn(
-        ("new_xyz", "nsample", "new_offset"), xyz, query, nsample, offset, new_offset, check
-    )
+    search = Search.take(xyz, query, offset, new_offset, check, ("xyz", "new_xyz", "offset", "new_offset"))
+    search.given.finish()
+    index, squared = _ops.knn(*search.operands(), count)
     # A short cloud is all there in the row, so its first index is the row's least. An empty one keeps -1.
     missing = index < 0
     first = torch.where(missing, index[:, :1], index).amin(1, keepdim=True)

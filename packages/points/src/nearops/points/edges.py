@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _checks, _edge_ops
+from . import _checks, _edge_ops, _ops
 from ._checks import Inspection
 from ._runtime import checks, torch_internals
 from ._runtime.checks import Int, TensorLike
 from ._runtime.recording import in_onnx_export, leaf
+from ._search import Search
 
 _TENSORS = ("query_index", "key_index", "offsets", "order")
 
@@ -77,6 +78,24 @@ class Edges:
         """
         return _from_neighbors(index, num_keys, num_edges, check)
 
+    @classmethod
+    def from_radius(
+        cls,
+        xyz: Tensor,
+        query_xyz: Tensor,
+        radius: float,
+        offset: TensorLike | None = None,
+        query_offset: TensorLike | None = None,
+        *,
+        num_edges: Int | None = None,
+        check: bool = True,
+    ) -> "Edges":
+        """Give each query every point that `ball_query` finds, with no cap, by ascending index.
+
+        The points of a batch count as if it were flattened. `num_edges` spares the wait for the device.
+        """
+        return _from_radius(xyz, query_xyz, radius, offset, query_offset, num_edges, check)
+
     @property
     def num_queries(self) -> int:
         """The number of queries."""
@@ -139,6 +158,29 @@ def _from_neighbors(index: TensorLike, num_keys: Int, num_edges: Int | None, che
     else:
         slots = torch.nonzero_static(real.flatten(), size=count)
     return _from_offsets(offsets, index.flatten()[slots[:, 0]], keys)
+
+
+@leaf
+def _from_radius(
+    xyz: Tensor,
+    query_xyz: Tensor,
+    radius: float,
+    offset: TensorLike | None,
+    query_offset: TensorLike | None,
+    num_edges: Int | None,
+    check: bool,
+) -> Edges:
+    radius = _checks.length("radius", radius)
+    search = Search.take(xyz, query_xyz, offset, query_offset, check)
+    operands, keys = search.operands(), search.points.xyz.shape[0]
+    offsets = torch.nn.functional.pad(_ops.ball_counts(*operands, radius).cumsum(0), (1, 0))
+    count = search.given.finish_with_size(offsets[-1], "num_edges", num_edges)
+    edges = _from_offsets(offsets, _ops.ball_members(*operands, offsets, radius, count), keys)
+    if xyz.is_cuda:  # where a query's members come in any order
+        query = edges.query_index.long()
+        places = torch.where(query < 0, offsets.shape[0], query) * keys + edges.key_index
+        edges.key_index = edges.key_index[places.argsort()]
+    return edges
 
 
 def _from_offsets(offsets: Tensor, key_index: Tensor, num_keys: int) -> Edges:

@@ -1,8 +1,7 @@
-"""The public functions: attention over `Edges`, features over lists of neighbours, sampling and search.
+"""Attention over `Edges`, and features over lists of neighbours, in which -1 is no neighbour.
 
-Clouds are concatenated, and an `offset` holds each one's end. In a list of neighbours, -1 is no neighbour.
-With `check`, a function waits for the device once, and raises on an index out of range, on wrong offsets
-or on coordinates that are not finite; without, an index out of range contributes nothing.
+With `check`, a function waits for the device once, and raises on an index out of range; without, such an
+index contributes nothing.
 """
 
 import operator
@@ -10,12 +9,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from . import _checks, _edge_ops, _ops, _search
+from . import _checks, _edge_ops, _ops
 from ._checks import FEATURES, Inspection, wide
 from ._edge_ops import Graph
 from ._runtime import checks
-from ._runtime.checks import Int, TensorLike
-from ._runtime.recording import leaf, read_size
+from ._runtime.checks import TensorLike
+from ._runtime.recording import leaf
 from .edges import Edges
 
 
@@ -184,73 +183,45 @@ def subtraction(input1: Tensor, input2: Tensor, idx: TensorLike, *, check: bool 
 
 
 @leaf
-def farthest_point_sample(
-    xyz: Tensor,
-    offset: TensorLike,
-    new_offset: TensorLike,
-    *,
-    num_samples: Int | None = None,
-    check: bool = True,
-) -> Tensor:
-    """Pick points one by one, each the farthest from those before, starting at each cloud's first point.
-
-    It is exact, and ties go to the lowest index. Once the distinct points run out, it repeats the first.
-
-    Args:
-        xyz: `(N, 3)`.
-        offset: Each cloud's end in `xyz`.
-        new_offset: Each cloud's end among the samples.
-        num_samples: `new_offset[-1]`, which spares the wait for the device.
-        check: Whether to check the values.
-
-    Returns:
-        The samples' indices into `xyz`, in int32.
-    """
-    checks.tensor("xyz", xyz)
-    given = Inspection("xyz", xyz, check)
-    xyz = given.coordinates("xyz", xyz).detach()
-    count = None if num_samples is None else _checks.count("num_samples", num_samples)
-    offset = given.ends("offset", offset, xyz.shape[0])
-    new_offset = given.ends("new_offset", new_offset, count, offset.shape[0])
-    if given.enabled:
-        points, samples = (ends.diff(prepend=ends.new_zeros(1)) for ends in (offset, new_offset))
-        given.fail_if(
-            (points == 0) & (samples > 0), lambda: ValueError("new_offset asks for samples of an empty cloud")
-        )
-    if count is None:
-        total = new_offset[-1:].sum().clamp(min=0)
-        count = given.finish(total) if given.enabled else read_size(total)
-    else:
-        given.finish()
-    index: Tensor = _ops.sample(xyz, offset, new_offset, count)
-    return index
+def weighted_sum(input: Tensor, idx: TensorLike, weight: Tensor, *, check: bool = True) -> Tensor:
+    """Give `(grouping(input, idx) * weight[..., None]).sum(1)` in `input`'s dtype, storing no terms."""
+    input = checks.floating("input", input, ("n", "c"), autocast=False)
+    index = _checks.neighbors("input", input, idx, check)
+    return _ops.weighted_rows(input, index, _slot_weights(weight, index, input))
 
 
 @leaf
-def knn(
-    xyz: Tensor,
-    query_xyz: Tensor,
-    k: Int,
-    offset: TensorLike | None = None,
-    query_offset: TensorLike | None = None,
-    *,
-    check: bool = True,
-) -> tuple[Tensor, Tensor]:
-    """Find each query's nearest points in its own cloud. It is exact, and ties go to the lowest index.
+def gather_columns(
+    input: Tensor, idx: TensorLike, weight: Tensor | None = None, *, check: bool = True
+) -> Tensor:
+    """Do `grouping`, or with `weight` `weighted_sum`, on a batch that has its channels first.
 
     Args:
-        xyz: `(N, 3)`.
-        query_xyz: `(Q, 3)`.
-        k: The number of neighbours.
-        offset: Each cloud's end in `xyz`. None means one cloud.
-        query_offset: Each cloud's end in `query_xyz`.
-        check: Whether to check the values.
+        input: `(B, C, N)`.
+        idx: `(B, ...)`, counted within a cloud.
+        weight: Shaped as `idx`, whose last axis is then summed.
+        check: Whether to check the indices.
 
     Returns:
-        The int32 indices and the Euclidean distances, both `(Q, k)`, nearest first, padded with -1 and inf.
-        The distances have no gradient.
+        `(B, C, ...)`, dense, in `input`'s dtype.
     """
-    index, squared = _search.squared_knn(
-        ("query_xyz", "k", "query_offset"), xyz, query_xyz, k, offset, query_offset, check
-    )
-    return index, squared.sqrt()
+    input = checks.floating("input", input, ("B", "C", "N"), autocast=False)
+    given = Inspection("input", input, check)
+    index = given.index("idx", idx, None, input.shape[2], least=-1)
+    if index.dim() < (2 if weight is None else 3) or index.shape[0] != input.shape[0]:
+        wanted = "M, ..." if weight is None else "M, ..., k"
+        raise ValueError(f"idx must have shape ({input.shape[0]}, {wanted}), got {tuple(index.shape)}")
+    given.finish()
+    if weight is None:
+        index = index.unsqueeze(-1)
+    else:
+        weight = _slot_weights(weight, index, input).flatten(1, -2)
+    out: Tensor = _ops.gather_columns(input, index.flatten(1, -2), weight)
+    return out if index.dim() == 3 else out.view(*input.shape[:2], *index.shape[1:-1])
+
+
+def _slot_weights(weight: Tensor, index: Tensor, input: Tensor) -> Tensor:
+    checks.floating("weight", weight, autocast=False)
+    checks.same_device("weight", weight, "input", input)
+    checks.shape("weight", weight, index.shape, "that of idx")
+    return checks.cast_to(weight, checks.accumulator(input.dtype))

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from .. import _checks, _ops
 from .._checks import Inspection, wide
-from .._edge_ops import Graph
 from .._runtime import checks
 from .._runtime.checks import Int, TensorLike
 from .._runtime.recording import leaf
@@ -76,18 +75,9 @@ def queryandgroup(
     return (grouped, idx) if checks.flag("return_indx", return_indx) else grouped
 
 
-def weighted_rows(rows: Tensor, index: Tensor, weight: Tensor) -> Tensor:
-    """Give `(rows[index] * weight[..., None]).sum(1)` without storing the terms."""
-    own = torch.arange(index.shape[0], dtype=torch.int32, device=index.device)[:, None].expand_as(index)
-    graph, sources = Graph(own.flatten(), index.flatten(), is_sorted=True), wide(rows)[:, None]
-    return graph.sum(weight.reshape(-1, 1).to(sources.dtype), sources, None, index.shape[0])[:, 0].to(
-        rows.dtype
-    )
-
-
 def _by_inverse_distance(feat: Tensor, index: Tensor, distance: Tensor) -> Tensor:
     weight = 1 / (distance + 1e-8)
-    return weighted_rows(feat, index, weight / weight.sum(1, keepdim=True))
+    return _ops.weighted_rows(feat, index, weight / weight.sum(1, keepdim=True))
 
 
 @leaf

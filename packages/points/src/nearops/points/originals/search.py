@@ -7,7 +7,7 @@ from .._runtime import checks
 from .._runtime.checks import Int, TensorLike
 from .._runtime.recording import leaf
 from .._search import padded_knn
-from ..functional import farthest_point_sample
+from ..clouds import farthest_point_sample
 
 furthestsampling = farthest_point_sample
 

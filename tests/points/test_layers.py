@@ -1,0 +1,97 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from nearops import points
+from tests.contract.compare import assert_all_close, assert_close
+from tests.contract.vectors import Vectors
+
+from . import usual_layers
+
+VECTORS = Vectors("point_layers")
+every_layer = pytest.mark.parametrize("name", VECTORS.records)
+
+
+def positional(layer, runner=None):
+    """Point Transformer's layer takes its arguments as one list."""
+    runner = layer if runner is None else runner
+    return (lambda *args: runner(list(args))) if isinstance(layer, points.PointTransformerLayer) else runner
+
+
+@pytest.mark.kernels
+@every_layer
+def test_recorded_vectors(name, device):
+    VECTORS.replay(name, device, positional)
+
+
+@every_layer
+def test_compiled(name, device):
+    torch.compiler.reset()
+    options = {"fullgraph": True, "dynamic": True, "backend": "aot_eager"}
+    VECTORS.replay(name, device, lambda layer: positional(layer, torch.compile(layer, **options)))
+
+
+@every_layer
+def test_evaluation_mode(name, device):
+    layer, given = VECTORS.make(name, device)
+    positional(layer)(*given.values())  # so that the running statistics are not the first ones
+    before = copy.deepcopy(layer.eval().state_dict())
+    assert_close(
+        positional(layer)(*given.values()), positional(layer, usual_layers.of(layer))(*given.values())
+    )
+    assert_all_close(layer.state_dict().values(), before.values())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@every_layer
+def test_autocast_is_as_good_as_the_usual_formulation(name, device, dtype):
+    layer, given = VECTORS.make(name, device)
+    expected = VECTORS.load(name, "out0", device)
+    with torch.autocast(device, dtype):
+        ours, usual = (positional(layer, run)(*given.values()) for run in (layer, usual_layers.of(layer)))
+    assert (ours - expected).norm() < 2 * (usual - expected).norm()
+    ours.float().square().mean().backward()
+    assert all(x.grad.dtype == torch.float32 and x.grad.isfinite().all() for x in layer.parameters())
+
+
+@every_layer
+def test_sync_batch_norm(name):
+    layer, given = VECTORS.make(name)
+    count = sum(isinstance(part, nn.BatchNorm1d) for part in layer.modules())
+    expected = positional(layer.eval())(*given.values())
+    layer, ran = nn.SyncBatchNorm.convert_sync_batchnorm(layer), []
+    for part in layer.modules():
+        if isinstance(part, nn.SyncBatchNorm):
+            part.register_forward_hook(lambda *_: ran.append(None))
+    assert_close(positional(layer.eval())(*given.values()), expected)
+    assert len(ran) == count
+
+
+def test_stratified_attention_on_shared_edges(device):
+    xyz, x = torch.rand(200, 3, device=device), torch.randn(200, 16, device=device)
+    layer = points.StratifiedAttention(16, 0.2, 2, 0.05, True, True, True).to(device)
+    edges, table_index = points.stratified_edges(xyz, [120, 200], range(0, 200, 8), 0.2, 0.05)
+    expected = layer(x, xyz, edges.query_index, edges.key_index, edges.offsets, 0)
+    assert_close(layer(x, edges=edges, table_index=table_index), expected)
+
+
+XYZ, X = torch.rand(5, 3), torch.rand(5, 8)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "match"),
+    [
+        (lambda: points.PointTransformerLayer(8, 12), ValueError, "share_planes must divide"),
+        (lambda: points.PointTransformerLayer(8, 8)([XYZ, X[:4], [5]]), ValueError, "features must have"),
+        (lambda: points.PointTransformerLayer(8, 8)([XYZ, X, [4]]), ValueError, "offset must hold"),
+        (lambda: points.GroupedVectorAttention(8, 3), ValueError, "groups must divide"),
+        (lambda: points.GroupedVectorAttention(8, 2)(X, XYZ, [[5]] * 5), IndexError, "reference_index must"),
+        (lambda: points.StratifiedAttention(8, 0.1, 2, 0.5), ValueError, "quantum must be at most"),
+        (lambda: points.StratifiedAttention(8, 0.1, 2, 0.05)(X, XYZ), ValueError, "either edges"),
+    ],
+)
+def test_bad_input(call, error, match):
+    with pytest.raises(error, match=match):
+        call()
