@@ -5,6 +5,7 @@ from torch import nn
 
 import natten
 from nearops import local_attention, local_relation, points, psa, rnn
+from pointnet2_ops import pointnet2_modules
 from tests.contract.shipping import Model
 
 RANDOM = torch.Generator().manual_seed(0)
@@ -74,6 +75,35 @@ def down_and_up(xyz, x, offset, new_offset):
     return samples, points.interpolation(xyz[samples], xyz, grouped.amax(1), new_offset, offset)
 
 
+def point_transformer(layer, xyz, x, offset):
+    return layer([xyz, x, offset])
+
+
+def grouped_vector(layer, xyz, x, offset):
+    return layer(x, xyz, points.ball_query(xyz, xyz, 1.0, 5, offset, offset)[0])
+
+
+def stratified(layer, xyz, x, offset, sparse):
+    edges, table_index = points.stratified_edges(xyz, offset, sparse, 1.0, 0.25, shifted=True)
+    return layer(x, edges=edges, table_index=table_index)
+
+
+def pool_and_unpool(xyz, x, offset):
+    cell, ends = points.voxelize(xyz, 1.5, offset)
+    return ends, points.pool(x, cell, ends[-1])[cell], points.pool(xyz, cell, ends[-1], "mean")
+
+
+def attend_within_radius(xyz, x):
+    return points.edge_attention(x, x, x, points.Edges.from_radius(xyz, xyz, 1.0))
+
+
+def on_a_batch(xyz):
+    samples = points.farthest_point_sample(xyz, num_samples=3, start=1)
+    centres = points.gather_columns(xyz.transpose(1, 2), samples).transpose(1, 2)
+    index = points.ball_query(xyz, centres, 1.0, 4, order="index")[0]
+    return samples, index, points.chamfer_distance(xyz, centres)[0]
+
+
 def cloud(*shape):
     return [(normal(count, 3), normal(count, *shape)) for count in (9, 5, 150)][::2]
 
@@ -135,5 +165,21 @@ MODELS = {
     "edges": lambda: (Model(attend_to_neighbors), *cloud(2, 4)),
     "edges-counted": lambda: (Model(attend_with_known_count), *cloud(2, 4)),
     "sampling": lambda: (Model(down_and_up), *clouds([[3, 8], [9, 10, 30]])),
+    "edges-by-radius": lambda: (Model(attend_within_radius), *cloud(2, 4)),
+    "pooling": lambda: (Model(pool_and_unpool), *clouds()),
+    "batches": lambda: (Model(on_a_batch), (normal(2, 9, 3),), (normal(3, 70, 3),)),
+    "PointTransformerLayer": lambda: (
+        Model(point_transformer, points.PointTransformerLayer(8, 8, 4, 9)),
+        *clouds(),
+    ),
+    "GroupedVectorAttention": lambda: (Model(grouped_vector, points.GroupedVectorAttention(8, 2)), *clouds()),
+    "StratifiedAttention": lambda: (
+        Model(stratified, points.StratifiedAttention(8, 1.0, 2, 0.25, True, True, True)),
+        *clouds([[3, 8, 11], [9, 10, 30, 71, 100]]),
+    ),
+    "PointnetSAModule": lambda: (
+        Model(call, pointnet2_modules.PointnetSAModule([2, 4], 5, 1.0, 3)),
+        *((normal(batch, count, 3), normal(batch, 2, count)) for batch, count in ((2, 9), (3, 70))),
+    ),
 }
-WITH_LOOPS = ["LSTM-projected", "LSTM-resets", "GRU-resets", "sampling"]
+WITH_LOOPS = ["LSTM-projected", "LSTM-resets", "GRU-resets", "sampling", "batches", "PointnetSAModule"]

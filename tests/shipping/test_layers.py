@@ -82,7 +82,7 @@ def test_graphs_do_not_grow(graph):
 
 def test_the_error_names_what_cannot_be_exported():
     model = Model(lambda x, weights: localAttention.weighting_backward_ori(weights, x, 3, 3))
-    with pytest.raises(torch.onnx.OnnxExporterError, match="nearops_local_attention::spread"):
+    with pytest.raises(torch.onnx.OnnxExporterError, match=r"nearops_local_attention\W+spread"):
         shipping.onnx_model(model, (torch.ones(1, 2, 4, 4), torch.ones(1, 4, 4, 9)))
 
 
