@@ -1,4 +1,5 @@
 import copy
+import random
 
 import torch
 from torch import nn
@@ -26,6 +27,19 @@ def cell(name, gates):
     return make
 
 
+def norm_cell(name, batch, units):
+    def make(device):
+        rows = batch if device == "cuda" else 256
+        if name == "layer_norm_gru_cell":
+            shapes = [(rows, 3 * units), (rows, units), *[(3 * units,)] * 2]
+        else:
+            shapes = [*[(rows, 4 * units)] * 2, (rows, units), *[(4 * units,)] * 3, *[(units,)] * 2]
+        inputs, plain = [torch.randn(shape, device=device) for shape in shapes], getattr(reference, name)
+        return Workload(inputs, getattr(rnn, name), plain, {"compiled": compiled(plain)})
+
+    return make
+
+
 class Outputs(nn.Module):
     """A module's output alone. With resets, torch's takes a step at a time."""
 
@@ -38,24 +52,29 @@ class Outputs(nn.Module):
             return self.module(x)[0]
         if isinstance(self.module, rnn.LSTM):
             return self.module(x, reset=self.reset)[0]
-        state, outputs = [x.new_zeros(x.shape[1:])] * 2, []
+        state, outputs = [x.new_zeros(x.shape[1], self.module.hidden_size)] * 2, []
         for step, keep in zip(x, ~self.reset[..., None], strict=True):
             state = torch.lstm_cell(step, [part * keep for part in state], *self.module.parameters())
             outputs.append(state[0])
         return torch.stack(outputs)
 
 
-def sequence(kind, steps, batch, units, dtype=torch.bfloat16, resets=0.0):
+def sequence(kind, steps, batch, units, dtype=torch.bfloat16, resets=0.0, inputs=None, **layers):
     def make(device):
-        rows, options = (batch, {"device": device, "dtype": dtype}) if device == "cuda" else (2, {})
+        rows, options = (
+            (batch, {"device": device, "dtype": dtype}) if device == "cuda" else (min(batch, 2), {})
+        )
         reset = torch.rand(steps, rows, device=device) < resets if resets else None
         ours, theirs = (
-            Outputs(getattr(library, kind)(units, units, **options), reset) for library in (rnn, nn)
+            Outputs(getattr(library, kind)(inputs or units, units, **layers, **options), reset)
+            for library in (rnn, nn)
         )
         theirs.load_state_dict(ours.state_dict())
-        x = torch.randn(steps, rows, units, **options)
+        x = torch.randn(steps, rows, inputs or units, **options)
         peers = {"torch.nn": lambda: theirs}
-        if device == "cuda" and dtype == torch.bfloat16 and not resets:
+        if resets:
+            peers["torch.nn, no resets"] = lambda: Outputs(theirs.module, None)
+        elif device == "cuda" and dtype == torch.bfloat16:
             peers["cuDNN float16"] = lambda: (copy.deepcopy(theirs).half(), [x.half()])
         limit = 3e-3 if device == "cuda" and dtype == torch.float32 else None  # TF32
         return Workload(
@@ -71,10 +90,33 @@ def sequence(kind, steps, batch, units, dtype=torch.bfloat16, resets=0.0):
     return make
 
 
+def random_rows(seed, count=24):
+    """Sizes are uniform in their logarithms. A shape of more than 2^28 outputs is drawn again."""
+    draw, rows = random.Random(seed), []
+    while len(rows) < count:
+        spans = (1, 2000), (1, 8192), (32, 2048), (8, 1024)
+        steps, batch, units, inputs = (round(low * (high / low) ** draw.random()) for low, high in spans)
+        kind, dtype = (
+            draw.choice(["LSTM", "GRU"]),
+            draw.choice([torch.float32, torch.float16, torch.bfloat16]),
+        )
+        layers, ways = draw.choice([1, 1, 2, 3]), draw.choice([1, 2])
+        if steps * batch * units * layers * ways <= 2**28:
+            words = f"{kind}, {dtype}, T {steps}, batch {batch}, {inputs} inputs, H {units}"
+            words += f", {layers} layers" * (layers > 1) + ", two directions" * (ways == 2)
+            options = {"inputs": inputs, "num_layers": layers, "bidirectional": ways == 2}
+            rows.append(Row(f"N-{len(rows)}", words, sequence(kind, steps, batch, units, dtype, **options)))
+    return rows
+
+
 # fmt: off
 ROWS = [
     Row("C1", "lstm_cell, bfloat16, batch 8192, H 1024", cell("lstm_cell", 4), (0.075, 0.19), 0.062),
     Row("C2", "gru_cell, the same", cell("gru_cell", 3), (0.055, 0.16), 0.045),
+    Row("C3", "layer_norm_gru_cell, float32, batch 1024, H 4096",
+        norm_cell("layer_norm_gru_cell", 1024, 4096), (0.045, 0.13)),
+    Row("C4", "layer_norm_lstm_cell, float32, batch 4096, H 1024",
+        norm_cell("layer_norm_lstm_cell", 4096, 1024), (0.085, 0.26)),
     Row("N1a", "LSTM, bfloat16, T 512, batch 16, H 256", sequence("LSTM", 512, 16, 256), (0.6, 1.7), None,
         {"FlashRNN": (1.43, 4.69)}),
     Row("N1b", "GRU, the same", sequence("GRU", 512, 16, 256), (0.6, 1.7)),
@@ -86,6 +128,20 @@ ROWS = [
         {"FlashRNN": (4.81, 13.2)}),
     Row("N4", "LSTM, bfloat16, T 128, batch 128, H 256, 3% resets",
         sequence("LSTM", 128, 128, 256, resets=0.03), (0.25, 0.8)),
+    Row("N5", "LSTM, float32, T 24, batch 1024, 235 inputs, H 256, 2% resets",
+        sequence("LSTM", 24, 1024, 256, torch.float32, 0.02, 235), (0.28, 0.85)),
+    Row("N6", "LSTM, two directions, float16, T 250, batch 1032, 64 inputs, H 128",
+        sequence("LSTM", 250, 1032, 128, torch.float16, inputs=64, bidirectional=True), (0.9, 3.5)),
+    Row("N7", "LSTM, two directions, float16, T 41, batch 2072, 128 inputs, H 256",
+        sequence("LSTM", 41, 2072, 256, torch.float16, inputs=128, bidirectional=True), (0.7, 2.2)),
+    Row("N8", "LSTM, 2 layers, float32, T 100, batch 32, H 640",
+        sequence("LSTM", 100, 32, 640, torch.float32, num_layers=2), (0.9, 2.8)),
+    Row("N9", "LSTM, float16, T 1667, batch 512, H 384", sequence("LSTM", 1667, 512, 384, torch.float16),
+        (6.5,)),
+    Row("N10", "N8 with one step", sequence("LSTM", 1, 32, 640, torch.float32, num_layers=2), (0.028,)),
+    Row("N11", "LSTM, 4 layers, two directions, float32, T 589, batch 32, 60 inputs, H 128",
+        sequence("LSTM", 589, 32, 128, torch.float32, inputs=60, num_layers=4, bidirectional=True),
+        (2.9, 8.5)),
 ]
 # fmt: on
 

@@ -37,6 +37,27 @@ def cells(name, batch, units, ibias=(), hbias=(), **flags):
         )
 
 
+def norm_cells(name, batch, units, affine=True, **flags):
+    gru = {"gates": (batch, 3 * units), "hx": (batch, units)}, dict.fromkeys(["weight", "bias"], (3 * units,))
+    lstm = (
+        {"input_gate": (batch, 4 * units), "hidden_gate": (batch, 4 * units), "cx": (batch, units)},
+        dict.fromkeys(["input_weight", "hidden_weight", "bias"], (4 * units,))
+        | dict.fromkeys(["cell_weight", "cell_bias"], (units,)),
+    )
+    for function, (rows, parameters) in {"layer_norm_gru_cell": gru, "layer_norm_lstm_cell": lstm}.items():
+        yield Case(
+            f"{function}-{name}",
+            getattr(package, function),
+            getattr(reference, function),
+            rows | parameters if affine else rows,
+            {} if affine else {**dict.fromkeys(parameters), "eps": 0.1},
+            tuple(rows),
+            autocast="state",
+            keeps_state=("cpu", "cuda"),
+            **flags,
+        )
+
+
 def by_steps(module, input, hx, reset=None, lengths=None, **weights):
     """The module's definition, with `weights` for its parameters."""
     states = [state.clone() for state in hx]
@@ -148,9 +169,16 @@ CASES = [
     *cells("packed", 19, 72, large=True),
     *cells("one-bias", 4, 12, ibias=None),
     *cells("no-bias", 4, 12, ibias=None, hbias=None),
+    *norm_cells("tiny", 3, 5, thorough=True),
+    *norm_cells("bare", 9, 16, affine=False),
+    *norm_cells("wide", 21, 603, large=True),
 ]
 
 BAD = [
+    Bad("layer_norm_gru_cell-tiny", {"weight": torch.ones(5)}, ValueError, r"weight must have shape \(15,\)"),
+    Bad("layer_norm_gru_cell-tiny", {"eps": -1}, ValueError, "eps must be at least 0"),
+    Bad("layer_norm_lstm_cell-tiny", {"hidden_gate": None}, TypeError, "hidden_gate must be a tensor"),
+    Bad("layer_norm_lstm_cell-tiny", {"cell_bias": torch.ones(20)}, ValueError, "cell_bias must have shape"),
     Bad(
         "lstm_cell-tiny",
         {"input_gate": torch.ones(3, 15)},

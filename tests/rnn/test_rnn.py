@@ -4,16 +4,17 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
 
 from nearops import rnn
+from nearops.rnn import reference
 from tests.contract.cards import paths_in
 from tests.contract.case import output_grad
 from tests.contract.compare import assert_all_close, assert_as_good, assert_close, assert_runs_correctly
 from tests.contract.families import for_dtypes
 
-from .cases import sequences
+from .cases import by_steps, sequences
 
 every_kind = pytest.mark.parametrize("kind", ["LSTM", "GRU"])
 
@@ -345,3 +346,45 @@ def test_a_compiled_module_follows_the_tf32_switch(monkeypatch):
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
         module(torch.ones(2, 3, 5))
     assert ["tf32_product" in graph.code for graph in graphs] == [False, True]
+
+
+@every_kind
+def test_packed_sequences_of_very_different_lengths_are_not_padded(device, kind):
+    ours, theirs = twins(kind, 3, 4, 2, bidirectional=True, device=device)
+    lengths = [5] * 60 + [300, 40] + [2] * 30
+    packed = pack_sequence([torch.randn(n, 3, device=device) for n in lengths], enforce_sorted=False)
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
+        actual = ours(packed)
+    assert max(sizes) < 5 * sum(lengths) * 4 * 4  # padded, the gates would have 40 times their size
+    assert_all_close(with_gradients(ours, actual), with_gradients(theirs, theirs(packed)))
+
+
+@pytest.mark.parametrize("folds", [False, True])
+def test_both_ways_to_project_agree_with_resets_and_lengths(monkeypatch, folds):
+    monkeypatch.setattr(rnn._direction, "_folding_pays", lambda *_: folds)
+    layer, x, reset = rnn.LSTM(3, 6, 2, proj_size=2), torch.randn(5, 4, 3), torch.rand(5, 4) < 0.3
+    hx, lengths = (torch.randn(2, 4, 2), torch.randn(2, 4, 6)), torch.tensor([5, 0, 2, 4])
+    expected = by_steps(layer, x, hx, reset, lengths, **dict(layer.named_parameters()))
+    actual = layer(x, hx, reset=reset, lengths=lengths)
+    assert_all_close(with_gradients(layer, actual), with_gradients(layer, expected))
+
+
+@pytest.mark.parametrize("kind", ["GRU", "LSTM"])
+def test_layer_norm_cell_modules(device, kind):
+    cell, x = getattr(rnn, f"LayerNorm{kind}Cell")(3, 5, device=device), torch.randn(4, 3, device=device)
+    weight_ih, weight_hh, *norms = cell.parameters()
+    assert [int(norm[0]) for norm in norms] == ([1, 0] if kind == "GRU" else [1, 1, 0, 1, 0])
+    hx = cell(x)
+    if kind == "GRU":
+        expected = reference.layer_norm_gru_cell(x @ weight_ih.T + hx @ weight_hh.T, hx, *norms)
+    else:
+        expected = reference.layer_norm_lstm_cell(x @ weight_ih.T, hx[0] @ weight_hh.T, hx[1], *norms)
+    assert_all_close(tree_leaves(cell(x, hx)), tree_leaves(expected))
+    assert_all_close(tree_leaves(cell(x[0])), [state[0] for state in tree_leaves(hx)])
+
+
+def test_a_layer_norm_survives_a_large_mean(device):
+    gates, hx = torch.randint(-8, 8, (2, 48), device=device) / 8, torch.randn(2, 16, device=device)
+    gates = gates - gates.flip(1)  # whose mean is exactly 0
+    assert_close(rnn.layer_norm_gru_cell(gates + 4096, hx), rnn.layer_norm_gru_cell(gates, hx))

@@ -68,6 +68,72 @@ std::array<Tensor, 4> cell_backward_op(const Tensor& input, const Tensor& hidden
   return grads;
 }
 
+// The input's gates, the hidden gates, the state, and the five parameters.
+using NormTensors = std::array<const Tensor*, 8>;
+
+NormStep make_norm_step(DenseArguments& in, const NormTensors& tensors, double eps, double update_bias) {
+  const auto& [input, hidden, state, input_weight, hidden_weight, bias, cell_weight, cell_bias] = tensors;
+  NormStep p{make_sizes(*state, bool(*hidden))};
+  require(p.is_lstm() || !(*hidden_weight || *cell_weight || *cell_bias),
+          "a GRU has one weight and one bias");
+  const int64_t width = p.gates() * p.units;
+  p.input = in.numbers("input_gate", *input, {p.batch, width});
+  p.hidden = in.numbers("hidden_gate", *hidden, {p.batch, width});
+  p.state = in.numbers("the state", *state, {-1, -1});
+  p.input_weight = in.numbers("input_weight", *input_weight, {width});
+  p.hidden_weight = in.numbers("hidden_weight", *hidden_weight, {width});
+  p.bias = in.numbers("bias", *bias, {width});
+  p.cell_weight = in.numbers("cell_weight", *cell_weight, {p.units});
+  p.cell_bias = in.numbers("cell_bias", *cell_bias, {p.units});
+  p.eps = eps;
+  p.update_bias = update_bias;
+  return p;
+}
+
+std::array<Tensor, 2> norm_cell_op(const Tensor& input, const OptionalTensor& hidden, const Tensor& state,
+                                   const OptionalTensor& input_weight, const OptionalTensor& hidden_weight,
+                                   const OptionalTensor& bias, const OptionalTensor& cell_weight,
+                                   const OptionalTensor& cell_bias, double eps, double update_bias) {
+  DenseArguments in(state.dtype());
+  NormStep p = make_norm_step(
+      in, {&input, &hidden, &state, &input_weight, &hidden_weight, &bias, &cell_weight, &cell_bias}, eps,
+      update_bias);
+  const Tensor h = state.empty_like();
+  const Tensor c = state.empty_like(p.is_lstm());
+  p.h = h.data();
+  p.c = c.data();
+  if (state.numel()) on_device_of(h, [&](auto& device) { norm_step(device, p); });
+  return {h, c};
+}
+
+std::array<Tensor, 4> norm_cell_backward_op(const Tensor& input, const OptionalTensor& hidden,
+                                            const Tensor& state, const OptionalTensor& input_weight,
+                                            const OptionalTensor& hidden_weight, const OptionalTensor& bias,
+                                            const OptionalTensor& cell_weight,
+                                            const OptionalTensor& cell_bias, const OptionalTensor& grad_h,
+                                            const OptionalTensor& grad_c, double eps, double update_bias,
+                                            bool need_input, bool need_hidden, bool need_state,
+                                            bool need_sums) {
+  DenseArguments in(state.dtype());
+  const NormStep p = make_norm_step(
+      in, {&input, &hidden, &state, &input_weight, &hidden_weight, &bias, &cell_weight, &cell_bias}, eps,
+      update_bias);
+  const std::array grads{input.empty_like(need_input), input.empty_like(need_hidden && p.is_lstm()),
+                         state.empty_like(need_state), state.new_empty({need_sums ? p.parameter_size() : 0})};
+  const NormStepGrads g{.h = in.numbers("grad_h", grad_h, state.shape()),
+                        .c = in.numbers("grad_c", grad_c, state.shape()),
+                        .input = grads[0].data(),
+                        .hidden = grads[1].data(),
+                        .state = grads[2].data(),
+                        .sums = grads[3].data()};
+  if (state.numel()) {
+    on_device_of(state, [&](auto& device) { norm_step_backward(device, p, g); });
+  } else {
+    grads[3].zero();
+  }
+  return grads;
+}
+
 Tensor tf32_product_op(const Tensor& left, const Tensor& right) {
   left.expect("the left factor", {-1, -1}, left.floating("the left factor"));
   right.expect("the right factor", {left.size(1), -1}, left.dtype());
@@ -214,6 +280,16 @@ void nearops::torch::register_operators(Library& library) {
       "cell_backward(Tensor input, Tensor hidden, Tensor state, Tensor? input_bias, Tensor? hidden_bias, "
       "Tensor? grad_h, Tensor? grad_c, bool lstm, bool need_input, bool need_hidden, bool need_state, bool "
       "need_sums) -> (Tensor, Tensor, Tensor, Tensor)");
+  const std::string normed =
+      "Tensor input, Tensor? hidden, Tensor state, Tensor? input_weight, Tensor? hidden_weight, Tensor? "
+      "bias, "
+      "Tensor? cell_weight, Tensor? cell_bias";
+  library.add<rnn::norm_cell_op>("norm_cell(" + normed +
+                                 ", float eps, float update_bias) -> (Tensor, Tensor)");
+  library.add<rnn::norm_cell_backward_op>(
+      "norm_cell_backward(" + normed +
+      ", Tensor? grad_h, Tensor? grad_c, float eps, float update_bias, bool need_input, "
+      "bool need_hidden, bool need_state, bool need_sums) -> (Tensor, Tensor, Tensor, Tensor)");
   library.add<rnn::tf32_product_op>("tf32_product(Tensor left, Tensor right) -> Tensor");
   library.add<rnn::sequence_op>(
       "sequence(Tensor gates, Tensor weight, Tensor? bias, Tensor first_h, Tensor? first_c, Tensor? idle, "

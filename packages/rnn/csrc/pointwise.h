@@ -122,12 +122,4 @@ class Pointwise {
   Block hidden_bias_[kGates];
 };
 
-// Calls f.operator()<T, kKind>().
-template <class F>
-void with_cell(const Sizes& p, F f) {
-  with_floating(p.dtype, [&]<class T>() {
-    with_kind(p.kind, [&]<Kind kKind>() { f.template operator()<T, kKind>(); });
-  });
-}
-
 }  // namespace nearops::rnn

@@ -19,6 +19,14 @@ struct Sizes {
   NEAROPS_HD int64_t bias_sums() const { return bias_blocks(kind) * units; }
 };
 
+// Calls f.operator()<T, kKind>().
+template <class F>
+void with_cell(const Sizes& p, F f) {
+  with_floating(p.dtype, [&]<class T>() {
+    with_kind(p.kind, [&]<Kind kKind>() { f.template operator()<T, kKind>(); });
+  });
+}
+
 // One step of a cell. Gates are (batch, gates * units). What is marked ? may be null.
 struct Step : Sizes {
   const void *input, *hidden;
@@ -44,6 +52,26 @@ struct StepGrads {
   float* wide_carry;  // ? likewise, the state's gradient: `c` and old_c, or for the GRU carried_h and old_h
   bool is_last;       // so that wide_carry has still to be written
   void* sums;         // ? of `input` and then, for the GRU, of `hidden`, over the batch
+};
+
+// One step of a layer-norm cell. An absent weight counts as ones, and an absent bias as zeros.
+struct NormStep : Sizes {
+  const void *input, *hidden;  // the GRU has `input` alone
+  const void* state;
+  const void *input_weight, *hidden_weight, *bias, *cell_weight, *cell_bias;  // ?
+  double eps, update_bias;
+  void *h, *c;
+
+  static constexpr int kWorkBlocks = 6;
+  NEAROPS_HD int64_t work_size() const { return (is_lstm() ? kWorkBlocks : gates()) * units; }
+  NEAROPS_HD int parameter_blocks() const { return is_lstm() ? 3 * gates() + 2 : 2 * gates(); }
+  NEAROPS_HD int64_t parameter_size() const { return parameter_blocks() * units; }
+};
+
+struct NormStepGrads {
+  const void *h, *c;             // ?
+  void *input, *hidden, *state;  // ?
+  void* sums;                    // ? of each parameter that this kind of cell can have, one after the other
 };
 
 // All the steps of one layer and direction. Arrays have time as their first axis.
@@ -80,10 +108,12 @@ class RecurrentWeight {
   ~RecurrentWeight() = default;
 };
 
-#define NEAROPS_LAUNCHERS(Device)                                  \
-  void step(Device&, const Step&);                                 \
-  void step_backward(Device&, const Step&, const StepGrads&);      \
-  void sequence(Device&, const Sequence&, const RecurrentWeight&); \
+#define NEAROPS_LAUNCHERS(Device)                                          \
+  void step(Device&, const Step&);                                         \
+  void step_backward(Device&, const Step&, const StepGrads&);              \
+  void norm_step(Device&, const NormStep&);                                \
+  void norm_step_backward(Device&, const NormStep&, const NormStepGrads&); \
+  void sequence(Device&, const Sequence&, const RecurrentWeight&);         \
   void sequence_backward(Device&, const Sequence&, const SequenceGrads&, const RecurrentWeight&);
 NEAROPS_LAUNCHERS(Cpu)
 NEAROPS_LAUNCHERS(Cuda)

@@ -3,6 +3,7 @@
 from ._runtime.library import build_info, force_path, general_kernels, library_path, trace_kernels
 from .cells import GRUCell, LSTMCell
 from .functional import GRUFused, LSTMFused, gru_cell, lstm_cell
+from .layer_norm import LayerNormGRUCell, LayerNormLSTMCell, layer_norm_gru_cell, layer_norm_lstm_cell
 from .modules import GRU, LSTM
 from .swapping import accelerate, restore
 
@@ -14,11 +15,15 @@ __all__ = [
     "GRUFused",
     "LSTMCell",
     "LSTMFused",
+    "LayerNormGRUCell",
+    "LayerNormLSTMCell",
     "accelerate",
     "build_info",
     "force_path",
     "general_kernels",
     "gru_cell",
+    "layer_norm_gru_cell",
+    "layer_norm_lstm_cell",
     "library_path",
     "lstm_cell",
     "restore",

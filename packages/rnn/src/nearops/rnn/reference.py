@@ -35,6 +35,45 @@ def lstm_cell(
     return o.sigmoid() * cy.tanh(), cy
 
 
+def _normed(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    centred = x - x.mean(-1, keepdim=True)
+    x = centred * (centred.square().mean(-1, keepdim=True) + eps).rsqrt()
+    return _biased(x if weight is None else x * weight, bias)
+
+
+def layer_norm_gru_cell(
+    gates: Tensor,
+    hx: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-3,
+    update_bias: float = -1.0,
+) -> Tensor:
+    """Define `nearops.rnn.layer_norm_gru_cell`."""
+    r, c, u = _normed(gates, weight, bias, eps).tensor_split(3, -1)
+    return hx + (u + update_bias).sigmoid() * ((r.sigmoid() * c).tanh() - hx)
+
+
+def layer_norm_lstm_cell(
+    input_gate: Tensor,
+    hidden_gate: Tensor,
+    cx: Tensor,
+    input_weight: Tensor | None,
+    hidden_weight: Tensor | None,
+    bias: Tensor | None,
+    cell_weight: Tensor | None,
+    cell_bias: Tensor | None,
+    *,
+    eps: float = 1e-5,
+) -> tuple[Tensor, Tensor]:
+    """Define `nearops.rnn.layer_norm_lstm_cell`."""
+    gates = _normed(input_gate, input_weight, bias, eps) + _normed(hidden_gate, hidden_weight, None, eps)
+    i, f, g, o = gates.tensor_split(4, -1)
+    cy = f.sigmoid() * cx + i.sigmoid() * g.tanh()
+    return o.sigmoid() * _normed(cy, cell_weight, cell_bias, eps).tanh(), cy
+
+
 def sequence_steps(
     gates: Tensor,
     weight: Tensor,

@@ -1,0 +1,254 @@
+// The layer-norm cells, on either device. A team has one row of the batch at a time, and passes over it
+// several times, since each norm needs sums over the whole row before its first result.
+//
+// `Team` is a CPU thread or a CUDA block. for_each(units, f) calls f(lanes) on its members' shares of the
+// units, alike in every pass, so a member reads only the working memory that it wrote. sum(v) adds a V over
+// all members. `lanes` moves a V between memory and registers: load(row, block) and store(row, block, v) take
+// the share in that block of `units` numbers. only_real(v) zeroes the lanes past the last unit.
+#pragma once
+
+#include "problems.h"
+
+namespace nearops::rnn {
+
+template <class T, class Team>
+class NormRow {
+ public:
+  using A = Acc<T>;
+  using V = typename Team::V;
+
+  // `work` has room for NormStep::work_size() numbers.
+  NEAROPS_HD NormRow(const NormStep& p, const Team& team, int64_t row, A* work)
+      : p_(p), team_(team), row_(row), work_(work) {}
+
+  NEAROPS_HD void gru_forward() const {
+    const Norm norm = norm_of(gates(p_.input), kGruGates);
+    for_each([&](auto lanes) { lanes.store(states(p_.h), 0, gru_cell(lanes, norm).h()); });
+  }
+
+  // Both backward passes add the parameters' gradients to `sums`, unless that is null.
+  NEAROPS_HD void gru_backward(const NormStepGrads& g, A* sums) const {
+    const Norm norm = norm_of(gates(p_.input), kGruGates);
+    for_each([&](auto lanes) {
+      const Gru cell = gru_cell(lanes, norm);
+      const V by_h = load_or(lanes, states(g.h), 0, 0);
+      const V by_product = by_h * cell.update * (1 - cell.candidate * cell.candidate);
+      lanes.store(work_, 0, by_product * cell.linear_candidate * cell.reset * (1 - cell.reset));
+      lanes.store(work_, 1, by_product * cell.reset);
+      lanes.store(work_, 2, by_h * (cell.candidate - cell.old_h) * cell.update * (1 - cell.update));
+      if (g.state) lanes.store(states(g.state), 0, by_h * (1 - cell.update));
+    });
+    gates_backward(p_.input, norm, p_.input_weight, g.input, sums, from_block(sums, kGruGates));
+  }
+
+  NEAROPS_HD void lstm_forward() const {
+    const Norm cell_norm =
+        open_gates(norm_of(gates(p_.input), kLstmGates), norm_of(gates(p_.hidden), kLstmGates));
+    for_each([&](auto lanes) {
+      lanes.store(states(p_.h), 0, lanes.load(work_, kOutput) * squashed_cell(lanes, cell_norm));
+      lanes.store(states(p_.c), 0, lanes.load(work_, kCell));
+    });
+  }
+
+  NEAROPS_HD void lstm_backward(const NormStepGrads& g, A* sums) const {
+    const Norm input_norm = norm_of(gates(p_.input), kLstmGates);
+    const Norm hidden_norm = norm_of(gates(p_.hidden), kLstmGates);
+    const Norm cell_norm = open_gates(input_norm, hidden_norm);
+    // From here on, each gate in the working memory gives way to its gradient.
+    for_each([&](auto lanes) {
+      const V by_h = load_or(lanes, states(g.h), 0, 0);
+      const V output = lanes.load(work_, kOutput);
+      const V squashed = squashed_cell(lanes, cell_norm);
+      lanes.store(work_, kOutput, by_h * squashed * output * (1 - output));
+      lanes.store(work_, kCellGrad, by_h * output * (1 - squashed * squashed));
+    });
+    const auto through_cell = [&](auto lanes, int, V from_norm) {
+      const V by_c = from_norm + load_or(lanes, states(g.c), 0, 0);
+      const V input = lanes.load(work_, kInput);
+      const V forget = lanes.load(work_, kForget);
+      const V candidate = lanes.load(work_, kCandidate);
+      lanes.store(work_, kInput, by_c * candidate * input * (1 - input));
+      lanes.store(work_, kForget, by_c * lanes.load(states(p_.state), 0) * forget * (1 - forget));
+      lanes.store(work_, kCandidate, by_c * input * (1 - candidate * candidate));
+      if (g.state) lanes.store(states(g.state), 0, by_c * forget);
+    };
+    A* const cell_sums = from_block(sums, 3 * kLstmGates);
+    norm_backward(from_block(work_, kCell), 1, cell_norm, p_.cell_weight, from_block(work_, kCellGrad),
+                  cell_sums, from_block(cell_sums, 1), through_cell);
+    gates_backward(p_.input, input_norm, p_.input_weight, g.input, sums, from_block(sums, 2 * kLstmGates));
+    gates_backward(p_.hidden, hidden_norm, p_.hidden_weight, g.hidden, from_block(sums, kLstmGates), nullptr);
+  }
+
+ private:
+  static constexpr int kGruGates = gates_of(Kind::Gru);
+  static constexpr int kLstmGates = gates_of(Kind::Lstm);
+  // The blocks of the LSTM's working memory.
+  enum { kInput, kForget, kCandidate, kOutput, kCell, kCellGrad };
+  static_assert(kCellGrad < NormStep::kWorkBlocks);
+
+  struct Norm {
+    A mean, inverse_deviation;
+    NEAROPS_HD V operator()(V x) const { return (x - mean) * inverse_deviation; }
+  };
+
+  struct Gru {
+    V reset, linear_candidate, candidate, update, old_h;
+    NEAROPS_HD V h() const { return old_h + update * (candidate - old_h); }
+  };
+
+  // This row of an array that may be null.
+  NEAROPS_HD T* gates(const void* array) const { return row_of(array, p_.gates()); }
+  NEAROPS_HD T* states(const void* array) const { return row_of(array, 1); }
+  NEAROPS_HD T* row_of(const void* array, int blocks) const {
+    return from_block(static_cast<T*>(const_cast<void*>(array)), row_ * blocks);
+  }
+  template <class Number>
+  NEAROPS_HD Number* from_block(Number* array, int64_t block) const {
+    return array ? array + block * p_.units : nullptr;
+  }
+
+  template <class F>
+  NEAROPS_HD void for_each(F f) const {
+    team_.for_each(p_.units, f);
+  }
+
+  NEAROPS_HD static V load_or(auto lanes, const void* array, int block, A otherwise) {
+    return array ? lanes.load(static_cast<const T*>(array), block) : V{} + otherwise;
+  }
+
+  // In two passes, since the mean of the squares would cancel against the square of a large mean.
+  template <class Number>
+  NEAROPS_HD Norm norm_of(const Number* x, int blocks) const {
+    const A count = A(blocks * p_.units);
+    V total = {};
+    for_each([&](auto lanes) {
+      for (int k = 0; k < blocks; ++k) total += lanes.load(x, k);
+    });
+    const A mean = team_.sum(total) / count;
+    V squares = {};
+    for_each([&](auto lanes) {
+      for (int k = 0; k < blocks; ++k) {
+        const V gap = lanes.only_real(lanes.load(x, k) - mean);
+        squares += gap * gap;
+      }
+    });
+    return {mean, 1 / std::sqrt(team_.sum(squares) / count + A(p_.eps))};
+  }
+
+  NEAROPS_HD V weighted(auto lanes, const void* array, const Norm& norm, const void* weight, int gate) const {
+    return norm(lanes.load(gates(array), gate)) * load_or(lanes, weight, gate, 1);
+  }
+
+  NEAROPS_HD Gru gru_cell(auto lanes, const Norm& norm) const {
+    const auto gate = [&](int k) {
+      return weighted(lanes, p_.input, norm, p_.input_weight, k) + load_or(lanes, p_.bias, k, 0);
+    };
+    const V reset = sigmoid<Team>(gate(0));
+    const V linear_candidate = gate(1);
+    return {.reset = reset,
+            .linear_candidate = linear_candidate,
+            .candidate = hyperbolic_tangent<Team>(reset * linear_candidate),
+            .update = sigmoid<Team>(gate(2) + A(p_.update_bias)),
+            .old_h = lanes.load(states(p_.state), 0)};
+  }
+
+  // Puts the LSTM's gates and its new cell state in the working memory, and gives that state's norm.
+  NEAROPS_HD Norm open_gates(const Norm& input_norm, const Norm& hidden_norm) const {
+    for_each([&](auto lanes) {
+      const auto gate = [&](int k) {
+        return weighted(lanes, p_.input, input_norm, p_.input_weight, k) +
+               weighted(lanes, p_.hidden, hidden_norm, p_.hidden_weight, k) + load_or(lanes, p_.bias, k, 0);
+      };
+      const V input = sigmoid<Team>(gate(kInput));
+      const V forget = sigmoid<Team>(gate(kForget));
+      const V candidate = hyperbolic_tangent<Team>(gate(kCandidate));
+      lanes.store(work_, kInput, input);
+      lanes.store(work_, kForget, forget);
+      lanes.store(work_, kCandidate, candidate);
+      lanes.store(work_, kOutput, sigmoid<Team>(gate(kOutput)));
+      lanes.store(work_, kCell, forget * lanes.load(states(p_.state), 0) + input * candidate);
+    });
+    return norm_of(from_block(work_, kCell), 1);
+  }
+
+  NEAROPS_HD V squashed_cell(auto lanes, const Norm& norm) const {
+    const V scaled = norm(lanes.load(work_, kCell)) * load_or(lanes, p_.cell_weight, 0, 1);
+    return hyperbolic_tangent<Team>(scaled + load_or(lanes, p_.cell_bias, 0, 0));
+  }
+
+  // From the gradient of norm(x) * weight + bias, calls take(lanes, block, the gradient of x).
+  template <class Number, class Take>
+  NEAROPS_HD void norm_backward(const Number* x, int blocks, const Norm& norm, const void* weight,
+                                const A* grad, A* weight_sums, A* bias_sums, Take take) const {
+    V total = {};
+    V along = {};
+    for_each([&](auto lanes) {
+      for (int k = 0; k < blocks; ++k) {
+        const V normed = norm(lanes.load(x, k));
+        const V by_result = lanes.load(grad, k);
+        const V by_normed = by_result * load_or(lanes, weight, k, 1);
+        total += by_normed;
+        along += by_normed * normed;
+        if (weight_sums) lanes.store(weight_sums, k, lanes.load(weight_sums, k) + by_result * normed);
+        if (bias_sums) lanes.store(bias_sums, k, lanes.load(bias_sums, k) + by_result);
+      }
+    });
+    const A mean = team_.sum(total) / A(blocks * p_.units);
+    const A mean_along = team_.sum(along) / A(blocks * p_.units);
+    for_each([&](auto lanes) {
+      for (int k = 0; k < blocks; ++k) {
+        const V by_normed = lanes.load(grad, k) * load_or(lanes, weight, k, 1);
+        take(lanes, k, (by_normed - mean - norm(lanes.load(x, k)) * mean_along) * norm.inverse_deviation);
+      }
+    });
+  }
+
+  // The same for the gates, whose gradients are in the working memory.
+  NEAROPS_HD void gates_backward(const void* array, const Norm& norm, const void* weight, void* out,
+                                 A* weight_sums, A* bias_sums) const {
+    if (!out && !weight_sums) return;
+    norm_backward(gates(array), p_.gates(), norm, weight, work_, weight_sums, bias_sums,
+                  [&](auto lanes, int gate, V gradient) {
+                    if (out) lanes.store(gates(out), gate, gradient);
+                  });
+  }
+
+  const NormStep& p_;
+  const Team& team_;
+  const int64_t row_;
+  A* const work_;
+};
+
+// The batch is dealt out to `count` teams. Each has its own working memory, and its own partial sums.
+template <class T>
+struct NormParts {
+  int64_t count;
+  Acc<T>* work;
+  Acc<T>* partials;  // null unless the parameters' gradients are wanted
+
+  template <class Device>
+  NormParts(Device& device, const NormStep& p, int64_t count, bool sums)
+      : count(count),
+        work(device.template scratch<Acc<T>>(count * p.work_size())),
+        partials(sums ? device.template scratch<Acc<T>>(count * p.parameter_size()) : nullptr) {}
+
+  template <Kind kKind, bool kBackward, class Team>
+  NEAROPS_HD void run(const NormStep& p, const NormStepGrads& g, const Team& team, int64_t part) const {
+    Acc<T>* const sums = partials ? partials + part * p.parameter_size() : nullptr;
+    if (sums) {
+      team.for_each(p.units, [&](auto lanes) {
+        for (int k = 0; k < p.parameter_blocks(); ++k) lanes.store(sums, k, typename Team::V{});
+      });
+    }
+    for (int64_t row = part; row < p.batch; row += count) {
+      const NormRow<T, Team> cells(p, team, row, work + part * p.work_size());
+      if constexpr (kBackward) {
+        kKind == Kind::Lstm ? cells.lstm_backward(g, sums) : cells.gru_backward(g, sums);
+      } else {
+        kKind == Kind::Lstm ? cells.lstm_forward() : cells.gru_forward();
+      }
+    }
+  }
+};
+
+}  // namespace nearops::rnn
