@@ -16,6 +16,7 @@ nav:
   - points.md
   - rnn.md
   - mixed-precision.md
+  - shipping.md
   - migrating.md
   - limits.md
   - benchmarks.md

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 import natten
+import pointops
 from nearops import local_attention, local_relation, points, psa, rnn
 from pointnet2_ops import pointnet2_modules
 from tests.contract.shipping import Model
@@ -104,6 +105,12 @@ def on_a_batch(xyz):
     return samples, index, points.chamfer_distance(xyz, centres)[0]
 
 
+def from_itself(xyz, x, offset):
+    """Each point lies on its nearest neighbour, where the weights depend on their small constants."""
+    ways = points.interpolation, points.interpolation_v2, pointops.interpolation
+    return [interpolate(xyz, xyz, x, offset, offset) for interpolate in ways]
+
+
 def cloud(*shape):
     return [(normal(count, 3), normal(count, *shape)) for count in (9, 5, 150)][::2]
 
@@ -161,11 +168,14 @@ MODELS = {
     "GRU-resets": lambda: resetting(rnn.GRU(4, 6, bias=False)),
     "GRU-accelerated": lambda: stateful(rnn.accelerate(nn.GRU(4, 6)), 6),
     "LSTMCell": lambda: plain(rnn.LSTMCell(4, 6), (2, 4), (3, 4)),
+    "LayerNormLSTMCell": lambda: plain(rnn.LayerNormLSTMCell(4, 6), (2, 4), (3, 4)),
+    "LayerNormGRUCell": lambda: plain(rnn.LayerNormGRUCell(4, 6), (2, 4), (3, 4)),
     "GRUCell": lambda: plain(rnn.GRUCell(4, 6), (2, 4), (3, 4)),
     "edges": lambda: (Model(attend_to_neighbors), *cloud(2, 4)),
     "edges-counted": lambda: (Model(attend_with_known_count), *cloud(2, 4)),
     "sampling": lambda: (Model(down_and_up), *clouds([[3, 8], [9, 10, 30]])),
     "edges-by-radius": lambda: (Model(attend_within_radius), *cloud(2, 4)),
+    "interpolation": lambda: (Model(from_itself), *clouds()),
     "pooling": lambda: (Model(pool_and_unpool), *clouds()),
     "batches": lambda: (Model(on_a_batch), (normal(2, 9, 3),), (normal(3, 70, 3),)),
     "PointTransformerLayer": lambda: (

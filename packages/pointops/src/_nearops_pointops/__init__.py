@@ -12,7 +12,7 @@ except ImportError as error:
         " repository, run: pip install ./packages/points"
     ) from error
 
-__all__ = ["as_original", "points", "require_shape", "widened"]
+__all__ = ["as_original", "inverse_distance_weights", "points", "require_shape", "widened"]
 
 
 def widened(x: Tensor) -> Tensor:
@@ -24,6 +24,14 @@ def as_original(x: Tensor) -> Tensor:
     """Under autocast, give the float32 that the originals' kernels worked in."""
     is_cast = isinstance(x, Tensor) and not x.is_meta and torch.is_autocast_enabled(x.device.type)
     return widened(x) if is_cast else x
+
+
+def inverse_distance_weights(distance: Tensor) -> Tensor:
+    """Normalise `1 / (distance + 1e-8)` over the last axis. Where all are infinite, the weights are 0."""
+    nearness = 1 / (distance * 1e8 + 1)  # the ONNX exporter would drop an added 1e-8 as nothing
+    total = nearness.sum(-1, keepdim=True)
+    weights: Tensor = nearness / total.masked_fill(total == 0, 1)
+    return weights
 
 
 def require_shape(name: str, value: Tensor, *axes: str | int) -> None:

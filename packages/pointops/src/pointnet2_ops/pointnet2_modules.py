@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from _nearops_pointops import as_original, points, require_shape
+from _nearops_pointops import as_original, inverse_distance_weights, points, require_shape
 
 from . import pointnet2_utils
 
@@ -33,8 +33,7 @@ def _propagated(unknown: Tensor, known: Tensor | None, own: Tensor | None, known
     else:
         distance, index = pointnet2_utils.three_nn(unknown, known)
         require_shape("known_feats", known_feats, known.shape[0], "C", known.shape[1])
-        nearness = 1 / (distance + 1e-8)
-        weight = nearness / nearness.sum(2, keepdim=True)
+        weight = inverse_distance_weights(distance)
         features = points.gather_columns(as_original(known_feats), index, weight, check=False)
     return features if own is None else torch.cat([features, own], 1)
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from _nearops_pointops import as_original, points, require_shape, widened
+from _nearops_pointops import as_original, inverse_distance_weights, points, require_shape, widened
 
 from .query import _queries, ball_query, knn_query
 
@@ -54,9 +54,7 @@ def interpolation(
     require_shape("xyz", xyz, "n", "3")
     require_shape("feat", feat, xyz.shape[0], "c")
     index, distance = points.knn(xyz, new_xyz, k, offset, new_offset)
-    nearness = 1 / (distance + 1e-8)
-    total = nearness.sum(1, keepdim=True)
-    return points.weighted_sum(widened(feat), index, nearness / total.masked_fill(total == 0, 1), check=False)
+    return points.weighted_sum(widened(feat), index, inverse_distance_weights(distance), check=False)
 
 
 def interpolation2(

@@ -35,7 +35,8 @@ class _Axis:
         offset = first + torch.arange(self.size, device=key.device) - place
         position = centre + self.dilation * offset
         if border == WRAP:
-            position = position % max(keys, 1)
+            period = max(keys, 1)  # the ONNX exporter has no `%` by a size that may change
+            position = position - position // period * period
 
         self.has_key = offset <= 0 if border == CAUSAL else (position >= 0) & (position < keys)
         self.counts = torch.ones_like(self.has_key) if border == ZERO else self.has_key

@@ -160,7 +160,7 @@ def _per_edge(graph: Graph, per_query: Tensor) -> Tensor:
 def _exponentials(graph: Graph, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Give the softmax and each query's log-sum-exp, which is 0 for a query with no edge."""
     valid = (graph.own >= 0) & (graph.own < count)
-    slot = (graph.own.long() * valid + count * ~valid)[:, None].expand_as(logits)
+    slot = (graph.own.long() * valid + count * (~valid).long())[:, None].expand_as(logits)
     top = logits.new_full((count + 1, logits.shape[1]), -torch.inf).scatter_reduce(
         0, slot, logits.detach(), "amax"
     )

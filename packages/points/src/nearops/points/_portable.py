@@ -80,7 +80,7 @@ def sort_edges(call: Call) -> tuple[Tensor, Tensor]:
     """Do the operator `sort_edges`."""
     own, valid = call.own.long(), _within(call.own, call.queries)
     place = torch.arange(own.shape[0], device=own.device)
-    order = ((own * valid + call.queries * ~valid) * own.shape[0] + place).argsort()
+    order = ((own * valid + call.queries * (~valid).long()) * own.shape[0] + place).argsort()
     return order, torch.cat([own.new_zeros(1), sum_by(own, torch.ones_like(own), call.queries).cumsum(0)])
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from . import _checks, _edge_ops, _ops
+from . import _checks, _ops
 from ._checks import Inspection
 from ._runtime import checks
 from ._runtime.checks import Int, TensorLike
@@ -132,12 +132,13 @@ def _sample_from(firsts: Tensor, xyz: Tensor, bounds: Tensor, sample_bounds: Ten
     """Put a copy of its first sample in front of each cloud. The other points keep their order, for ties."""
     longer = bounds + torch.arange(bounds.shape[0], device=xyz.device)
     place = torch.arange(xyz.shape[0] + firsts.shape[0], device=xyz.device)
-    cloud = _edge_ops.expand(longer, place.shape[0]).long()
+    cloud = _ops.count_below(longer[1:-1], place + 1)
     source = torch.where(place == longer[cloud], firsts[cloud], place - cloud - 1)
     picks = _ops.sample(_ops.gather(xyz, source[:, None])[:, 0], longer[1:], sample_bounds[1:], total)
 
-    cloud = _edge_ops.expand(sample_bounds, total).long()
-    is_first = torch.arange(total, device=xyz.device) == sample_bounds[cloud]
+    place = torch.arange(total, device=xyz.device)
+    cloud = _ops.count_below(sample_bounds[1:-1], place + 1)
+    is_first = place == sample_bounds[cloud]
     return torch.where(is_first, firsts[cloud], torch.maximum(picks - cloud - 1, bounds[cloud])).int()
 
 
@@ -210,12 +211,15 @@ def chamfer_distance(
     """Give each point's squared distance from the nearest point of the other cloud.
 
     Returns:
-        Those of `a` and those of `b`, shaped as the points without their coordinates, in float32 or better.
-        They are differentiable in both clouds. Opposite an empty cloud they are inf.
+        Those of `a` and those of `b`, shaped as the points without their coordinates. They are
+        differentiable in both clouds, and float32 under autocast. Opposite an empty cloud they are inf.
     """
     given, first, second = Search.take(a, b, a_offset, b_offset, check, ("a", "b", "a_offset", "b_offset"))
     given.finish()
-    return _to_nearest(Search(given, second, first)), _to_nearest(Search(given, first, second))
+    dtype = torch.promote_types(a.dtype, b.dtype)
+    dtype = checks.accumulator(dtype) if checks.under_autocast(a) else dtype
+    of_a, of_b = (_to_nearest(Search(given, *pair)).to(dtype) for pair in ((second, first), (first, second)))
+    return of_a, of_b
 
 
 def _to_nearest(search: Search) -> Tensor:

@@ -151,7 +151,7 @@ def chamfer_distance(
         pairs = F.pad(squared_distances(a[begin:end, None], b[first:last]), (0, 1, 0, 1), value=torch.inf)
         results[0].append(pairs[:-1].min(1).values)
         results[1].append(pairs[:, :-1].min(0).values)
-    return torch.cat(results[0]), torch.cat(results[1])
+    return torch.cat(results[0]).to(a.dtype), torch.cat(results[1]).to(a.dtype)
 
 
 def voxelize(xyz: Tensor, size: float, offset: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -14,8 +14,10 @@ def psa_mask(
     mask_h = 2 * height - 1 if mask_H_ is None else mask_H_
     mask_w = 2 * width - 1 if mask_W_ is None else mask_W_
     pixel = torch.arange(height * width, device=input.device)
-    i = pixel[:, None] // width - pixel // width + (mask_h - 1) // 2  # by (other, pixel)
-    j = pixel[:, None] % width - pixel % width + (mask_w - 1) // 2
+    row = pixel // width
+    column = pixel - row * width  # the ONNX exporter has no `%` by a size that may change
+    i = row[:, None] - row + (mask_h - 1) // 2  # by (other, pixel)
+    j = column[:, None] - column + (mask_w - 1) // 2
     covered = (i >= 0) & (i < mask_h) & (j >= 0) & (j < mask_w)
     channel = ((i * mask_w + j) * covered).expand(batch, -1, -1)
     matrix = input.flatten(2).gather(1, channel).masked_fill(~covered, 0)

@@ -15,6 +15,9 @@ from .._runtime.recording import leaf
 from .._search import padded_knn
 from ._precision import float32_under_autocast
 
+_PER_EPSILON = 1e8
+"""The ONNX exporter would drop an added 1e-8 as nothing, so the other term is scaled up instead."""
+
 
 def _gather(rows: Tensor, index: Tensor) -> Tensor:
     gathered: Tensor = _ops.gather(rows, index)
@@ -76,7 +79,7 @@ def queryandgroup(
 
 
 def _by_inverse_distance(feat: Tensor, index: Tensor, distance: Tensor) -> Tensor:
-    weight = 1 / (distance + 1e-8)
+    weight = 1 / (distance * _PER_EPSILON + 1)
     return _ops.weighted_rows(feat, index, weight / weight.sum(1, keepdim=True))
 
 
@@ -120,4 +123,4 @@ def interpolation_v2(
     feat = _per_point(feat, xyz)
     index = padded_knn(checks.integer("k", k), xyz, new_xyz, offset, new_offset, check)[0]
     squared = (_gather(wide(xyz), index) - wide(new_xyz)[:, None]).square().sum(-1)
-    return _by_inverse_distance(feat, index, (squared + 1e-8).sqrt())
+    return _by_inverse_distance(feat, index, ((squared * _PER_EPSILON + 1) / _PER_EPSILON).sqrt())
