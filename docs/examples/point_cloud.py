@@ -1,4 +1,4 @@
-"""Sample a point cloud, smooth a noisy signal on it by windowed attention, and interpolate back."""
+"""Sample a point cloud, smooth a noisy signal on it by attention within a radius, and interpolate back."""
 
 import argparse
 from pathlib import Path
@@ -23,6 +23,10 @@ def make_room(count: int = 60_000) -> Tensor:
 
 def load(path: Path) -> Tensor:
     """Read the first three columns of an array, leaving out the points that are not finite."""
+    if path.suffix != ".npy" or not path.is_file():
+        raise SystemExit(
+            f"{path}: expected a .npy file of shape (N, 3); convert other formats with numpy.save"
+        )
     array = np.load(path)
     if array.ndim != 2 or array.shape[1] < 3:
         raise SystemExit(f"{path}: expected an array of shape (N, 3), got {array.shape}")
@@ -31,15 +35,6 @@ def load(path: Path) -> Tensor:
     if len(xyz) < 16:
         raise SystemExit(f"{path}: expected at least 16 finite points, got {len(xyz)}")
     return (xyz - xyz.median(0).values).float()
-
-
-def window_edges(xyz: Tensor, size: float) -> points.Edges:
-    """Join every two points that lie in the same cube."""
-    cube = torch.unique(xyz // size, dim=0, return_inverse=True)[1]
-    members, counts = cube.argsort(), cube.bincount()
-    query = torch.repeat_interleave(counts[cube])
-    rank = torch.arange(len(query), device=xyz.device) - (counts[cube].cumsum(0) - counts[cube])[query]
-    return points.Edges(query, members[(counts.cumsum(0) - counts)[cube[query]] + rank], len(xyz), len(xyz))
 
 
 def main() -> None:
@@ -61,7 +56,7 @@ def main() -> None:
     index = points.farthest_point_sample(xyz, offset, new_offset)
     sparse = xyz[index]
     spacing = points.knn(sparse, sparse, 2)[1][:, 1].median().clamp(min=1e-9).item()
-    edges = window_edges(sparse, 6 * spacing)
+    edges = points.Edges.from_radius(sparse, sparse, 3.5 * spacing)
 
     gaps = (sparse[edges.query_index] - sparse[edges.key_index]) / (3 * spacing)
     signal = noisy[index, None]  # one head of one channel, so that like attends to like

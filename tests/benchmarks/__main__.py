@@ -11,8 +11,11 @@ from pathlib import Path
 
 import torch
 
+from tests.rnn.benchmarks import random_rows
+
 from .check import check
 from .host import host_times
+from .models import MODELS, describe_model, run_model
 from .page import ratios, times
 from .timing import best_of_rounds, measure
 
@@ -99,6 +102,8 @@ def main():
     parser.add_argument("rows", nargs="*", help="names or their beginnings, such as A3 or R; default: all")
     parser.add_argument("--cpu", action="store_true", help="run the CPU form of each row")
     parser.add_argument("--sweep", action="store_true", help="take the shapes around the rows instead")
+    parser.add_argument("--draw", type=int, metavar="SEED", help="take a random draw of RNN shapes instead")
+    parser.add_argument("--models", action="store_true", help="take training steps of whole models instead")
     parser.add_argument("--host", action="store_true", help="also time single calls on the host")
     parser.add_argument("--peers", nargs="*", help="time only these peers, or none; default: all that import")
     parser.add_argument("--json", type=Path, help="write the results here")
@@ -107,9 +112,10 @@ def main():
         parser.error("there is no GPU: pass --cpu")
     device = "cpu" if options.cpu else "cuda"
     rows = [row for row in all_rows("SWEEP" if options.sweep else "ROWS") if row.on_cpu or not options.cpu]
+    rows = MODELS if options.models else rows if options.draw is None else random_rows(options.draw)
     for prefix in options.rows:
         if not any(row.name.startswith(prefix) for row in rows):
-            parser.error(f"no row begins with {prefix}; there are {' '.join(row.name for row in rows)}")
+            parser.error(f"no row begins with {prefix}; there are {', '.join(row.name for row in rows)}")
 
     hardware = (
         f"{processor()}, {torch.get_num_threads()} threads" if options.cpu else torch.cuda.get_device_name()
@@ -125,8 +131,13 @@ def main():
         if not row.name.startswith(tuple(options.rows or [""])):
             continue
         try:
-            report["rows"].append(run_row(row, device, options.peers))
-            print(describe(report["rows"][-1]), flush=True)
+            if options.models:
+                results = run_model(row, device, options.peers)
+                report["rows"].append({"name": row.name, **results})
+                print(describe_model(row.name, results), flush=True)
+            else:
+                report["rows"].append(run_row(row, device, options.peers))
+                print(describe(report["rows"][-1]), flush=True)
         except AssertionError as error:
             print(f"{row.name:5} WRONG: {error}", flush=True)
             failed = True

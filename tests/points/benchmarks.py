@@ -7,6 +7,7 @@ from nearops import points
 from nearops.points import Edges, reference
 from tests.benchmarks.row import Row, Workload, compiled
 
+from . import usual_layers
 from .cases import ORIGINALS
 from .rooms import room, stratified_edges
 
@@ -119,11 +120,11 @@ def fpsample_peer(offset, count):
     return run
 
 
-def sampling(count, small=False):
+def sampling(count, clouds=None, size=None):
     def make(device):
-        clouds = 32 if device == "cuda" else 2
+        batch = clouds if device == "cuda" else 2
         xyz, offset = (
-            (torch.rand(2048 * clouds, 3), 2048 * torch.arange(1, clouds + 1)) if small else rooms(device)
+            (torch.rand(size * batch, 3), size * torch.arange(1, batch + 1)) if size else rooms(device)
         )
         options = {
             "offset": offset.to(device),
@@ -169,6 +170,104 @@ def search(every):
     return make
 
 
+def tree_search(k, radius=torch.inf):
+    """For batches. SciPy has no capped ball by index, so it finds the nearest in the ball."""
+    from scipy.spatial import cKDTree
+
+    options = {"distance_upper_bound": radius, "workers": torch.get_num_threads()}
+    return lambda xyz, query: [
+        cKDTree(a.detach().numpy()).query(b.detach().numpy(), k, **options)
+        for a, b in zip(xyz, query, strict=True)
+    ]
+
+
+def on_batches(clouds, centres, k, radius=None, order="distance"):
+    def make(device):
+        xyz = clouds()
+        xyz = xyz.to(device) if device == "cuda" else xyz[:2]
+        checked = slice(None, None, 100)
+
+        def ours(xyz, query):
+            if radius is None:
+                return points.knn(xyz, query, k, check=False)[0][:, checked]
+            return points.ball_query(xyz, query, radius, k, order=order, check=False)[0][:, checked]
+
+        def plain(xyz, query):
+            pairs = zip(xyz, query[:, checked], strict=True)
+            return torch.stack(
+                [reference.ball_query(*x, radius or torch.inf, k, order=order)[0] for x in pairs]
+            )
+
+        peers = {"SciPy": lambda: tree_search(k, radius or torch.inf)} if device == "cpu" else {}
+        if radius is None:
+            peers["cdist"] = lambda: lambda xyz, query: torch.cdist(query, xyz).topk(k, largest=False)
+        return Workload([xyz, xyz[:, :centres].contiguous()], ours, plain, peers, time_plain=False)
+
+    return make
+
+
+def stacked_rooms(size, count):
+    def make():
+        clouds = [room(size, seed) for seed in range(count)]
+        return torch.stack([cloud[: min(map(len, clouds))] for cloud in clouds])
+
+    return make
+
+
+def chamfer(device):
+    def ours(a, b):
+        return sum(x.mean() for x in points.chamfer_distance(a, b, check=False))[None]
+
+    def plain(a, b):
+        squared = torch.cdist(a, b).square()
+        return (squared.amin(1).mean() + squared.amin(2).mean())[None]
+
+    return Workload(list(torch.randn(2, 32 if device == "cuda" else 2, 2048, 3, device=device)), ours, plain)
+
+
+def chamfer_alone(device):
+    def both_ways(search):
+        return lambda a, b: (search(a, b), search(b, a))
+
+    workload = chamfer(device)
+    workload.peers = {"SciPy": lambda: both_ways(tree_search(1))} if device == "cpu" else {}
+    return workload
+
+
+def window_pairs(device):
+    xyz, offset = rooms(device)
+    sparse, count = sample(xyz, offset, 8)[0], len(stage(device, 0).edges)
+    batch = torch.bucketize(torch.arange(len(xyz), device=device), offset, right=True)
+
+    def ours(xyz):
+        edges = points.stratified_edges(xyz, offset, sparse, 0.16, 0.01, num_edges=count, check=False)[0]
+        return edges.query_index
+
+    def plain(xyz):
+        return stratified_edges(xyz, batch, sparse, 0.16, 0.01)[0]
+
+    plain.capturable = False
+    return Workload([xyz], ours, plain)
+
+
+def layer(grouped):
+    def make(device):
+        xyz, offset = rooms(device)
+        module = (
+            points.GroupedVectorAttention(48, 6) if grouped else points.PointTransformerLayer(32, 32, 8, 8)
+        )
+        index = points.knn(xyz, xyz, 16, offset, offset)[0]
+
+        def over(run):
+            return (lambda x: run(x, xyz, index)) if grouped else lambda x: run([xyz, x, offset])
+
+        x = torch.randn(len(xyz), 48 if grouped else 32, device=device)
+        parameters = list(module.to(device).parameters())
+        return Workload([x], over(module), over(usual_layers.of(module)), parameters=parameters)
+
+    return make
+
+
 def neighbors(aggregate):
     def make(device):
         xyz, offset = rooms(device)
@@ -197,13 +296,31 @@ ROWS = [
     Row("P2e", "building Edges for stage 0, with its sort", building, (1.0,)),
     Row("P3a", "sample 17,500 of each of two 70,000", sampling(17500), (10,), None,
         original(248, **{"torch-quickfps": (529,)})),
-    Row("P3b", "sample 512 of each of 32 clouds of 2,048", sampling(512, small=True), (0.25,), None,
+    Row("P3b", "sample 512 of each of 32 clouds of 2,048", sampling(512, 32, 2048), (0.25,), None,
         original(1.66, **{"torch-fps": (0.5,)})),
+    Row("P3c", "sample 1,024 of each of 128 clouds of 8,192", sampling(1024, 128, 8192), (1.0,), None,
+        original(1.87)),
     Row("P4a", "knn, k = 16, all 140,000 points, with building", search(1), (0.5,), None, original(14.0)),
     Row("P4b", "the same for the 35,000 samples", search(4), (0.35,), None, original(10.8)),
     Row("P5a", "grouping, 16 neighbours, 64 channels", neighbors(False), (0.25, 0.65), 0.21,
         original(0.694, 1.3)),
     Row("P5b", "aggregation, 8 weight channels", neighbors(True), (0.33, 1.1), 0.24, original(0.443, 1.78)),
+    Row("P6a", "ball_query by index, 512 centres in each of 32 clouds of 1,024",
+        on_batches(lambda: 2 * torch.rand(32, 1024, 3) - 1, 512, 32, 0.2, "index"), (0.04,), None,
+        original(0.185)),
+    Row("P6b", "the same, 2,048 centres in each of 8 rooms of 40,000",
+        on_batches(stacked_rooms(40000, 8), 2048, 64, 0.2, "index"), (0.6,), None, original(19.7)),
+    Row("P6c", "ball_query by distance, every point of two rooms",
+        on_batches(stacked_rooms(70000, 2), None, 16, 0.1), (0.5,), None, original(12.4)),
+    Row("P7", "knn, k = 20, 32 clouds of 1,024 in 64 dimensions",
+        on_batches(lambda: torch.randn(32, 1024, 64), None, 20), (0.5,)),
+    Row("P8a", "chamfer_distance, 32 pairs of 2,048, and its means", chamfer, (0.16, 0.25)),
+    Row("P8b", "the same with no gradient", chamfer_alone, (0.16,)),
+    Row("P9", "stratified_edges for stage 0", window_pairs, (0.8,)),
+    Row("M2", "PointTransformerLayer(32, 32, 8, 8) on the rooms", layer(False), (1.2, 3.5), None,
+        original(42.1, 63.6)),
+    Row("M3", "GroupedVectorAttention(48, 6) on the rooms", layer(True), (2.0, 7.0), None,
+        original(30.1, 56.9)),
 ]
 # fmt: on
 

@@ -42,10 +42,15 @@ def grouped_vector(layer, x, xyz, index):
     return torch.einsum("nkgs,nkg->ngs", value.unflatten(2, (layer.groups, -1)), weights).flatten(1)
 
 
-def stratified(layer, x, xyz, index_0, index_1, offsets, n_max):
+def stratified(layer, x, xyz=None, index_0=None, index_1=None, offsets=None, n_max=None, **pairs):
     """With all three tables."""
-    edges = points.Edges.from_offsets(offsets, index_1, len(x))
-    rows = cells.table_index_of(xyz, edges, layer.window_size, layer.quant_size)
+    edges = pairs["edges"] if pairs else points.Edges.from_offsets(offsets, index_1, len(x))
+    rows = (
+        pairs["table_index"]
+        if pairs
+        else cells.table_index_of(xyz, edges, layer.window_size, layer.quant_size)
+    )
+    offsets, index_1 = edges.offsets, edges.key_index
     query, key, value = layer.qkv(x).unflatten(1, (3, layer.num_heads, -1)).float().unbind(1)
     query, tables = query * layer.scale, (layer.relative_pos_query_table, layer.relative_pos_key_table)
     logits = points.attention_step1_v2(query, key, index_1, offsets)
@@ -57,10 +62,12 @@ def stratified(layer, x, xyz, index_0, index_1, offsets, n_max):
     return layer.proj(out.flatten(1))
 
 
+FORMS = {
+    points.PointTransformerLayer: point_transformer,
+    points.GroupedVectorAttention: grouped_vector,
+    points.StratifiedAttention: stratified,
+}
+
+
 def of(layer):
-    forms = {
-        points.PointTransformerLayer: point_transformer,
-        points.GroupedVectorAttention: grouped_vector,
-        points.StratifiedAttention: stratified,
-    }
-    return functools.partial(forms[type(layer)], layer)
+    return functools.partial(FORMS[type(layer)], layer)

@@ -6,6 +6,8 @@ import nearops.psa as ours
 from nearops.psa import reference
 from tests.benchmarks.row import Row, Workload, compiled, randn
 
+from .cases import plain_block
+
 
 class Copy(torch.autograd.Function):
     """Moves the bytes that the mask must: a matrix forward, and a whole input backward."""
@@ -38,6 +40,19 @@ def mask(name, batch, side, psa_type):
     return make
 
 
+def block(device):
+    module = ours.PSA().to(device)
+    inputs = randn(device, torch.float32, (16, 2048, 59, 59), cpu_batch=2)
+    limit = 3e-3 if device == "cuda" else None  # cuDNN's convolutions use TF32
+    return Workload(
+        inputs,
+        module,
+        functools.partial(plain_block, module),
+        parameters=list(module.parameters()),
+        limit=limit,
+    )
+
+
 # In eager mode, where the first three backward passes are probably bound by the host.
 COMPILED = {"S1a": (0.116, 0.77), "S1b": (0.179, 0.93), "S2a": (0.282, 0.92), "S2b": (0.421, 1.35)}
 
@@ -58,6 +73,7 @@ ROWS = [
     ]
     for kind, original in zip(["collect", "distribute"], originals, strict=True)
 ]
+ROWS.append(Row("M1", "PSA() on NCHW (16, 2048, 59, 59)", block, (4.5, 12)))
 
 SWEEP = [
     Row("S", f"psa_softmax, {kind}, batch {batch}, {side}x{side}", mask("psa_softmax", batch, side, kind))

@@ -58,3 +58,23 @@ BAD = [
     Bad("psa_attention-tiny-1", {"features": torch.ones(2, 3, 2, 3)}, ValueError, "features must have shape"),
     Bad("psa_attention-tiny-1", {"normalization_factor": 0}, ValueError, "normalization_factor"),
 ]
+
+
+def plain_block(block, x):
+    """The definition of the layer `PSA`, on its parameters."""
+
+    def resized(x, size):
+        return torch.nn.functional.interpolate(x, size, mode="bilinear", align_corners=True)
+
+    def attend(reduce, attention, kind):
+        small = resized(reduce(x), [(side - 1) // block.shrink_factor + 1 for side in x.shape[2:]])
+        logits = attention(small)
+        logits = (
+            logits if block.compact else reference.psa_mask(logits, kind, block.mask_h, block.mask_w)
+        ).flatten(2)
+        weights = (logits.mT if block.compact and kind else logits).softmax(1)
+        return (small.flatten(2) @ weights / block.normalization_factor).view_as(small)
+
+    parts = [attend(block.reduce, block.attention, block.psa_type % 2)]
+    parts += [attend(block.reduce_p, block.attention_p, 1)] if block.psa_type == 2 else []
+    return torch.cat([x, resized(block.proj(torch.cat(parts, 1)), x.shape[2:])], 1)

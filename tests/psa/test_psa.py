@@ -1,11 +1,10 @@
 import pytest
 import torch
-from torch.nn import functional as F
 
-from nearops.psa import PSA, PSAMask, psa_mask, psa_softmax, reference
-from tests.contract.compare import assert_close, assert_correct
+from nearops.psa import PSA, PSAMask, psa_mask, psa_softmax
+from tests.contract.compare import assert_all_close, assert_close, assert_correct
 
-from .cases import psa
+from .cases import plain_block, psa
 
 
 @pytest.mark.parametrize("psa_type", [0, 1])
@@ -59,20 +58,13 @@ def test_block_has_the_checkpoint_names():
 
 @pytest.mark.parametrize("compact", [False, True])
 @pytest.mark.parametrize("psa_type", [0, 1, 2])
-def test_block(device, psa_type, compact):
+@pytest.mark.parametrize("size", [(8, 9), (7, 9)], ids=["between pixels", "on pixels"])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_block(device, psa_type, compact, size, layout):
     block = PSA(6, 4, psa_type, compact, 2, 4, 5, normalization_factor=None).to(device).double()
-    x = torch.randn(2, 6, 8, 9, device=device).double()
-
-    def attend(reduce, attention, kind):
-        small = F.interpolate(reduce(x), (4, 5), mode="bilinear", align_corners=True)
-        logits = (
-            attention(small).flatten(2)
-            if compact
-            else reference.psa_mask(attention(small), kind, 4, 5).flatten(2)
-        )
-        return (small.flatten(2) @ (logits.mT if compact and kind else logits).softmax(1) / 20).view_as(small)
-
-    parts = [attend(block.reduce, block.attention, psa_type % 2)]
-    parts += [attend(block.reduce_p, block.attention_p, 1)] if psa_type == 2 else []
-    result = F.interpolate(block.proj(torch.cat(parts, 1)), (8, 9), mode="bilinear", align_corners=True)
-    assert_close(block(x), torch.cat([x, result], 1))
+    x = torch.randn(2, 6, *size, device=device).double().contiguous(memory_format=layout).requires_grad_()
+    outputs = block(x), plain_block(block, x)
+    assert outputs[0].is_contiguous(memory_format=layout)
+    assert_all_close(
+        *([out, *torch.autograd.grad(out.sin().sum(), [x, *block.parameters()])] for out in outputs)
+    )
