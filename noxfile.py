@@ -1,6 +1,7 @@
 """Every task of the project: `nox --list`."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,11 +17,12 @@ PACKAGES = sorted(path.parent for path in Path("packages").glob("*/pyproject.tom
 TORCH = os.environ.get("NEAROPS_TORCH", "torch")  # a requirement, such as torch==2.13.0
 TEST_TOOLS = nox.project.load_toml("pyproject.toml")["project"]["optional-dependencies"]["test"]
 BUILD_TOOLS = ["scikit-build-core>=1.0", "cmake>=3.26", "ninja"]
+SMOKE_TEST = Path("recipe/smoke.py").resolve()
 SPILLS = Path("tests/native/spills.py").resolve()
 
 # Each torch, with a Python that conda-forge has built it for.
 TORCHES = {"2.10": "3.10", "2.11": "3.12", "2.12": "3.11", "2.13": "3.12", "2.14": "3.13"}
-TOOLKITS = ["none", "12.6", "12.9", "13.0", "13.2"]
+TOOLKITS = ["none", "12.1", "12.6", "12.9", "13.0", "13.2"]
 # Without a GPU, a toolkit's wheels offer only the CPU code that "none" is tested on in full. These tests show
 # that they load, and that every operator gives the right values.
 BINARY_TESTS = "recorded_vectors or (against_reference and float32) or test_abi or build_info"
@@ -97,9 +99,9 @@ def other_cards(session: nox.Session) -> None:
 
 @nox.session
 def programs(session: nox.Session) -> None:
-    """Run other people's packages on the drop-ins. Later releases of transformers break DiNAT themselves."""
-    install_project(session, *TEST_TOOLS, "transformers==4.53.3", "fvcore")
-    session.run("pytest", "-q", "tests/natten/real_programs.py", *session.posargs)
+    """Run other people's packages on ours. Later releases of transformers break DiNAT themselves."""
+    install_project(session, *TEST_TOOLS, "transformers==4.53.3", "fvcore", "torchrl")
+    session.run("pytest", "-q", *Path("tests").glob("*/real_programs.py"), *session.posargs)
 
 
 @nox.session(python=False)
@@ -180,7 +182,25 @@ def build(session: nox.Session) -> None:
         session.run("python", "-m", "build", "--outdir", "dist", f"packages/{name}")
 
 
-SMOKE_TEST = "import torch, nearops.psa as p; assert p.psa_softmax(torch.ones(1, 9, 2, 2)).sum() == 4"
+@nox.session(reuse_venv=False)
+def release(session: nox.Session) -> None:
+    """Build a tag's sdist and repaired wheel into dist, and run the wheel: `nox -s release -- psa-v0.2.0`."""
+    name, _, version = "".join(session.posargs).rpartition("-v")
+    folder = Path("packages", name)
+    if not (folder / "CMakeLists.txt").exists():
+        session.error("name a family and its version: nox -s release -- psa-v0.2.0")
+    if (actual := nox.project.load_toml(folder / "pyproject.toml")["project"]["version"]) != version:
+        session.error(f"the tag says {version}, but {name} is at {actual}")
+    session.install("build", "auditwheel", "patchelf")
+    built = Path(session.create_tmp(), "built")
+    shutil.rmtree("dist", ignore_errors=True)
+    session.run("python", "-m", "build", "--outdir", built, folder)
+    session.run("auditwheel", "repair", "--exclude", "libtorch.so", "-w", "dist", *built.glob("*.whl"))
+    shutil.copy(next(built.glob("*.tar.gz")), "dist")
+    clean = built.with_name("clean")
+    session.run("python", "-m", "venv", clean)
+    pip(session, "install", TORCH, *Path("dist").glob("*.whl"), python=clean / "bin" / "python")
+    session.run(clean / "bin" / "python", "-I", SMOKE_TEST, name, external=True)
 
 
 @nox.session(reuse_venv=False)
@@ -199,12 +219,10 @@ def installs(session: nox.Session) -> None:
         for way in ways:
             session.run("uv", "pip", "uninstall", *everything, silent=True)
             session.run(*installer, "install", way, env=env, silent=True)
-            session.run("python", "-c", SMOKE_TEST)
-    session.run("python", "-m", "pip", "install", ".[natten]", env=env, silent=True)
+            session.run("python", SMOKE_TEST, "psa")
+    session.run("python", "-m", "pip", "install", ".[natten,pointops]", env=env, silent=True)
     session.run("uv", "pip", "uninstall", "nearops-rnn")
-    session.run(
-        "python", "-c", f"import localAttention, natten, nearops.local_relation, pointops2; {SMOKE_TEST}"
-    )
+    session.run("python", SMOKE_TEST, *(package.name for package in PACKAGES if package.name != "rnn"))
     shutil.rmtree(outside)
 
 
@@ -218,11 +236,41 @@ def conda(session: nox.Session) -> None:
     channel, prefix = Path("build/channel").resolve(), Path(session.create_tmp(), "user").resolve()
     options = session.posargs or ["--variant", "cuda_compiler_version=None"]
     shutil.rmtree(channel, ignore_errors=True)  # or else an older nearops-shared of this version may be taken
-    session.run("rattler-build", "build", "--experimental", "-r", "recipe", "--output-dir", channel, *options)
+    local = Path(shutil.copytree("recipe", prefix.with_name("recipe"), dirs_exist_ok=True), "recipe.yaml")
+    text = re.sub(r"  git: .*\n  tag: .*", f"  path: {Path.cwd()}", local.read_text())
+    local.write_text(text.replace("REPOSITORY_URL", Path.cwd().as_uri()))
+    session.run("rattler-build", "build", "-r", local, "--output-dir", channel, *options)
     shutil.rmtree(prefix, ignore_errors=True)
     sources = ["-c", channel.as_uri(), "-c", "conda-forge"]
     session.run("micromamba", "create", "-qy", "-p", prefix, *sources, "nearops-psa", external=True)
-    session.run(prefix / "bin" / "python", "-c", SMOKE_TEST, external=True)
+    session.run(prefix / "bin" / "python", SMOKE_TEST, "psa", external=True)
+
+
+@nox.session(venv_backend="micromamba")
+def recipe(session: nox.Session) -> None:
+    """Lint the recipe as conda-forge does, but for the checks that ask its servers."""
+    session.conda_install("conda-smithy", channel="conda-forge")
+    session.run("conda-smithy", "lint", "recipe")
+
+
+@nox.session
+def arm(session: nox.Session) -> None:
+    """Cross-compile for aarch64, and run the tests of values under qemu.
+
+    It needs micromamba, and Debian's qemu-user and g++-aarch64-linux-gnu.
+    """
+    python = environment(session, "arm-python", "--platform", "linux-aarch64", "python=3.11") / "python"
+    site = Path("build/arm/site").resolve()
+    shutil.rmtree(site, ignore_errors=True)
+    wheels = build_wheels(session, "arm", env={"NEAROPS_CUDA": "0", "CXX": "aarch64-linux-gnu-g++"})
+    pip(session, "install", "--target", site, "--no-deps", *wheels)
+    platform = ["--platform", "manylinux_2_28_aarch64", "--platform", "manylinux2014_aarch64"]
+    tools = ["torch==2.10.0", "numpy", "pytest", "hypothesis"]
+    options = ["--python-version", "3.11", "--only-binary", ":all:", *platform]
+    pip(session, "install", "--target", site, *options, *tools)
+    tests = ["tests/contract/test_values.py", "-k", "recorded_vectors or (against_reference and tuned)"]
+    emulated = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", python, "-m", "pytest", "-q"]
+    session.run(*emulated, *(session.posargs or tests), env={"PYTHONPATH": str(site)}, external=True)
 
 
 def environment(session: nox.Session, name: str, *specs: str) -> Path:

@@ -1,14 +1,21 @@
 schema_version: 1
 
+# The owner fills in REPOSITORY_URL and MAINTAINER. `nox -s conda` builds the checkout in place of the tag.
 context:
+  repository: REPOSITORY_URL
+  tag: recipe-1
   build_number: 0
-  shared_version: ${{ load_from_file("../shared/VERSION") | trim }}
+  shared_version: "0.2.0"
+  natten_version: "0.21.7"
+  pointops_version: "0.1.0"
 
 recipe:
   name: nearops
+  version: ${{ shared_version }}
 
 source:
-  path: ..
+  git: ${{ repository }}
+  tag: ${{ tag }}
 
 build:
   number: ${{ build_number }}
@@ -31,7 +38,7 @@ outputs:
   # One output for each `operator` of variants.yaml.
   - package:
       name: nearops-${{ operator }}
-      version: ${{ load_from_file("../packages/" ~ operator ~ "/pyproject.toml").project.version }}
+      version: ${{ operator_version }}
     build:
       string: ${{ "cpu" if cuda_compiler_version == "None" else "cuda" ~ (cuda_compiler_version | version_to_buildstring) }}_h${{ hash }}_${{ build_number }}
       variant:
@@ -45,7 +52,9 @@ outputs:
       script:
         env:
           NEAROPS_CUDA: ${{ "0" if cuda_compiler_version == "None" else "1" }}
-          TORCH_CUDA_ARCH_LIST: ${{ env.get("TORCH_CUDA_ARCH_LIST", default="7.5;8.0;9.0+PTX") }}
+          TORCH_CUDA_ARCH_LIST: ${{ env.get("TORCH_CUDA_ARCH_LIST", default="7.5;8.0;8.9;9.0;10.0;12.0+PTX") }}
+          # So that the package holds none of NVIDIA's code.
+          SKBUILD_CMAKE_DEFINE: CMAKE_CUDA_RUNTIME_LIBRARY=Shared
         content:
           - rm -r shared  # so that the build uses nearops-shared
           - $PYTHON -m pip install -v --no-deps --no-build-isolation ./packages/${{ operator }}
@@ -65,22 +74,23 @@ outputs:
         - if: cuda_compiler_version != "None"
           then:
             - cuda-version ${{ cuda_compiler_version }}.*
-            - cuda-cudart-static
+            - cuda-cudart-dev
       run:
         - python >=${{ python_min }}
-        - pytorch >=2.10
+        - if: cuda_compiler_version == "None"
+          then: pytorch >=2.10 cpu*
+          else: pytorch >=2.10 cuda${{ (cuda_compiler_version | default(""))[:2] }}*
       ignore_run_exports:
         by_name: [python_abi]
     tests:
-      - python:
-          imports:
-            - nearops.${{ operator | replace("-", "_") }}
-          pip_check: false
+      - script: python smoke.py ${{ operator }}
+        files:
+          recipe: [smoke.py]
 
-  # It takes the import name of another project, so it is opt-in, and cannot be installed beside that.
+  # The last two take the import names of other projects, so they are opt-in.
   - package:
       name: nearops-natten
-      version: ${{ load_from_file("../packages/natten/pyproject.toml").project.version | split("+") | first }}
+      version: ${{ natten_version }}
     build:
       noarch: python
       script: $PYTHON -m pip install -v --no-deps --no-build-isolation ./packages/natten
@@ -91,17 +101,51 @@ outputs:
         - scikit-build-core >=1.0
       run:
         - python >=${{ python_min }}
-        - nearops-local-attention >=${{ load_from_file("../packages/local-attention/pyproject.toml").project.version }}
+        - nearops-local-attention >=0.2
       run_constraints:
         - natten <0a0
     tests:
-      - python:
-          imports: [natten]
-          pip_check: false
+      - script: python smoke.py natten
+        files:
+          recipe: [smoke.py]
+        requirements:
+          run:
+            - python ${{ python_min }}.*
     about:
       summary: nearops's stand-in for NATTEN, not the original
 
+  - package:
+      name: nearops-pointops
+      version: ${{ pointops_version }}
+    build:
+      noarch: python
+      script: $PYTHON -m pip install -v --no-deps --no-build-isolation ./packages/pointops
+    requirements:
+      host:
+        - python ${{ python_min }}.*
+        - pip
+        - scikit-build-core >=1.0
+      run:
+        - python >=${{ python_min }}
+        - nearops-points >=0.2
+    tests:
+      - script: python smoke.py pointops
+        files:
+          recipe: [smoke.py]
+        requirements:
+          run:
+            - python ${{ python_min }}.*
+    about:
+      summary: nearops's stand-ins for pointops, pointops_cuda, pointnet2_ops and knn_cuda, not the originals
+
 about:
+  homepage: ${{ repository }}
+  repository: ${{ repository }}
   summary: PyTorch operators over neighbourhoods, with native CPU and CUDA kernels
   license: MIT
   license_file: LICENSE
+
+extra:
+  feedstock-name: nearops
+  recipe-maintainers:
+    - MAINTAINER

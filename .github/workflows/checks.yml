@@ -18,6 +18,7 @@ jobs:
           - docs
           - installs
           - conda
+          - recipe
           - matrix(cuda='none', torch='2.10')
           - matrix(cuda='12.6', torch='2.12')
           - matrix(cuda='13.2', torch='2.14')

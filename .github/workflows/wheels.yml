@@ -1,4 +1,4 @@
-# A tag such as psa-v0.1.0 builds that package's sdist and manylinux wheel.
+# A tag such as psa-v0.2.0 builds and tests that package's sdist and manylinux wheel, and publishes them.
 name: wheels
 on:
   push:
@@ -20,14 +20,21 @@ jobs:
         run: |
           dnf config-manager --add-repo https://developer.download.nvidia.com/compute/cuda/repos/rhel8/x86_64/cuda-rhel8.repo
           dnf install -y cuda-nvcc-12-9 cuda-cudart-devel-12-9
-      - name: Build
-        run: |
-          package="${GITHUB_REF_NAME%-v*}"
-          grep -qx "version = \"${GITHUB_REF_NAME##*-v}\"" "packages/$package/pyproject.toml"
-          pipx run nox -s build -- "$package"
-          auditwheel repair --exclude libtorch.so --wheel-dir dist dist/*-linux_x86_64.whl
-          rm dist/*-linux_x86_64.whl
+      - run: pipx run nox -s release -- "$GITHUB_REF_NAME"
       - uses: actions/upload-artifact@v4
         with:
-          name: ${{ github.ref_name }}
+          name: dist
           path: dist
+
+  publish:
+    needs: wheel
+    runs-on: ubuntu-latest
+    environment: pypi
+    permissions:
+      id-token: write  # for trusted publishing
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          name: dist
+          path: dist
+      - uses: pypa/gh-action-pypi-publish@release/v1

@@ -11,7 +11,7 @@ function(nearops_add_package family)
   set_target_properties(native PROPERTIES
     PREFIX "_"
     CXX_STANDARD 20 CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON
-    CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static)
+    CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
   target_include_directories(native PRIVATE csrc "${NEAROPS_SHARED}/include")
   target_compile_definitions(native PRIVATE NEAROPS_FAMILY="${family}")
   set_source_files_properties(csrc/ops.cpp PROPERTIES

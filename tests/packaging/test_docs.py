@@ -56,3 +56,15 @@ def test_episode_memory(tmp_path):
         "episode_memory.py", r"last loss: ([\d.]+) and ([\d.]+)", tmp_path, "--updates", "30"
     )
     assert ours < 1.5 and ours == pytest.approx(loop, rel=0.05)
+
+
+def test_segment_rooms(tmp_path):
+    (accuracy,) = numbers("segment_rooms.py", r"accuracy: ([\d.]+)%", tmp_path, "--steps", "150")
+    assert accuracy > 90 and (tmp_path / "segment_rooms.png").exists()
+
+
+def test_point_cloud_says_which_files_it_takes(tmp_path):
+    (tmp_path / "scan.pcd").write_text("VERSION .7")
+    command = [sys.executable, ROOT / "docs" / "examples" / "point_cloud.py", tmp_path / "scan.pcd"]
+    (line,) = subprocess.run(command, capture_output=True, text=True, check=False).stderr.splitlines()
+    assert "expected a .npy file" in line

@@ -89,6 +89,8 @@ def models():
         "LSTM": ("nearops.rnn", (4, 3, 2), {"bidirectional": True, "proj_size": 2}, steps),
         "GRU": ("nearops.rnn", (4, 3), {"batch_first": True}, steps),
         "LSTMCell": ("nearops.rnn", (4, 3), {}, steps[0]),
+        "LayerNormLSTMCell": ("nearops.rnn", (4, 3), {}, steps[0]),
+        "LayerNormGRUCell": ("nearops.rnn", (4, 3), {}, steps[0]),
         "GRUCell": ("nearops.rnn", (4, 3), {}, steps[0]),
     }
 
