@@ -21,6 +21,10 @@ function(nearops_add_package family)
     "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-fno-trapping-math;-ffp-contract=fast>"
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--extended-lambda;-Xfatbin=-compress-all>")
 
+  # Clang's `flatten` inlines one level only, and what it leaves out would run without AVX2.
+  target_compile_options(native PRIVATE
+    "$<$<COMPILE_LANG_AND_ID:CXX,Clang,AppleClang>:SHELL:-mllvm -inline-threshold=5000>")
+
   if(NEAROPS_WITH_CUDA)
     file(GLOB kernels CONFIGURE_DEPENDS csrc/cuda/*.cu)
     target_sources(native PRIVATE ${kernels})

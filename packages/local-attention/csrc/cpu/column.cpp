@@ -126,10 +126,13 @@ struct Column<A, Bytes>::Products {
   // is slow.
   template <class F>
   static void for_each_group(int count, F f) {
-    for (int first = 0; first < count;) {
+    int first = 0;
+    while (first < count) {
       const int rest = count - first;
-      with_count<kMostRows>(rest > kMostRows ? (rest + 1) / 2 : rest,
-                            [&](auto group) { f(first, group), first += group; });
+      with_count<kMostRows>(rest > kMostRows ? (rest + 1) / 2 : rest, [&](auto group) {
+        f(first, group);
+        first += group;
+      });
     }
   }
 

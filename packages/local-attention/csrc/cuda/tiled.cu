@@ -134,14 +134,14 @@ auto with_piece(const Bilinear& p, F f) {
 Plan plan_similar(const Card& card, const Bilinear& p) {
   return with_piece(p, [&]<class Piece>() {
     return make_plan<Piece>(card, p.window, p.fine, Owner::Query,
-                            {.bytes = 0, .least_bytes = Dots<Piece, kStages>::kBytes});
+                            SharedLayout{.bytes = 0, .least_bytes = Dots<Piece, kStages>::kBytes});
   });
 }
 
 Plan plan_sum(const Card& card, const Bilinear& p, Owner owner) {
   return with_piece(p, [&]<class Piece>() {
     return make_plan<Piece>(card, p.window, owner == Owner::Key ? p.coarse : p.fine, owner,
-                            {.bytes = kSumBytes<Piece>, .least_bytes = kResultBytes});
+                            SharedLayout{.bytes = kSumBytes<Piece>, .least_bytes = kResultBytes});
   });
 }
 

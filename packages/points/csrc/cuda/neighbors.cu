@@ -155,7 +155,7 @@ void gather(Cuda& device, const Gather& p) {
     const int packets = p.channels / N >> halves;
     const Grid half = thread_per_item(ceil_div(p.count, kRows) * packets);
     launch(device, "gather/general", gather_kernel<T, N>,
-           {.blocks = half.blocks << halves, .threads = half.threads}, p, Divisor(packets), half.blocks);
+           Grid{.blocks = half.blocks << halves, .threads = half.threads}, p, Divisor(packets), half.blocks);
   });
 }
 

@@ -105,7 +105,8 @@ __global__ void __launch_bounds__(32 * kOwnWarps)
 inline void find_own_neighbors(Cuda& device, const Search& p, const BoxTree<float>& tree) {
   with_ceiling<8, 16, 32>(p.k, [&](auto length) {
     cuda::launch(device, "own_neighbors/tree", own_neighbors_kernel<length>,
-                 {.blocks = ceil_div(p.clouds.points, 32 * kOwnWarps), .threads = 32 * kOwnWarps}, p, tree);
+                 cuda::Grid{.blocks = ceil_div(p.clouds.points, 32 * kOwnWarps), .threads = 32 * kOwnWarps},
+                 p, tree);
   });
 }
 

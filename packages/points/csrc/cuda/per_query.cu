@@ -249,7 +249,7 @@ void reduce(Cuda& device, const char* name, const Problem& p, bool sorted) {
   launch(device, name, reduce_kernel<Stage::Reduce, Part, LaneGroup, Problem>, plan.grid, p, plan, split);
   if (sorted)
     launch(device, "join", reduce_kernel<Stage::Join, Part, LaneGroup, Problem>,
-           {.blocks = all.blocks, .threads = kThreads}, p, plan, split);
+           cuda::Grid{.blocks = all.blocks, .threads = kThreads}, p, plan, split);
 }
 
 template <bool kPacked>

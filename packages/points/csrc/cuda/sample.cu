@@ -247,7 +247,7 @@ __global__ void __launch_bounds__(kGeneralThreads)
 void sample_in_registers(Cuda& device, const Sampling& p) {
   with_accumulator(p.dtype, [&]<class A>() {
     launch(device, "sample/registers", small_kernel<A, kThreads>,
-           {.blocks = p.clouds.count, .threads = kThreads}, p);
+           Grid{.blocks = p.clouds.count, .threads = kThreads}, p);
   });
 }
 
@@ -263,7 +263,7 @@ void sample_in_rounds(Cuda& device, const Sampling& p) {
   const bool is_medium = has_many_medium_clouds(p);
   if (is_medium) {
     launch(device, "sample/registers", small_kernel<float, kMediumThreads>,
-           {.blocks = p.clouds.count, .threads = kMediumThreads}, p);
+           Grid{.blocks = p.clouds.count, .threads = kMediumThreads}, p);
   } else {
     sample_in_registers(device, p);
   }
@@ -290,7 +290,7 @@ void sample_in_rounds(Cuda& device, const Sampling& p) {
 void sample_plainly(Cuda& device, const Sampling& p) {
   with_accumulator(p.dtype, [&]<class A>() {
     launch(device, "sample/general", general_kernel<A>,
-           {.blocks = p.clouds.count, .threads = kGeneralThreads}, p, device.scratch<A>(p.clouds.points));
+           Grid{.blocks = p.clouds.count, .threads = kGeneralThreads}, p, device.scratch<A>(p.clouds.points));
   });
 }
 

@@ -100,7 +100,7 @@ __global__ void expand_kernel(Expansion p) {
 void softmax(Cuda& device, const Softmax& p) {
   with_accumulator(p.dtype, [&]<class A>() {
     launch(device, p.weights ? "softmax_grads/general" : "softmax/general", softmax_kernel<A>,
-           {.blocks = ceil_div(p.queries * p.heads * kGroupLanes, kThreads), .threads = kThreads}, p);
+           Grid{.blocks = ceil_div(p.queries * p.heads * kGroupLanes, kThreads), .threads = kThreads}, p);
   });
 }
 

@@ -111,7 +111,7 @@ void with_gradient(Cuda& device, const Psa& p, F f) {
     Acc<T>* deltas = weights ? device.scratch<Acc<T>>(p.batch * p.pixels() * kDeltaParts) : nullptr;
     if (weights) {
       launch(device, "deltas", deltas_kernel<T>,
-             {.blocks = p.batch * kDeltaParts * ceil_div(p.pixels(), 32), .threads = 32 * kDeltaWarps}, p,
+             Grid{.blocks = p.batch * kDeltaParts * ceil_div(p.pixels(), 32), .threads = 32 * kDeltaWarps}, p,
              weights, deltas);
     }
     const Gradient<T> gradient{

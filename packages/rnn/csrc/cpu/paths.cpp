@@ -8,6 +8,8 @@ namespace nearops::rnn {
 namespace {
 
 constexpr int kMostThinRows = 8;
+constexpr int kMostCachedUnits = 128;
+constexpr int kStepsToRepay = 6;
 
 View<2> weight_matrix(const Sequence& p, const RecurrentWeight& weight) {
   return View<2>{.size = {p.gates() * p.units, p.units}}.dense(const_cast<void*>(weight.dense()), p.dtype);
@@ -39,9 +41,9 @@ constexpr auto kAcceptsThin = [](const Card&, const Sequence& p, const auto&...)
   return !is_half(p.dtype) && p.units % ThinProduct::kOutputMultiple == 0;
 };
 
-// A single step would not repay copying the weight.
+// Copying the weight takes a few steps to repay, and more of them once it outgrows the cache.
 constexpr auto kThinPays = [](const Card&, const Sequence& p, const auto&...) {
-  return p.batch <= kMostThinRows && p.steps > 1;
+  return p.batch <= kMostThinRows && p.steps >= (p.units <= kMostCachedUnits ? 2 : kStepsToRepay);
 };
 
 const PathTable<Cpu, Sequence, RecurrentWeight> kForwardPaths(

@@ -62,7 +62,7 @@ void run(Cuda& device, const char* name, const NormStep& p, const NormStepGrads&
     const int threads = int(min(round_up(p.units, 32), kMostThreads));
     const int wave = resident_blocks(device, kernel, threads, 0, kThreadsPerMultiprocessor / threads);
     const NormParts<T> parts(device, p, min(p.batch, wave), g.sums);
-    launch(device, name, kernel, {.blocks = parts.count, .threads = threads}, p, g, parts);
+    launch(device, name, kernel, Grid{.blocks = parts.count, .threads = threads}, p, g, parts);
     if (g.sums)
       sum_partials(device, parts.partials, parts.count, p.parameter_size(), static_cast<T*>(g.sums));
   });

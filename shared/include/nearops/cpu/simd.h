@@ -81,6 +81,10 @@ inline Vec<Acc<T>, Bytes> load_some(const T* from, int64_t count, int64_t stride
   A lanes[kAll];
   if (count >= kAll && stride == 1) {
     if constexpr (std::is_same_v<T, A>) return load<Bytes>(from);
+    if constexpr (std::is_same_v<T, BFloat16>) {  // which is the upper half of a float
+      const auto bits = load<Bytes / 2>(reinterpret_cast<const uint16_t*>(from));
+      return Vec<A, Bytes>(__builtin_convertvector(bits, Vec<uint32_t, Bytes>) << 16);
+    }
     detail::convert_lanes<kAll>(lanes, from);
   } else if constexpr (std::is_same_v<T, A>) {
     for (int i = 0; i < kAll; ++i) lanes[i] = i < count ? from[i * stride] : A(0);

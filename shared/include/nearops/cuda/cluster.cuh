@@ -1,8 +1,6 @@
 // Messages between the blocks of a cluster, through each other's shared memory. They need sm_90: before it
-// they compile to a trap.
+// they compile to a trap. The instructions are spelled out, since the oldest nvcc has no <cuda/ptx>.
 #pragma once
-
-#include <cuda/ptx>
 
 #include "nearops/cuda/ptx.cuh"
 
@@ -14,11 +12,9 @@
 
 namespace nearops::cuda {
 
-namespace ptx = ::cuda::ptx;
-
 NEAROPS_D void sync_cluster() {
-  NEAROPS_SM90(ptx::barrier_cluster_arrive());
-  NEAROPS_SM90(ptx::barrier_cluster_wait());
+  NEAROPS_SM90(asm volatile("barrier.cluster.arrive;" :: : "memory"));
+  NEAROPS_SM90(asm volatile("barrier.cluster.wait;" :: : "memory"));
 }
 
 // The counterpart, in another block of the cluster, of something in shared memory.
@@ -34,18 +30,20 @@ class Mbarrier {
  public:
   // One thread calls this, and then all call sync_cluster().
   NEAROPS_D void init() {
-    NEAROPS_SM90(ptx::mbarrier_init(&state_, 1));
-    NEAROPS_SM90(ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster));
+    NEAROPS_SM90(asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(shared_address(this)) : "memory"));
+    NEAROPS_SM90(asm volatile("fence.mbarrier_init.release.cluster;" :: : "memory"));
   }
 
   // One thread calls this in each phase.
   NEAROPS_D void arrive_and_expect(int bytes) {
-    NEAROPS_SM90(
-        ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &state_, bytes));
+    NEAROPS_SM90(asm volatile(
+        "mbarrier.arrive.expect_tx.release.cta.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes) : "memory"));
   }
 
   NEAROPS_D void wait(int phase) {
-    NEAROPS_SM90(while (!ptx::mbarrier_try_wait_parity(&state_, phase & 1)){});
+    while (!has_ended(phase)) {
+    }
   }
 
   // Writes to the counterpart of `to` in another block, and counts the bytes on the mbarrier there.
@@ -59,6 +57,15 @@ class Mbarrier {
   }
 
  private:
+  NEAROPS_D bool has_ended([[maybe_unused]] int phase) {
+    uint32_t ended = 0;
+    NEAROPS_SM90(
+        asm volatile("{.reg .pred ended; mbarrier.try_wait.parity.shared::cta.b64 ended, [%1], %2;"
+                     "selp.b32 %0, 1, 0, ended;}" : "=r"(ended) : "r"(shared_address(this)),
+                     "r"(phase & 1) : "memory"));
+    return ended;
+  }
+
   uint64_t state_;
 };
 

@@ -126,7 +126,8 @@ bool allow_shared_memory(Cuda& device, Kernel kernel, int64_t bytes) {
   return static_bytes + bytes <= card_of(device).shared_bytes;
 }
 
-// `name` is "<job>/<path>", as trace_kernels() reports it.
+// `name` is "<job>/<path>", as trace_kernels() reports it. Write Grid{...} in a call, since nvcc 12.1 garbles
+// bare designators there.
 template <class... Parameters, class... Arguments>
 void launch(Cuda& device, const char* name, void (*kernel)(Parameters...), Grid grid,
             const Arguments&... arguments) {

@@ -36,11 +36,11 @@ void sum_partials(Cuda& device, const A* partials, int64_t rows, int64_t columns
     const int64_t parts = ceil_div(rows, kShare);
     A* fewer = device.scratch<A>(parts * columns);
     launch(device, "sum_partials", sum_rows_kernel<A, A>,
-           {.blocks = strips * parts, .threads = 32 * kSumWarps}, partials, rows, columns, kShare, fewer);
+           Grid{.blocks = strips * parts, .threads = 32 * kSumWarps}, partials, rows, columns, kShare, fewer);
     partials = fewer;
     rows = parts;
   }
-  launch(device, "sum_partials", sum_rows_kernel<A, T>, {.blocks = strips, .threads = 32 * kSumWarps},
+  launch(device, "sum_partials", sum_rows_kernel<A, T>, Grid{.blocks = strips, .threads = 32 * kSumWarps},
          partials, rows, columns, rows, out);
 }
 

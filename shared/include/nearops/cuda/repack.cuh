@@ -69,8 +69,8 @@ void repack(Cuda& device, const Map& map, const Map& packed) {
     constexpr int kThreads = 128;
     const int per_plane = int(ceil_div(pixels / kPixels * chunks, kThreads));
     launch(device, kPack ? "pack" : "unpack", repack_kernel<kPack, kPixels>,
-           {.blocks = n[kBatch] * n[kHead] * per_plane, .threads = kThreads}, map, packed, Divisor(chunks),
-           Divisor(n[kX]), per_plane);
+           Grid{.blocks = n[kBatch] * n[kHead] * per_plane, .threads = kThreads}, map, packed,
+           Divisor(chunks), Divisor(n[kX]), per_plane);
   });
 }
 

@@ -60,7 +60,7 @@ inline void extra_grads(Cuda& device, const WindowAttention& p, const WindowAtte
   const ExtraSums sums(
       device, p, g, {.tokens_per_worker = kOwners, .run_length = 1, .enough_workers = threads >> log_lanes});
   launch(device, "attention_extra_grads/tiled", extra_grads_kernel,
-         {.blocks = ceil_div(sums.workers() << log_lanes, Tuning::kThreads), .threads = Tuning::kThreads},
+         Grid{.blocks = ceil_div(sums.workers() << log_lanes, Tuning::kThreads), .threads = Tuning::kThreads},
          Problem(p), results, sums, log_lanes);
   with_float_or_half((g.extra_key ? g.extra_key : g.extra_value).dtype,
                      [&]<class T>() { sums.finish<T>(device, g); });

@@ -84,7 +84,7 @@ template <Variant kVariant>
 bool accepts_backward(const Card& card, const WindowAttention& p, const WindowAttentionGrads& g) {
   return takes_attention<kVariant>(card, p) && ByteMap::can_hold(g.out, p.window) &&
          can_plan<Owner::Query>(card, p, query_grads_demand(p, g, kVariant)) &&
-         can_plan<Owner::Key>(card, p, {.variant = kVariant, .head_dim = head_dim_of(p)});
+         can_plan<Owner::Key>(card, p, Demand{.variant = kVariant, .head_dim = head_dim_of(p)});
 }
 
 // A line that is not folded fills a quarter of each tile.
@@ -142,7 +142,7 @@ void extra_grads(Cuda& device, const WindowAttention& p, const WindowAttentionGr
                         .run_length = kPatchTokens,
                         .enough_workers = kWarpsPerMultiprocessor * card_of(device).multiprocessors});
   launch(device, "attention_extra_grads/tensor_core", extra_grads_kernel<T, HeadDim>,
-         {.blocks = sums.workers(), .threads = 32, .shared_bytes = 2 * TokenPatch<HeadDim>::kBytes},
+         Grid{.blocks = sums.workers(), .threads = 32, .shared_bytes = 2 * TokenPatch<HeadDim>::kBytes},
          Problem(p, Variant::Full), results, sums);
   sums.finish<T>(device, g);
 }
@@ -153,7 +153,8 @@ void backward(Cuda& device, const WindowAttention& problem, const WindowAttentio
   const int head_dim = head_dim_of(problem);
   const auto by_query =
       choose_plan<Owner::Query>(card, problem, query_grads_demand(problem, grads, kVariant));
-  const auto by_key = choose_plan<Owner::Key>(card, problem, {.variant = kVariant, .head_dim = head_dim});
+  const auto by_key =
+      choose_plan<Owner::Key>(card, problem, Demand{.variant = kVariant, .head_dim = head_dim});
   WindowAttention p = problem;
   WindowAttentionGrads g = grads;
   for (Map* map : {&p.query, &p.key, &p.value, &p.extra_key, &p.extra_value, &g.out})
@@ -198,15 +199,11 @@ void backward(Cuda& device, const WindowAttention& problem, const WindowAttentio
 }
 
 // Entries for a PathTable. Each variant takes long to compile, so a package lists only those that it needs.
+// Designators here would crash nvcc 12.1.
 template <Variant kVariant>
-constexpr ForwardPath kForward{.name = "tensor_core",
-                               .accepts = accepts_forward<kVariant>,
-                               .pays = pays<kVariant>,
-                               .run = forward<kVariant>};
+constexpr ForwardPath kForward{"tensor_core", accepts_forward<kVariant>, pays<kVariant>, forward<kVariant>};
 template <Variant kVariant>
-constexpr BackwardPath kBackward{.name = "tensor_core",
-                                 .accepts = accepts_backward<kVariant>,
-                                 .pays = pays<kVariant>,
-                                 .run = backward<kVariant>};
+constexpr BackwardPath kBackward{"tensor_core", accepts_backward<kVariant>, pays<kVariant>,
+                                 backward<kVariant>};
 
 }  // namespace nearops::cuda::sm80

@@ -200,7 +200,8 @@ Plan<kOwner> make_plan(const WindowAttention& p, Demand demand, Tuning::BlockSha
   const Map& owner = kOwnsQueries ? p.query : p.key;
   const bool folded = folds(window, demand.variant);
   const int fold_bits = folded ? kFoldBits : 0;
-  const Axis rows = folded ? Axis({.queries = kSide, .keys = kSide, .size = 2 * kSide - 1}) : window.y;
+  const Axis rows =
+      folded ? Axis(Axis::Options{.queries = kSide, .keys = kSide, .size = 2 * kSide - 1}) : window.y;
   const auto unwrap = [](const Axis& axis) {
     return Unwrap{.dilation = axis.dilation.value,
                   .lap = unsigned(!axis.wraps()  ? 0
@@ -262,7 +263,9 @@ int blocks_at_once(const Card& card, const Plan<kOwner>& plan, Demand demand) {
 // Whether there is a plan, which is so if the smallest block fits.
 template <Owner kOwner>
 bool can_plan(const Card& card, const WindowAttention& p, Demand demand) {
-  return blocks_at_once(card, make_plan<kOwner>(p, demand, {.warps_y = 1, .log_warps_x = 0}), demand) > 0;
+  return blocks_at_once(card,
+                        make_plan<kOwner>(p, demand, Tuning::BlockShape{.warps_y = 1, .log_warps_x = 0}),
+                        demand) > 0;
 }
 
 // Larger blocks fetch less halo per owner; smaller ones leave fewer warps idle at the image's edge, and
