@@ -6,6 +6,8 @@ from tests.contract.case import as_tuple
 
 # On the root-mean-square error, over that of the result. The contract suite holds the finer bounds.
 LIMITS = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# For a layer with many millions of ReLUs. A few inputs round to the other side of 0, and each changes a term.
+LIMIT_WITH_RELUS = 1e-3
 
 
 def _run(function, inputs, grads, backward):

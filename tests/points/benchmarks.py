@@ -5,6 +5,7 @@ import torch
 
 from nearops import points
 from nearops.points import Edges, reference
+from tests.benchmarks.check import LIMIT_WITH_RELUS
 from tests.benchmarks.row import Row, Workload, compiled
 
 from . import usual_layers
@@ -263,7 +264,9 @@ def layer(grouped):
 
         x = torch.randn(len(xyz), 48 if grouped else 32, device=device)
         parameters = list(module.to(device).parameters())
-        return Workload([x], over(module), over(usual_layers.of(module)), parameters=parameters)
+        return Workload(
+            [x], over(module), over(usual_layers.of(module)), parameters=parameters, limit=LIMIT_WITH_RELUS
+        )
 
     return make
 

@@ -4,6 +4,7 @@ import torch
 
 import nearops.psa as ours
 from nearops.psa import reference
+from tests.benchmarks.check import LIMIT_WITH_RELUS
 from tests.benchmarks.row import Row, Workload, compiled, randn
 
 from .cases import plain_block
@@ -43,7 +44,7 @@ def mask(name, batch, side, psa_type):
 def block(device):
     module = ours.PSA().to(device)
     inputs = randn(device, torch.float32, (16, 2048, 59, 59), cpu_batch=2)
-    limit = 3e-3 if device == "cuda" else None  # cuDNN's convolutions use TF32
+    limit = 3e-3 if device == "cuda" else LIMIT_WITH_RELUS  # cuDNN's convolutions use TF32
     return Workload(
         inputs,
         module,
