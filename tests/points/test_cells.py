@@ -90,6 +90,15 @@ def test_stratified_edges_with_no_sparse_points(device, count):
     assert (len(edges), edges.num_queries, table_index.shape) == (count**2, count, (count**2, 3))
 
 
+@pytest.mark.parametrize("offset", [[20, 50], [40, 10], [-5, 10**7]], ids=str)
+def test_unchecked_nonsense_stays_in_bounds(device, offset):
+    xyz = 1e30 * torch.rand(50, 3, device=device)
+    xyz[::7], xyz[3::11, 0] = torch.nan, torch.inf
+    cell = points.voxelize(xyz, 0.1, offset, check=False)[0]
+    edges, rows = points.stratified_edges(xyz, offset, [-3, 4, 99], 0.2, 0.1, num_edges=300, check=False)
+    assert ((cell >= -1) & (cell < 50)).all() and len(edges) == len(rows) == 300
+
+
 XYZ = torch.tensor([[0.0, 0, 0], [1e7, 1e7, 1e7]])
 
 
@@ -100,6 +109,7 @@ XYZ = torch.tensor([[0.0, 0, 0], [1e7, 1e7, 1e7]])
         (lambda: points.voxelize(XYZ[:, :1], 1e-10), ValueError, "size is too small for so wide a cloud"),
         (lambda: points.voxelize(XYZ, 0), ValueError, "size must be positive and finite"),
         (lambda: points.voxelize(XYZ * torch.nan, 1), ValueError, "xyz must be finite"),
+        (lambda: points.voxelize(XYZ, 1, []), ValueError, "offset must hold"),
         (lambda: points.voxelize(XYZ, 1, [1]), ValueError, "offset must hold"),
         (lambda: points.voxelize(XYZ, 1, origin=[0, 0]), ValueError, "origin must have shape"),
         (lambda: points.voxelize(XYZ, 1, origin=torch.inf), ValueError, "origin must be finite"),

@@ -95,3 +95,16 @@ XYZ, X = torch.rand(5, 3), torch.rand(5, 8)
 def test_bad_input(call, error, match):
     with pytest.raises(error, match=match):
         call()
+
+
+@pytest.mark.parametrize("name", [name for name in VECTORS.records if name != "stratified"])
+def test_batch_norms_on_rows(name, monkeypatch):
+    """The layout that CUDA gets. In float64, the CPU's way of summing rows does no harm."""
+    layer, given = VECTORS.make(name)
+    run, args = (
+        positional(layer.double()),
+        [x.double() if x.is_floating_point() else x for x in given.values()],
+    )
+    expected = run(*args)
+    monkeypatch.setattr("nearops.points.layers._into_norm", lambda rows: rows)
+    assert_close(run(*args), expected)

@@ -107,6 +107,8 @@ def voxelize(
     clouds = Clouds.take(given, "xyz", xyz, "offset", offset)
     points, bounds = clouds.xyz.detach(), clouds.bounds()
     count, cloud = bounds.shape[0] - 1, _edge_ops.expand(bounds, points.shape[0])
+    if count == 0 and points.shape[0] > 0:
+        raise ValueError(f"offset must hold each cloud's end, up to {points.shape[0]}; got none")
     origins = _minima(points, cloud, count) if origin is None else _take_origin(given, origin, points, count)
     keys = _cell_keys(given, "size", _grid_coordinates(points, origins[cloud.long()], size), cloud, count)
     given.finish()
@@ -253,5 +255,5 @@ def _from_runs(
     total = given.finish_with_size(offsets[-1], "num_edges", count)
     run = _edge_ops.expand(offsets, total).long()
     places = torch.arange(total, device=members.device) + (firsts - offsets[:-1])[run]
-    keys = F.pad(members, (1, 0), value=-1)[(places + 1) * (run >= 0)]
+    keys = F.pad(members, (1, 0), value=-1)[((places + 1) * (run >= 0)).clamp(0, members.shape[0])]
     return _from_offsets(offsets[:: len(begins)].contiguous(), keys, begins[0].shape[0])

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from . import _checks
+from . import _checks, _ops
 from ._runtime import checks
 from ._runtime.recording import leaf
 from .functional import gru_cell, lstm_cell
@@ -21,11 +21,13 @@ def _step(input: Tensor, hx: Any, states: int, *weights: Any) -> Any:
     if not is_batched:
         input, given = input[None], [x[None] for x in given]
     arguments = F.linear(input, weight_ih), F.linear(given[0], weight_hh), given[-1], bias_ih, bias_hh
-    if states == 1:
-        h = gru_cell(*arguments)
-        return h if is_batched else h[0]
-    h, c = lstm_cell(*arguments)
-    return (h, c) if is_batched else (h[0], c[0])
+    results: tuple[Tensor, ...]
+    if checks.under_autocast(input):
+        results = (gru_cell(*arguments),) if states == 1 else lstm_cell(*arguments)
+    else:  # the gates are right by construction, and a rollout is bound by the time of checking them
+        results = _ops.cell(*arguments, states == 2)[:states]
+    results = results if is_batched else tuple(x[0] for x in results)
+    return results[0] if states == 1 else results
 
 
 class GRUCell(nn.GRUCell):
