@@ -264,10 +264,9 @@ def arm(session: nox.Session) -> None:
     shutil.rmtree(site, ignore_errors=True)
     wheels = build_wheels(session, "arm", env={"NEAROPS_CUDA": "0", "CXX": "aarch64-linux-gnu-g++"})
     pip(session, "install", "--target", site, "--no-deps", *wheels)
-    platform = ["--platform", "manylinux_2_28_aarch64", "--platform", "manylinux2014_aarch64"]
-    tools = ["torch==2.10.0", "numpy", "pytest", "hypothesis"]
-    options = ["--python-version", "3.11", "--only-binary", ":all:", *platform]
-    pip(session, "install", "--target", site, *options, *tools)
+    session.install("uv")  # since pip would choose torch's dependencies for this machine
+    target = ["--target", site, "--python-version", "3.11", "--python-platform", "aarch64-manylinux_2_28"]
+    session.run("uv", "pip", "install", "-q", *target, "torch==2.10.0", "numpy", "pytest", "hypothesis")
     tests = ["tests/contract/test_values.py", "-k", "recorded_vectors or (against_reference and tuned)"]
     emulated = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", python, "-m", "pytest", "-q"]
     session.run(*emulated, *(session.posargs or tests), env={"PYTHONPATH": str(site)}, external=True)
