@@ -75,7 +75,7 @@ def install_project(session: nox.Session, *tools: str) -> None:
 def tests(session: nox.Session) -> None:
     """Build the packages and run the tests, those for CUDA too where there is a GPU."""
     install_project(session, *TEST_TOOLS)
-    session.run("pytest", "-q", "-n", "auto", "--maxprocesses", "8", *session.posargs)
+    session.run("pytest", "-q", "-n", "auto", "--maxprocesses", "8", "--dist", "worksteal", *session.posargs)
 
 
 @nox.session

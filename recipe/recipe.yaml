@@ -53,6 +53,7 @@ outputs:
         env:
           NEAROPS_CUDA: ${{ "0" if cuda_compiler_version == "None" else "1" }}
           TORCH_CUDA_ARCH_LIST: ${{ env.get("TORCH_CUDA_ARCH_LIST", default="7.5;8.0;8.9;9.0;10.0;12.0+PTX") }}
+          CMAKE_GENERATOR: Ninja  # which compiles in parallel
           # So that the package holds none of NVIDIA's code.
           SKBUILD_CMAKE_DEFINE: CMAKE_CUDA_RUNTIME_LIBRARY=Shared
         content:

@@ -9,15 +9,13 @@ from nearops import local_attention, local_relation, points, psa, rnn
 from pointnet2_ops import pointnet2_modules
 from tests.contract.shipping import Model
 
-RANDOM = torch.Generator().manual_seed(0)
-
 
 def normal(*shape):
-    return torch.randn(shape, generator=RANDOM)
+    return torch.randn(shape)
 
 
 def flags(*shape):
-    return torch.rand(shape, generator=RANDOM) < 0.3
+    return torch.rand(shape) < 0.3
 
 
 def plain(module, *shapes):

@@ -35,8 +35,7 @@ class _Axis:
         offset = first + torch.arange(self.size, device=key.device) - place
         position = centre + self.dilation * offset
         if border == WRAP:
-            period = max(keys, 1)  # the ONNX exporter has no `%` by a size that may change
-            position = position - position // period * period
+            position = position % torch.full_like(centre, 1).mul(keys).clamp(min=1)  # ONNX needs a tensor
 
         self.has_key = offset <= 0 if border == CAUSAL else (position >= 0) & (position < keys)
         self.counts = torch.ones_like(self.has_key) if border == ZERO else self.has_key

@@ -1,6 +1,6 @@
 """Brings clouds into the one form that the kernels take: concatenated, with three coordinates or more."""
 
-from typing import NamedTuple
+import dataclasses
 
 import torch
 from torch import Tensor
@@ -12,7 +12,8 @@ from ._runtime import checks
 from ._runtime.checks import Int, TensorLike
 
 
-class Clouds(NamedTuple):
+@dataclasses.dataclass
+class Clouds:
     """Concatenated clouds."""
 
     xyz: Tensor
@@ -63,7 +64,8 @@ def equal_ends(clouds: int, size: int, device: torch.device) -> Tensor:
     return torch.arange(1, clouds + 1, device=device) * size
 
 
-class Search(NamedTuple):
+@dataclasses.dataclass
+class Search:
     """Points, and queries that look among them, cloud by cloud."""
 
     given: Inspection
@@ -98,7 +100,7 @@ class Search(NamedTuple):
         """Give the first arguments of each operator that searches."""
         dtype = torch.promote_types(self.points.xyz.dtype, self.queries.xyz.dtype)
         xyz = self.points.for_kernels(dtype)
-        query = xyz if self.queries is self.points else self.queries.for_kernels(dtype)
+        query = xyz if self.queries.xyz is self.points.xyz else self.queries.for_kernels(dtype)
         return xyz, query, self.points.ends, self.queries.ends
 
     def as_given(self, index: Tensor, squared: Tensor) -> tuple[Tensor, Tensor]:

@@ -107,7 +107,7 @@ def voxelize(
     clouds = Clouds.take(given, "xyz", xyz, "offset", offset)
     points, bounds = clouds.xyz.detach(), clouds.bounds()
     count, cloud = bounds.shape[0] - 1, _edge_ops.expand(bounds, points.shape[0])
-    if count == 0 and points.shape[0] > 0:
+    if bounds.shape[0] == 1 and points.shape[0] > 0:
         raise ValueError(f"offset must hold each cloud's end, up to {points.shape[0]}; got none")
     origins = _minima(points, cloud, count) if origin is None else _take_origin(given, origin, points, count)
     keys = _cell_keys(given, "size", _grid_coordinates(points, origins[cloud.long()], size), cloud, count)

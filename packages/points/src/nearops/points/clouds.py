@@ -132,12 +132,12 @@ def _sample_from(firsts: Tensor, xyz: Tensor, bounds: Tensor, sample_bounds: Ten
     """Put a copy of its first sample in front of each cloud. The other points keep their order, for ties."""
     longer = bounds + torch.arange(bounds.shape[0], device=xyz.device)
     place = torch.arange(xyz.shape[0] + firsts.shape[0], device=xyz.device)
-    cloud = _ops.count_below(longer[1:-1], place + 1)
+    cloud = _ops.count_below(longer[:-1], place + 1) - 1
     source = torch.where(place == longer[cloud], firsts[cloud], place - cloud - 1)
     picks = _ops.sample(_ops.gather(xyz, source[:, None])[:, 0], longer[1:], sample_bounds[1:], total)
 
     place = torch.arange(total, device=xyz.device)
-    cloud = _ops.count_below(sample_bounds[1:-1], place + 1)
+    cloud = _ops.count_below(sample_bounds[:-1], place + 1) - 1
     is_first = place == sample_bounds[cloud]
     return torch.where(is_first, firsts[cloud], torch.maximum(picks - cloud - 1, bounds[cloud])).int()
 
@@ -214,12 +214,12 @@ def chamfer_distance(
         Those of `a` and those of `b`, shaped as the points without their coordinates. They are
         differentiable in both clouds, and float32 under autocast. Opposite an empty cloud they are inf.
     """
-    given, first, second = Search.take(a, b, a_offset, b_offset, check, ("a", "b", "a_offset", "b_offset"))
-    given.finish()
+    from_b = Search.take(a, b, a_offset, b_offset, check, ("a", "b", "a_offset", "b_offset"))
+    from_b.given.finish()
+    from_a = Search(from_b.given, from_b.queries, from_b.points)
     dtype = torch.promote_types(a.dtype, b.dtype)
     dtype = checks.accumulator(dtype) if checks.under_autocast(a) else dtype
-    of_a, of_b = (_to_nearest(Search(given, *pair)).to(dtype) for pair in ((second, first), (first, second)))
-    return of_a, of_b
+    return _to_nearest(from_a).to(dtype), _to_nearest(from_b).to(dtype)
 
 
 def _to_nearest(search: Search) -> Tensor:
