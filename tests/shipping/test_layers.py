@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import localAttention
+import pointops
 from nearops import local_attention, local_relation, points, rnn
 from tests.contract import shipping
 from tests.contract.compare import assert_all_close
@@ -84,6 +85,18 @@ def test_the_error_names_what_cannot_be_exported():
     model = Model(lambda x, weights: localAttention.weighting_backward_ori(weights, x, 3, 3))
     with pytest.raises(torch.onnx.OnnxExporterError, match=r"nearops_local_attention\W+spread"):
         shipping.onnx_model(model, (torch.ones(1, 2, 4, 4), torch.ones(1, 4, 4, 9)))
+
+
+def test_so_do_the_errors_for_random_and_packed_input():
+    def packed(gru, x):
+        return gru(torch.nn.utils.rnn.PackedSequence(x, torch.tensor([2, 2])))[1]
+
+    for model, name in [
+        (Model(lambda xyz: pointops.random_ball_query(2, 1.0, 0.0, xyz, [4])), "randperm"),
+        (Model(packed, rnn.GRU(3, 2)), "GRU cannot be exported"),
+    ]:
+        with pytest.raises(torch.onnx.OnnxExporterError, match=name):
+            shipping.onnx_model(model, (torch.ones(4, 3),))
 
 
 def test_tracing_is_quiet_and_imports_stay_light():

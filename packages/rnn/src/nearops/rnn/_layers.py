@@ -27,6 +27,8 @@ def run(
         return out, tuple(states) if len(states) == 2 else states[0]
     if reset is not None or lengths is not None:
         raise ValueError("reset and lengths need a padded input, got a PackedSequence")
+    if in_onnx_export():
+        raise NotImplementedError(f"{settings.mode} cannot be exported on a PackedSequence: give it lengths")
     packed, states = _run_packed(settings, weights, input, hx)
     return packed, tuple(states) if len(states) == 2 else states[0]
 
