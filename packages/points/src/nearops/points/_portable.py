@@ -18,14 +18,14 @@ def _within(index: Tensor, count: int) -> Tensor:
     return (index >= 0) & (index < count)
 
 
-def _slots(index: Tensor, count: int) -> Tensor:
+def row_numbers(index: Tensor, count: int) -> Tensor:
     """Count rows from 1, and give 0 for an index out of range."""
     return (index.long() + 1) * _within(index, count)
 
 
 def gather(rows: Tensor, index: Tensor) -> Tensor:
     """Do the operator `gather`, on rows of any shape."""
-    return torch.cat([rows.new_zeros(1, *rows.shape[1:]), rows])[_slots(index, rows.shape[0])]
+    return torch.cat([rows.new_zeros(1, *rows.shape[1:]), rows])[row_numbers(index, rows.shape[0])]
 
 
 def over_batch(index: Tensor, count: int) -> Tensor:
@@ -50,7 +50,7 @@ def count_below(ascending: Tensor, values: Tensor) -> Tensor:
 
 def sum_by(index: Tensor, terms: Tensor, count: int) -> Tensor:
     """Add each of `terms` to the one of `count` rows that `index` names."""
-    slots = _slots(index, count).reshape(-1, *[1] * (terms.dim() - 1)).expand_as(terms)
+    slots = row_numbers(index, count).reshape(-1, *[1] * (terms.dim() - 1)).expand_as(terms)
     return terms.new_zeros(count + 1, *terms.shape[1:]).scatter_add(0, slots, terms)[1:]
 
 

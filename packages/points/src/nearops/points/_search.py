@@ -53,8 +53,6 @@ class Clouds:
 
     def within_clouds(self, index: Tensor) -> Tensor:
         """Count a batch's `(B, M, k)` indices from each cloud's first point. Padding stays -1."""
-        if not self.is_batch:
-            return index
         firsts = torch.arange(self.shape[0], dtype=index.dtype, device=index.device) * self.shape[1]
         return (index - firsts[:, None, None]).clamp(min=-1)
 

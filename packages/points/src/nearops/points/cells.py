@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from . import _checks, _edge_ops, _ops
+from . import _checks, _edge_ops, _ops, _portable
 from ._checks import Inspection
 from ._runtime import checks
 from ._runtime.checks import Int, TensorLike
@@ -159,7 +159,7 @@ def pool(
     members = _ops.scatter(torch.ones_like(index, dtype=wide)[:, None], index, count)
     if reduce == "mean":
         return (_ops.scatter(rows.to(wide)[:, None], index, count) / members.clamp(min=1)).to(rows.dtype)
-    slots = ((index.long() + 1) * ((index >= 0) & (index < count))).expand_as(rows)  # slot 0 is for the rest
+    slots = _portable.row_numbers(index, count).expand_as(rows)
     maxima = rows.new_full((count + 1, rows.shape[1]), -torch.inf).scatter_reduce(0, slots, rows, "amax")
     return maxima[1:].masked_fill(members == 0, 0)
 
@@ -231,8 +231,9 @@ def stratified_edges(
     # Sorted by window, a query's near keys are one run. Sorted by large window and then by small, its sparse
     # keys are two: those before its own small window, and those after.
     near_keys, near = _sorted(small_keys)
-    is_real = (sparse >= 0) & (sparse < points.shape[0])
-    far_keys, far = _sorted(F.pad(both_keys, (1, 0), value=-1)[(sparse + 1) * is_real])
+    far_keys, far = _sorted(
+        F.pad(both_keys, (1, 0), value=-1)[_portable.row_numbers(sparse, points.shape[0])]
+    )
     marks = [_ops.count_below(near_keys, keys) for keys in (small_keys, small_keys + 1)]
     for keys in (large_keys, both_keys, both_keys + 1, large_keys + parts):
         marks.append(points.shape[0] + _ops.count_below(far_keys, keys))

@@ -4,12 +4,12 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from . import _checks, _norm_ops
 from ._runtime import checks
 from ._runtime.checks import Int
 from ._runtime.recording import leaf
+from .cells import take_step
 from .functional import _as_state
 
 
@@ -23,7 +23,7 @@ def _take(
     if checks.under_autocast(first):
         carried = _checks.carried(state_name, carried, like, ("B", "H"))
         given = {key: _as_state(x, carried) for key, x in given.items()}
-        like = name, _as_state(first, carried)
+        like = name, cast(Tensor, given[name])
     carried = checks.floating(state_name, carried, ("B", "H"), like)
     batch, units = carried.shape
     for key, x in given.items():
@@ -111,17 +111,13 @@ def layer_norm_lstm_cell(
 def _step(input: Tensor, hx: Any, weight_ih: Tensor, weight_hh: Tensor, *norms: Tensor) -> Any:
     """Give the next state, or the LSTM's pair of them. The GRU has two parameters in `norms`."""
     is_gru = len(norms) == 2
-    input = _checks.features(input, (1, 2), weight_ih.shape[1], weight_ih)
-    states = _checks.states(hx, [(*input.shape[:-1], weight_hh.shape[1])] * (1 if is_gru else 2), input)
-    is_batched = input.dim() == 2
-    if not is_batched:
-        input, states = input[None], [x[None] for x in states]
-    gates = F.linear(input, weight_ih), F.linear(states[0], weight_hh)
-    if is_gru:
-        h = layer_norm_gru_cell(gates[0] + gates[1], states[0], *norms)
-        return h if is_batched else h[0]
-    h, c = layer_norm_lstm_cell(*gates, states[1], *norms)
-    return (h, c) if is_batched else (h[0], c[0])
+
+    def cell(input_gate: Tensor, hidden_gate: Tensor, state: Tensor) -> tuple[Tensor, ...]:
+        if is_gru:
+            return (layer_norm_gru_cell(input_gate + hidden_gate, state, *norms),)
+        return layer_norm_lstm_cell(input_gate, hidden_gate, state, *norms)
+
+    return take_step(cell, input, hx, 1 if is_gru else 2, weight_ih, weight_hh)
 
 
 class _NormCell(nn.Module):
