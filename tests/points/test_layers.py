@@ -20,17 +20,49 @@ def positional(layer, runner=None):
     return (lambda *args: runner(list(args))) if isinstance(layer, points.PointTransformerLayer) else runner
 
 
-@pytest.mark.kernels
-@every_layer
-def test_recorded_vectors(name, device):
-    VECTORS.replay(name, device, positional)
-
-
-@every_layer
-def test_compiled(name, device):
+def compiled(layer):
     torch.compiler.reset()
-    options = {"fullgraph": True, "dynamic": True, "backend": "aot_eager"}
-    VECTORS.replay(name, device, lambda layer: positional(layer, torch.compile(layer, **options)))
+    return positional(layer, torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager"))
+
+
+eager_and_compiled = pytest.mark.parametrize(
+    "wrap", [pytest.param(positional, marks=pytest.mark.kernels), compiled]
+)
+
+
+@eager_and_compiled
+@every_layer
+def test_recorded_vectors(name, wrap):
+    VECTORS.replay(name, "cpu", wrap)
+
+
+def gradients(name, device, dtype, wrap):
+    layer, given = VECTORS.make(name, device)
+    args = [x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x for x in given.values()]
+    leaves = [args[i].requires_grad_() for i in VECTORS.records[name]["differentiable"]]
+    out = wrap(layer.to(dtype))(*args)
+    assert_close(out, VECTORS.load(name, "out0", device))
+    for key, buffer in layer.named_buffers():
+        assert_close(buffer, VECTORS.load(name, f"after/{key}", device), key)
+    out.backward(VECTORS.load(name, "grad_out0", device).to(dtype))
+    return [x.grad.cpu() for x in leaves], [x.grad.cpu().flatten() for x in layer.parameters()]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@eager_and_compiled
+@every_layer
+def test_recorded_vectors_on_cuda(name, wrap, dtype):
+    """The recorded gradients have a CPU's rounding, which puts a ReLU input of 3e-7 on the wrong side of 0.
+
+    So those of float64 take their place. A bias before a batch norm has a gradient of 0, which only float64
+    can show: in float32 it is the rounding of torch's own kernels.
+    """
+    of_inputs, of_parameters = gradients(name, "cuda", dtype, wrap)
+    right_of_inputs, right = gradients(name, "cpu", torch.float64, positional)
+    assert_all_close(of_inputs, right_of_inputs)
+    shown = [i for i, grad in enumerate(right) if dtype == torch.float64 or grad.abs().max() > 1e-9]
+    assert_close(*(torch.cat([grads[i] for i in shown]) for grads in (of_parameters, right)))
 
 
 @every_layer
