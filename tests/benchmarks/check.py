@@ -21,6 +21,11 @@ def _run(function, inputs, grads, backward):
 
 def check(workload, backward):
     """Gives the largest relative error against the definition in float32, or raises if it is too large."""
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=not workload.has_convolutions):
+        return _check(workload, backward)
+
+
+def _check(workload, backward):
     outputs, grads, input_grads = _run(workload.ours, workload.inputs, None, backward)
     partial = workload.batched and len(outputs[0]) > 2
 

@@ -22,6 +22,8 @@ class Workload:
     time_plain: bool = True
     # The relative error that the check allows, where the first input's dtype does not tell it.
     limit: float | None = None
+    # Whether the check turns off TF32 in cuDNN, whose rounding would hide ours.
+    has_convolutions: bool = False
 
 
 @dataclasses.dataclass

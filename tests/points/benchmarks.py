@@ -219,11 +219,17 @@ def chamfer(device):
     def ours(a, b):
         return sum(x.mean() for x in points.chamfer_distance(a, b, check=False))[None]
 
-    def plain(a, b):
-        squared = torch.cdist(a, b).square()
+    def means(squared):
         return (squared.amin(1).mean() + squared.amin(2).mean())[None]
 
-    return Workload(list(torch.randn(2, 32 if device == "cuda" else 2, 2048, 3, device=device)), ours, plain)
+    def plain(a, b):
+        return means((a[:, :, None] - b[:, None]).square().sum(3))
+
+    def cdist(a, b):  # which rounds enough to choose other neighbours
+        return means(torch.cdist(a, b).square())
+
+    clouds = list(torch.randn(2, 32 if device == "cuda" else 2, 2048, 3, device=device))
+    return Workload(clouds, ours, plain, {"cdist": lambda: cdist})
 
 
 def chamfer_alone(device):
@@ -231,7 +237,7 @@ def chamfer_alone(device):
         return lambda a, b: (search(a, b), search(b, a))
 
     workload = chamfer(device)
-    workload.peers = {"SciPy": lambda: both_ways(tree_search(1))} if device == "cpu" else {}
+    workload.peers |= {"SciPy": lambda: both_ways(tree_search(1))} if device == "cpu" else {}
     return workload
 
 

@@ -44,13 +44,13 @@ def mask(name, batch, side, psa_type):
 def block(device):
     module = ours.PSA().to(device)
     inputs = randn(device, torch.float32, (16, 2048, 59, 59), cpu_batch=2)
-    limit = 3e-3 if device == "cuda" else LIMIT_WITH_RELUS  # cuDNN's convolutions use TF32
     return Workload(
         inputs,
         module,
         functools.partial(plain_block, module),
         parameters=list(module.parameters()),
-        limit=limit,
+        limit=3e-3 if device == "cuda" else LIMIT_WITH_RELUS,
+        has_convolutions=True,
     )
 
 
