@@ -261,6 +261,8 @@ def search(name, sizes, queries, k, path, dims=3, ball=None, **flags):
     inputs = {"xyz": grid_points(sum(sizes), dims), "query_xyz": grid_points(sum(queries), dims)}
     inputs |= {"offset": torch.tensor(sizes).cumsum(0), "query_offset": torch.tensor(queries).cumsum(0)}
     flags |= {"paths": dict.fromkeys(DTYPES, path), "unchecked": UNCHECKED, "constant": ("xyz", "query_xyz")}
+    if path == "scan":
+        flags["paths"][torch.float64] = "general"
     if ball:
         options = {"k": k, "radius": ball[0], "order": ball[1]}
         return Case(f"ball_query-{name}", package.ball_query, reference.ball_query, inputs, options, **flags)
@@ -287,6 +289,8 @@ CASES = [
     sampling("mixed", [5000, 700, 0, 3000], [90, 30, 0, 20], "registers rounds", large=True),
     search("tiny", [9, 0, 2, 0], [3, 2, 2, 1], 4, "general", thorough=True),
     search("tree", [1500, 0, 20, 2500], [20, 1, 3, 20], 32, "tree", large=True),
+    search("nearest", [1100, 0, 2, 37, 0], [130, 5, 3, 0, 1], 1, "general"),
+    search("scanned", [1100, 0, 2, 37], [130, 5, 3, 8100], 1, "scan"),
     search("many", [2600, 60], [9, 2], 70, "tree"),
     search("long-lists", [2600, 0, 290], [9, 1, 2], 300, "tree", large=True),
     sampling("from-start", [9, 0, 4], [4, 0, 6], "registers", dims=2, start=[5, 0, 11], thorough=True),

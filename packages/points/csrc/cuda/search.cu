@@ -2,6 +2,7 @@
 // time, and keep the list of what they find together.
 #include "cuda/long_lists.cuh"
 #include "cuda/own_neighbors.cuh"
+#include "cuda/scan.cuh"
 #include "cuda/short_lists.cuh"
 #include "cuda/wide_search.cuh"
 
@@ -63,10 +64,19 @@ __global__ void NEAROPS_MAX_REGISTERS(kRegisters<A>)
   const Ranking ranking(p);
   List nearest(p, number, list_arguments...);
   if (tree.levels == 0 || points.size() <= 0) {
-    for (int first = points.begin; first < points.end; first += 32) {
-      const int i = first + lane_id();
-      nearest.offer(i < points.end ? ranking.rank({squared_distance(Point<A>::of(p.clouds, i), query), i})
-                                   : nothing_near<A>());
+    constexpr int kAtOnce = std::is_same_v<List, HitList<A>> ? 4 : 1;  // other lists are long to repeat
+    for (int first = points.begin; first < points.end; first += 32 * kAtOnce) {
+      A distances[kAtOnce];  // whose loads are in flight together
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int point = min(first + 32 * i + lane_id(), points.end - 1);
+        distances[i] = squared_distance(Point<A>::of(p.clouds, point), query);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int point = first + 32 * i + lane_id();
+        nearest.offer(point < points.end ? ranking.rank({distances[i], point}) : nothing_near<A>());
+      }
       if (std::is_same_v<List, HitList<A>> && nearest.worst.distance < 0) break;  // it is full
     }
   } else {
@@ -94,10 +104,14 @@ void fill_lists(Cuda& device, const Search& p, const BoxTree<A>& tree,
     return launch(device, name, search_kernel<A, Ranking, List, ListArguments...>, grid, p, tree,
                   list_arguments...);
   }
-  A* const columns = device.scratch<A>(int64_t(p.clouds.points) * p.clouds.dims);
+  const int64_t coordinates = int64_t(p.clouds.points) * p.clouds.dims;
+  A* const columns = device.scratch<A>(coordinates + kWarpPoints);
+  fill_bytes(device, columns + coordinates, 0, kWarpPoints * sizeof(A));
   launch(device, "knn_columns", columns_kernel<A>, thread_per_item(p.clouds.points), p.clouds, columns);
   constexpr int kQueries = std::is_same_v<List, LaneList<A>> ? kWideQueries : 1;
-  const Grid grid{.blocks = ceil_div(p.queries.points, kWideWarps * kQueries), .threads = 32 * kWideWarps};
+  const int warps = ceil_div(p.queries.points, kQueries);
+  const int block_warps = clamp(warps / card_of(device).multiprocessors, 1, kMostWideWarps);
+  const Grid grid{.blocks = ceil_div(warps, block_warps), .threads = 32 * block_warps};
   launch(device, name, wide_kernel<A, Ranking, List, kQueries, ListArguments...>, grid, p, columns,
          list_arguments...);
 }
@@ -149,6 +163,7 @@ bool tree_pays(const Card&, const Search& p) {
 
 const PathTable<Cuda, Search> kPaths(
     "knn", {
+               {.name = "scan", .accepts = accepts_scan, .pays = scan_pays, .run = scan},
                {.name = "tree", .accepts = accepts_tree, .pays = tree_pays, .run = find<true>},
                {.name = "general", .run = find<false>},
            });

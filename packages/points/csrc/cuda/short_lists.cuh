@@ -124,6 +124,7 @@ struct HitList {
   NEAROPS_D void offer(const Ranked<A>& point) {
     const bool is_hit = point.nearer(worst);
     const unsigned hits = __ballot_sync(cuda::kAllLanes, is_hit);
+    if (!hits) return;
     const int64_t place = count + __popc(hits & ~(cuda::kAllLanes << cuda::lane_id()));
     if (is_hit && place < room.size) set(place, point);
     count += __popc(hits);

@@ -7,8 +7,10 @@
 
 namespace nearops::points {
 
-constexpr int kWideWarps = 4;
+constexpr int kMostWideWarps = 16;  // to a block, in which they find each other's points in L1
 constexpr int kPointsPerLane = 4;
+constexpr int kWarpPoints =
+    32 * kPointsPerLane;  // a warp may read so far past the last column, and ignores it
 
 // Lays the points out as (axis, point), for neighbouring lanes to read together.
 template <class A>
@@ -29,19 +31,21 @@ NEAROPS_D void search_wide(std::integer_sequence<int, Query...>, const Search& p
   const int real_queries = int(min(p.queries.points - first_query, kQueries));
   const int numbers[] = {int(first_query) + min(Query, real_queries - 1)...};
   const Span clouds[] = {p.clouds.span(p.queries.cloud_of(numbers[Query]))...};
+  const A* const queries[] = {p.queries.coordinates<A>(numbers[Query])...};
   const auto list_of = [&](int number) { return List(p, number, list_arguments...); };
   List lists[] = {list_of(numbers[Query])...};
   const Ranking ranking(p);
 
   const int end = clouds[kQueries - 1].end;
-  for (int first = clouds[0].begin; first < end; first += 32 * kPointsPerLane) {
+  for (int first = clouds[0].begin; first < end; first += kWarpPoints) {
     A sums[kQueries][kPointsPerLane] = {};
-    const A* column = columns;
+    const A* column = columns + first + cuda::lane_id();
+#pragma unroll 4
     for (int axis = 0; axis < p.clouds.dims; ++axis, column += p.clouds.points) {
-      const A from[] = {p.queries.coordinates<A>(numbers[Query])[axis]...};
+      const A from[] = {queries[Query][axis]...};
 #pragma unroll
       for (int i = 0; i < kPointsPerLane; ++i) {
-        const A to = column[min(first + 32 * i + cuda::lane_id(), end - 1)];
+        const A to = column[32 * i];
 #pragma unroll
         for (int query = 0; query < kQueries; ++query)
           sums[query][i] = plus_square(sums[query][i], to - from[query]);
@@ -65,7 +69,7 @@ NEAROPS_D void search_wide(std::integer_sequence<int, Query...>, const Search& p
 
 // With several queries, a list must write nothing before it finishes: the last warp repeats its last query.
 template <class A, class Ranking, class List, int Queries, class... ListArguments>
-__global__ void __launch_bounds__(32 * kWideWarps)
+__global__ void __launch_bounds__(32 * kMostWideWarps)
     wide_kernel(const __grid_constant__ Search p, const A* columns, ListArguments... list_arguments) {
   search_wide<A, Ranking, List>(std::make_integer_sequence<int, Queries>{}, p, columns, list_arguments...);
 }
