@@ -28,6 +28,12 @@ function(nearops_add_package family)
   if(NEAROPS_WITH_CUDA)
     file(GLOB kernels CONFIGURE_DEPENDS csrc/cuda/*.cu)
     target_sources(native PRIVATE ${kernels})
+    if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90(-real)?(;|$)")
+      # These use Hopper's own instructions. The driver prefers their code for sm_90a to that for sm_90.
+      list(FILTER kernels INCLUDE REGEX "_sm90a\\.cu$")
+      set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+    endif()
+    target_link_libraries(native PRIVATE ${CMAKE_DL_LIBS})
     list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
     target_compile_definitions(native PRIVATE
       NEAROPS_CUDA_VERSION="${CMAKE_CUDA_COMPILER_VERSION}" NEAROPS_ARCHITECTURES="${architectures}")

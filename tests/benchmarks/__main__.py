@@ -11,6 +11,8 @@ from pathlib import Path
 
 import torch
 
+from nearops.local_attention import trace_kernels
+from tests.local_attention import draw
 from tests.rnn.benchmarks import random_rows
 
 from .check import check
@@ -27,6 +29,10 @@ def all_rows(kind="ROWS"):
         for path in paths
         for row in getattr(importlib.import_module(f"tests.{path.parent.name}.benchmarks"), kind)
     ]
+
+
+def drawn_rows(seed):
+    return draw.random_windows(seed) + random_rows(seed)
 
 
 def progress(text):
@@ -51,6 +57,10 @@ def run_row(row, device, peer_names):
     }
     if device == "cuda" and row.target:
         result |= {"target": row.target, "floor": row.floor, "recorded": row.recorded}
+    elif device == "cuda" and row.floor:
+        with trace_kernels() as kernels:
+            workload.ours(*(x.detach().requires_grad_() for x in workload.inputs)).sum().backward()
+        result |= {"floor": row.floor, "general": any(name.endswith("/general") for name in kernels)}
     torch.cuda.empty_cache()
     timers = [
         functools.partial(measure, workload.ours, workload.inputs, workload.parameters, device, backward)
@@ -81,6 +91,7 @@ def describe(result):
     ours = result["ours"]
     lines = [f"{result['name']:5} {times(ours['ms'])} ms"]
     if "target" not in result:
+        lines[0] += f", slowdown {draw.slowdown(result):.1f}" if "general" in result else ""
         lines[0] += f"  ({result['description']})"
     else:
         lines[0] += f", {ratios(ours['ms'], result['target'])}x the target of {times(result['target'])}"
@@ -102,7 +113,9 @@ def main():
     parser.add_argument("rows", nargs="*", help="names or their beginnings, such as A3 or R; default: all")
     parser.add_argument("--cpu", action="store_true", help="run the CPU form of each row")
     parser.add_argument("--sweep", action="store_true", help="take the shapes around the rows instead")
-    parser.add_argument("--draw", type=int, metavar="SEED", help="take a random draw of RNN shapes instead")
+    parser.add_argument(
+        "--draw", type=int, metavar="SEED", help="take random windows (W) and RNNs (N) instead"
+    )
     parser.add_argument("--models", action="store_true", help="take training steps of whole models instead")
     parser.add_argument("--host", action="store_true", help="also time single calls on the host")
     parser.add_argument("--peers", nargs="*", help="time only these peers, or none; default: all that import")
@@ -112,7 +125,7 @@ def main():
         parser.error("there is no GPU: pass --cpu")
     device = "cpu" if options.cpu else "cuda"
     rows = [row for row in all_rows("SWEEP" if options.sweep else "ROWS") if row.on_cpu or not options.cpu]
-    rows = MODELS if options.models else rows if options.draw is None else random_rows(options.draw)
+    rows = MODELS if options.models else rows if options.draw is None else drawn_rows(options.draw)
     for prefix in options.rows:
         if not any(row.name.startswith(prefix) for row in rows):
             parser.error(f"no row begins with {prefix}; there are {', '.join(row.name for row in rows)}")
@@ -143,6 +156,8 @@ def main():
             failed = True
         if options.json:
             options.json.write_text(json.dumps(report, indent=1) + "\n")
+    if windows := [result for result in report["rows"] if "general" in result]:
+        print(draw.summary(windows))
     return int(failed)
 
 

@@ -32,6 +32,8 @@ class Case:
     parameters: tuple = ()
     # The CUDA path that must run, by dtype; "general" for the dtypes that are left out.
     paths: dict = dataclasses.field(default_factory=dict)
+    # Whether Hopper has a path of its own for it in half precision.
+    on_hopper: bool = False
     # Whether it also takes the slow tests: derivatives, transforms and compilation. Keep these tiny.
     thorough: bool = False
     # Whether it stands for a tuned path: it runs in a CUDA graph and, if batched, past 2^31 elements.

@@ -12,9 +12,9 @@ from .families import for_cases, for_dtypes
 PATHS = {
     "cpu": {"local_attention": ["planar", "mirrored"], "rnn": ["thin"]},
     "cuda": {
-        "local_attention": ["tiled"],
+        "local_attention": ["tiled", "hopper"],
         "local_relation": ["tiled", "narrow"],
-        "points": ["rounds", "tree", "on_chip"],
+        "points": ["rounds", "scan", "tree", "on_chip"],
         "rnn": ["persistent", "in_warps"],
     },
 }

@@ -1,4 +1,5 @@
 import functools
+import math
 
 import torch
 from torch.nn import functional as F
@@ -9,8 +10,9 @@ from nearops.local_attention import reference
 from tests.benchmarks.row import Row, Workload, compiled, randn
 from tests.contract.layouts import channels_first
 
-from .cases import bias_sizes
-from .peers import flash_attention, flex, natten
+from .blocks import by_blocks
+from .cases import bias_sizes, per_axis
+from .peers import dense_attention, flash_attention, flex, natten
 
 
 def windows(x, size):
@@ -141,6 +143,23 @@ def any_window(
     return make
 
 
+def large_window(shape, size, stride=1, border="shift"):
+    def make(device):
+        inputs = randn(device, torch.bfloat16, *[shape] * 3)
+        window = {"kernel_size": size, "stride": stride, "border": border}
+        taps = math.prod(per_axis(size, len(shape) - 3))
+        peers = {
+            "FlexAttention": lambda: flex(inputs, size, 128, border, stride),
+            "cuDNN dense": lambda: dense_attention(inputs, taps),
+        }
+        if len(shape) == 4:
+            peers["FlashAttention-2"] = lambda: flash_attention(size)
+        fast, plain = (functools.partial(f, **window) for f in (ours.local_attention, by_blocks))
+        return Workload(inputs, fast, plain, peers, time_plain=False)
+
+    return make
+
+
 def two_steps(device):
     from natten.functional import na2d_av, na2d_qk
 
@@ -188,6 +207,7 @@ def original(*times):
 
 
 A3, A4, A5 = (64, 56, 56, 4, 32), (4, 128, 128, 16, 64), (1, 256, 256, 24, 64)
+A7 = (1, 256, 256, 24, 128)
 IMAGE = "float32 (8, 64, 128, 128)"
 
 ROWS = [
@@ -256,13 +276,22 @@ ROWS = [
     Row(
         "A5",
         f"local_attention, bfloat16 {A5}, 33x33",
-        fused(A5, 33, 128),
-        (3.0, 12),
+        large_window(A5, 33, border="mask"),
+        (1.8, 6.5),
         0.55,
         {"NATTEN": (3.73, 14.7)},
         on_cpu=False,
     ),
     Row("A6", f"local_attention, NCHW {IMAGE}, 11x11", layer, (0.24, 0.9), 0.06, original(3.24, 13.4)),
+    Row(
+        "A7",
+        f"local_attention, bfloat16 {A7}, 33x33, shift",
+        large_window(A7, 33),
+        (2.8, 11),
+        1.46,
+        on_cpu=False,
+    ),
+    Row("A8", "the same, 80x80, stride 16", large_window(A7, 80, 16), (9.3, 38), 8.6, on_cpu=False),
     Row(
         "A9",
         f"local_attention, float32 {A3}, 7x7, shift, bias",
@@ -276,6 +305,14 @@ ROWS = [
         two_steps,
         (0.4, 1.3),
         0.17,
+    ),
+    Row(
+        "A11",
+        "local_attention, bfloat16 (8, 64, 64, 4, 256), 7x7, shift",
+        large_window((8, 64, 64, 4, 256), 7),
+        (0.22, 0.85),
+        0.089,
+        on_cpu=False,
     ),
     Row(
         "A12",
@@ -299,6 +336,14 @@ ROWS = [
         0.18,
     ),
     Row(
+        "L2",
+        "local_attention, bfloat16 (2, 16384, 16, 128), 1,024, causal",
+        large_window((2, 16384, 16, 128), 1024, border="causal"),
+        (0.62, 2.4),
+        0.46,
+        on_cpu=False,
+    ),
+    Row(
         "V1",
         "local_attention, bfloat16 (1, 16, 64, 64, 8, 64), 7x7x7, shift",
         any_window((1, 16, 64, 64, 8, 64), 7, on_cpu=(1, 8, 32, 32, 2, 64)),
@@ -316,6 +361,14 @@ ROWS = [
         ),
         (2.3, 9.5),
         0.4,
+    ),
+    Row(
+        "V3",
+        "local_attention, bfloat16 (1, 16, 44, 80, 32, 128), 16x24x16, stride (1, 8, 16), shift",
+        large_window((1, 16, 44, 80, 32, 128), (16, 24, 16), (1, 8, 16)),
+        (11, 45),
+        9.4,
+        on_cpu=False,
     ),
 ]
 

@@ -53,6 +53,7 @@ def fused(
     paths=TUNED,
     thorough=False,
     large=False,
+    on_hopper=False,
     **options,
 ):
     key = key or query
@@ -75,6 +76,7 @@ def fused(
         paths=paths,
         thorough=thorough,
         large=large,
+        on_hopper=on_hopper,
         **({"logit_terms": ("bias",), "summed": summed} if bias else {}),
     )
 
@@ -149,7 +151,8 @@ CASES = [
     fused("small-pieces", (1, 4, 9, 1, 8), 13, bias=True),
     fused("two-groups-of-patches", (1, 9, 40, 1, 24), (3, 27), value_depth=40),
     fused("deep", (1, 9, 11, 2, 128), (4, 6), border="zero", bias=True),
-    fused("too-deep", (1, 5, 6, 1, 136), 3, value_depth=150, paths=TILED),
+    fused("too-deep", (1, 5, 6, 1, 136), 3, value_depth=150, paths=TILED, on_hopper=True),
+    fused("long-window", (2, 270, 2, 72), 33, border="causal", large=True, on_hopper=True),
     fused("deeper-than-a-warp", (1, 4, 5, 1, 264), 3, value_depth=300, border="shift", bias=True, paths={}),
     fused("shift", (1, 23, 26, 2, 32), (7, 9), border="shift"),
     fused("shift-bias", (1, 21, 19, 3, 16), (5, 4), dilation=(2, 1), border="shift", bias=True),

@@ -5,9 +5,12 @@ import importlib.metadata
 import math
 
 import torch
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.benchmarks.row import compiled
 
+from .blocks import sees
 from .cases import per_axis
 
 # The tokens of a tile, by the number of axes. FlexAttention skips whole blocks, so they should lie close.
@@ -27,14 +30,15 @@ def block_mask(near, tokens, block):
     return BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=block, mask_mod=near)
 
 
-def flex(inputs, size, block, border="mask"):
+def flex(inputs, size, block, border="mask", stride=1):
     """FlexAttention, with the tokens put in tiles beforehand. Its mask finds positions by division."""
     from torch.nn.attention.flex_attention import flex_attention
 
     sides = inputs[0].shape[1:-2]
-    tile, rank = TILES[len(sides)], len(sides)
+    rank = len(sides)
+    tile = [math.gcd(part, side) for part, side in zip(TILES[rank], sides, strict=True)]
     counts = [side // part for side, part in zip(sides, tile, strict=True)]
-    axes = list(zip(sides, per_axis(size, rank), per_axis(border, rank), strict=True))
+    axes = list(zip(sides, *(per_axis(option, rank) for option in (size, stride, border)), strict=True))
 
     def position(token):
         outer, inner = token // math.prod(tile), token % math.prod(tile)
@@ -44,14 +48,9 @@ def flex(inputs, size, block, border="mask"):
             for i in range(rank)
         ]
 
-    def along(query, key, side, size, border):
-        first = query - (size - 1 if border == "causal" else size // 2)
-        tap = key - (first.clamp(0, side - size) if border == "shift" else first)
-        return (tap + side) % side < size if border == "wrap" else (tap >= 0) & (tap < size)
-
     def near(batch, head, query, key):
         pairs = zip(position(query), position(key), axes, strict=True)
-        return functools.reduce(torch.logical_and, [along(q, k, *axis) for q, k, axis in pairs])
+        return functools.reduce(torch.logical_and, [sees(q, k, *axis) for q, k, axis in pairs])
 
     tokens = torch.arange(math.prod(sides), device="cuda")
     mask = block_mask(near, tokens, block)
@@ -70,6 +69,21 @@ def flash_attention(size):
         return torch.ops.aten._flash_attention_forward(q, k, v, *lengths, 0.0, True, False, **window)[0]
 
     return attend
+
+
+def dense_attention(inputs, taps):
+    """Dense attention by cuDNN, with the same arithmetic: as many queries, and `taps` keys for each."""
+    heads, depth = inputs[0].shape[-2:]
+    tokens = inputs[0].numel() // (heads * depth)
+    length = math.gcd(tokens, 8192)
+    count = tokens // length
+    shapes = [(count, heads, size, depth) for size in (length, taps, taps)]
+
+    def attend(q, k, v):
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return F.scaled_dot_product_attention(q, k, v)
+
+    return attend, [torch.randn(shape, device="cuda", dtype=inputs[0].dtype) for shape in shapes]
 
 
 def natten(size):

@@ -15,7 +15,7 @@ from pathlib import Path
 RECORD = Path(__file__).with_name("spills.json")
 FIGURES = ("stack frame", "spill stores", "spill loads")
 ENTRY = re.compile(
-    r"Compiling entry function '(\w+)' for 'sm_90'\n.*\n"
+    r"Compiling entry function '(\w+)' for 'sm_90a?'\n.*\n"
     r" *(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads"
 )
 
@@ -29,7 +29,8 @@ def compile_and_report(command):
 
 def parse(report):
     """Gives the bytes of FIGURES for each of our kernels, by its name and template arguments."""
-    entries = ENTRY.findall(report)
+    # A kernel for sm_90a has an empty twin for sm_90. Of the two, the larger figures come last, and count.
+    entries = sorted(ENTRY.findall(report), key=lambda entry: list(map(int, entry[1:])))
     symbols = "\n".join(symbol for symbol, *_ in entries)
     names = subprocess.check_output(["c++filt", "--no-params"], input=symbols, text=True).splitlines()
     return {

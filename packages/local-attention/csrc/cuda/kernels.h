@@ -15,6 +15,11 @@ struct AttentionPaths {
   BackwardPath backward;
 };
 
+// Half precision, on the sm90 engine: large windows, and deep heads.
+namespace hopper {
+AttentionPaths attention_paths();
+}
+
 // Half precision, on the sm80 engine.
 namespace tensor_core {
 BilinearPaths plain_paths();

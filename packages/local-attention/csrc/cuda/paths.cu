@@ -22,9 +22,11 @@ const auto kSpreadPaths = bilinear_table("spread", &BilinearPaths::spread);
 
 const PathTable<Cuda, WindowAttention> kAttentionPaths("attention",
                                                        {
+                                                           hopper::attention_paths().forward,
                                                            sm80::kForward<Variant::Plain>,
                                                            sm80::kForward<Variant::Biased>,
                                                            tensor_core::full_attention_paths().forward,
+                                                           hopper::attention_paths().forward.as_fallback(),
                                                            simt::kForward,
                                                            direct::attention_paths().forward,
                                                            general::attention_paths().forward,
@@ -32,9 +34,11 @@ const PathTable<Cuda, WindowAttention> kAttentionPaths("attention",
 
 const PathTable<Cuda, WindowAttention, WindowAttentionGrads> kAttentionBackwardPaths(
     "attention_backward", {
+                              hopper::attention_paths().backward,
                               sm80::kBackward<Variant::Plain>,
                               sm80::kBackward<Variant::Biased>,
                               tensor_core::full_attention_paths().backward,
+                              hopper::attention_paths().backward.as_fallback(),
                               simt::kBackward,
                               direct::attention_paths().backward,
                               general::attention_paths().backward,

@@ -17,12 +17,14 @@ struct Card {
   int multiprocessors = 0;
   int shared_bytes = 0;  // the most that one block can have
   int l2_bytes = 0;
+  bool past_hopper = false;  // code for sm_90a runs on no later card
 
   // Each block takes this much of a multiprocessor's shared memory beyond what it asks for.
   static constexpr int kReservedBytes = 1024;
 
   bool has_sm80() const { return architecture >= 80; }  // cp.async, and mma in bfloat16 and TF32
   bool has_clusters() const { return architecture >= 90; }
+  bool has_wgmma() const { return architecture == 90 && !past_hopper; }
   int blocks_that_fit(int64_t bytes) const {
     return int((shared_bytes + kReservedBytes) / (bytes + kReservedBytes));
   }

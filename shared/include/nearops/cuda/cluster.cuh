@@ -24,17 +24,22 @@ NEAROPS_D const T* in_block(int block, const T* mine) {
   return mine;
 }
 
-// An mbarrier whose phase ends when a number of bytes has reached its block. It lives in shared memory, at
-// the same place in every block.
+// An mbarrier whose phase ends when some threads have arrived, and the bytes that they expect have reached
+// its block. It lives in shared memory, at the same place in every block.
 class Mbarrier {
  public:
-  // One thread calls this, and then all call sync_cluster().
-  NEAROPS_D void init() {
-    NEAROPS_SM90(asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(shared_address(this)) : "memory"));
+  // One thread calls this, and then all that use it meet at a barrier.
+  NEAROPS_D void init(int threads = 1) {
+    NEAROPS_SM90(asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)),
+                              "r"(threads) : "memory"));
     NEAROPS_SM90(asm volatile("fence.mbarrier_init.release.cluster;" :: : "memory"));
   }
 
-  // One thread calls this in each phase.
+  NEAROPS_D void arrive() {
+    NEAROPS_SM90(
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"));
+  }
+
   NEAROPS_D void arrive_and_expect(int bytes) {
     NEAROPS_SM90(asm volatile(
         "mbarrier.arrive.expect_tx.release.cta.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),

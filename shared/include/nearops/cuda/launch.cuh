@@ -53,7 +53,8 @@ inline Card real_card(int index) {
     return Card{.architecture = compiled.ptxVersion,
                 .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
                 .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-                .l2_bytes = attribute(cudaDevAttrL2CacheSize)};
+                .l2_bytes = attribute(cudaDevAttrL2CacheSize),
+                .past_hopper = attribute(cudaDevAttrComputeCapabilityMajor) > 9};
   });
 }
 

@@ -144,10 +144,11 @@ NEAROPS_EXPORT void nearops_force_path(const char* name) {
   nearops::switches.forced_path = found == nearops::path_names().end() ? nullptr : found->c_str();
 }
 
-// Null describes none.
-NEAROPS_EXPORT void nearops_describe_card(const nearops::Card* card, int planning) {
+// Takes the first four fields of a Card. Null describes none.
+NEAROPS_EXPORT void nearops_describe_card(const int* card, int planning) {
   const std::lock_guard lock(nearops::switches.mutex);
-  nearops::switches.described_card = card ? std::optional(*card) : std::nullopt;
+  nearops::switches.described_card =
+      card ? std::optional(nearops::Card{card[0], card[1], card[2], card[3]}) : std::nullopt;
   nearops::switches.planning = planning;
 }
 

@@ -1,0 +1,124 @@
+// The forward pass of window attention on Hopper. As in FlashAttention-3, the softmax of one step runs while
+// the tensor cores add the values of the step before, and the two consumers take turns at them.
+#pragma once
+
+#include "nearops/cuda/warp.cuh"
+#include "nearops/window/sm90/owners.cuh"
+
+namespace nearops::cuda::sm90 {
+
+template <int HeadDim>
+struct ForwardShape {
+  static constexpr Owner kOwner = Owner::Query;
+  static constexpr int kHeadDim = HeadDim;
+  static constexpr int kRegisters = 224;
+  static constexpr int kOwnerMaps = 1;
+  static constexpr int kOwnerStages = HeadDim == 64 ? 2 : 1;
+  static constexpr int kTileOthers = HeadDim == 256 ? 32 : 128;
+  static constexpr int kStages = HeadDim == 128 ? 3 : 5;
+};
+
+struct ForwardResults {
+  Map out, lse;
+  float scale_base2;
+};
+
+// The online softmax of a thread's two queries.
+struct RowSoftmax {
+  // A finite row_max keeps a step with no key in the window free of NaN.
+  float row_max[2] = {std::numeric_limits<float>::lowest(), std::numeric_limits<float>::lowest()};
+  float row_sum[2] = {};
+  float rescale[2];  // of the sums from before the latest step
+
+  // Turns scores into weights, not yet normalised.
+  template <int Columns>
+  NEAROPS_D void add(wgmma::Sums<Columns>& scores, float scale) {
+    float largest[2] = {scores(0, 0), scores(1, 0)};
+    scores.for_each([&](int row, int i) { largest[row] = fmaxf(largest[row], scores(row, i)); });
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float new_max = fmaxf(row_max[row], warp_max<4>(largest[row]) * scale);
+      rescale[row] = fast_exp2(row_max[row] - new_max);
+      row_sum[row] *= rescale[row];
+      row_max[row] = new_max;
+    }
+    scores.for_each([&](int row, int i) {
+      scores(row, i) = fast_exp2(fmaf(scores(row, i), scale, -row_max[row]));
+      row_sum[row] += scores(row, i);
+    });
+  }
+};
+
+// Makes the consumers start their products in turn, so that one's softmax falls in the other's products.
+struct Turns {
+  NEAROPS_D static void wait(int group) {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(kConsumerThreads) : "memory");
+  }
+  NEAROPS_D static void pass(int group) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(1 + (group ^ 1)), "n"(kConsumerThreads) : "memory");
+  }
+};
+
+template <class T, class Shape>
+NEAROPS_D void attend(Feed<Shape>& feed, const Owners<Shape>& queries, const ForwardResults& results) {
+  wgmma::Sums<Shape::kTileOthers> scores;
+  wgmma::Sums<Shape::kHeadDim> out{};
+  RowSoftmax softmax;
+  const auto weigh = [&](auto step, auto pending) {
+    const auto mask = queries.mask(feed.piece(step));
+    wgmma::wait<pending>(scores);
+    mask.apply(scores, -infinity<float>());
+    softmax.add(scores, results.scale_base2);
+  };
+
+  feed.wait_for_owners();
+  auto step = feed.next_step();
+  feed.template start_dots<T>(scores, step, 0);
+  weigh(step, std::integral_constant<int, 0>{});
+  wgmma::Factor<T, Shape::kTileOthers> weights(scores);
+
+#pragma unroll 1
+  for (int i = 1; i < queries.steps; ++i) {
+    const auto previous = step;
+    step = feed.next_step();
+    Turns::wait(feed.group);
+    feed.template start_dots<T>(scores, step, 0);
+    wgmma::start_adding(out, weights, feed.others(previous, 1));
+    Turns::pass(feed.group);
+    weigh(step, std::integral_constant<int, 1>{});
+    wgmma::wait<0>(out, scores);
+    feed.release(previous);
+    out.for_each([&](int row, int c) { out(row, c) *= softmax.rescale[row]; });
+    weights = decltype(weights)(scores);
+  }
+  feed.release_owners();
+  wgmma::start_adding(out, weights, feed.others(step, 1));
+
+  float normaliser[2];
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const float row_sum = warp_sum<4>(softmax.row_sum[row]);
+    const float lse = (softmax.row_max[row] + fast_log2(row_sum)) * kLn2;
+    store_if(queries.template in<float>(results.lse, row), lse, queries.exists(row) && threadIdx.x % 4 == 0);
+    normaliser[row] = fast_softmax_scale(row_sum);
+  }
+  wgmma::wait<0>(out);
+  feed.release(step);
+  queries.template store<T>(out, normaliser, results.out);
+}
+
+template <class T, class Shape>
+__global__ void __launch_bounds__(kBlockThreads, 1)
+    forward_kernel(const __grid_constant__ Sources sources, const __grid_constant__ Plan<Owner::Query> plan,
+                   const __grid_constant__ ForwardResults results) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  if (threadIdx.x / wgmma::kThreads == 1) Turns::pass(1);  // the first consumer begins
+  run_jobs<Shape, Owners<Shape>>(sources, plan, [&](Feed<Shape>& feed, const Owners<Shape>& queries) {
+    if (queries.steps > 0) attend<T>(feed, queries, results);
+  });
+#else
+  __trap();
+#endif
+}
+
+}  // namespace nearops::cuda::sm90
