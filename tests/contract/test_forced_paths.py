@@ -12,7 +12,7 @@ from .families import for_cases, for_dtypes
 PATHS = {
     "cpu": {"local_attention": ["planar", "mirrored"], "rnn": ["thin"]},
     "cuda": {
-        "local_attention": ["tiled", "hopper"],
+        "local_attention": ["tiled", "hopper", "streamed"],
         "local_relation": ["tiled", "narrow"],
         "points": ["rounds", "scan", "tree", "on_chip"],
         "rnn": ["persistent", "in_warps"],

@@ -10,6 +10,7 @@ from tests.contract.case import Bad, Case
 FILL = -10000.0
 TILED = dict.fromkeys([torch.float32, torch.float16, torch.bfloat16], "tiled")
 TUNED = {**TILED, torch.float16: "tensor_core", torch.bfloat16: "tensor_core"}
+STREAMED = {**TILED, torch.float16: "streamed", torch.bfloat16: "streamed"}
 
 
 def bilinear(name, fine, kh, kw, causal=False, coarse=None, paths=TUNED, **flags):
@@ -151,7 +152,8 @@ CASES = [
     fused("small-pieces", (1, 4, 9, 1, 8), 13, bias=True),
     fused("two-groups-of-patches", (1, 9, 40, 1, 24), (3, 27), value_depth=40),
     fused("deep", (1, 9, 11, 2, 128), (4, 6), border="zero", bias=True),
-    fused("too-deep", (1, 5, 6, 1, 136), 3, value_depth=150, paths=TILED, on_hopper=True),
+    fused("too-deep", (1, 5, 6, 1, 136), 3, value_depth=150, paths=STREAMED, on_hopper=True),
+    fused("too-deep-bias", (2, 7, 10, 2, 136), 3, border="shift", bias=True, paths=STREAMED, large=True),
     fused("long-window", (2, 270, 2, 72), 33, border="causal", large=True, on_hopper=True),
     fused("deeper-than-a-warp", (1, 4, 5, 1, 264), 3, value_depth=300, border="shift", bias=True, paths={}),
     fused("shift", (1, 23, 26, 2, 32), (7, 9), border="shift"),

@@ -20,6 +20,11 @@ namespace hopper {
 AttentionPaths attention_paths();
 }
 
+// The same for any card, and with a bias, on the streamed engine.
+namespace streamed {
+AttentionPaths attention_paths();
+}
+
 // Half precision, on the sm80 engine.
 namespace tensor_core {
 BilinearPaths plain_paths();

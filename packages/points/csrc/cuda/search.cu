@@ -109,9 +109,7 @@ void fill_lists(Cuda& device, const Search& p, const BoxTree<A>& tree,
   fill_bytes(device, columns + coordinates, 0, kWarpPoints * sizeof(A));
   launch(device, "knn_columns", columns_kernel<A>, thread_per_item(p.clouds.points), p.clouds, columns);
   constexpr int kQueries = std::is_same_v<List, LaneList<A>> ? kWideQueries : 1;
-  const int warps = ceil_div(p.queries.points, kQueries);
-  const int block_warps = clamp(warps / card_of(device).multiprocessors, 1, kMostWideWarps);
-  const Grid grid{.blocks = ceil_div(warps, block_warps), .threads = 32 * block_warps};
+  const Grid grid{.blocks = ceil_div(p.queries.points, kWideWarps * kQueries), .threads = 32 * kWideWarps};
   launch(device, name, wide_kernel<A, Ranking, List, kQueries, ListArguments...>, grid, p, columns,
          list_arguments...);
 }

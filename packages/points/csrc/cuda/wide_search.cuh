@@ -7,7 +7,7 @@
 
 namespace nearops::points {
 
-constexpr int kMostWideWarps = 16;  // to a block, in which they find each other's points in L1
+constexpr int kWideWarps = 4;
 constexpr int kPointsPerLane = 4;
 constexpr int kWarpPoints =
     32 * kPointsPerLane;  // a warp may read so far past the last column, and ignores it
@@ -69,7 +69,7 @@ NEAROPS_D void search_wide(std::integer_sequence<int, Query...>, const Search& p
 
 // With several queries, a list must write nothing before it finishes: the last warp repeats its last query.
 template <class A, class Ranking, class List, int Queries, class... ListArguments>
-__global__ void __launch_bounds__(32 * kMostWideWarps)
+__global__ void __launch_bounds__(32 * kWideWarps)
     wide_kernel(const __grid_constant__ Search p, const A* columns, ListArguments... list_arguments) {
   search_wide<A, Ranking, List>(std::make_integer_sequence<int, Queries>{}, p, columns, list_arguments...);
 }

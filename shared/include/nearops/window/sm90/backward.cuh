@@ -2,66 +2,21 @@
 // recomputes the weights, so that no gradient needs atomics and results repeat.
 #pragma once
 
-#include "nearops/cuda/softmax.cuh"
-#include "nearops/cuda/warp.cuh"
-#include "nearops/window/sm90/owners.cuh"
+#include "nearops/window/sm90/pipeline.cuh"
 
 namespace nearops::cuda::sm90 {
 
-// The gradients that a launch gives. With heads of 256, the registers hold only one.
-enum class Wanted { Queries, Keys, Values, KeysAndValues };
-
 // The tiles of others are as large as the registers allow, and the stages fill shared memory.
 template <int HeadDim, Wanted kWanted>
-struct BackwardShape {
-  static constexpr bool kThroughScores = kWanted != Wanted::Values;
-  static constexpr bool kValues = kWanted == Wanted::Values || kWanted == Wanted::KeysAndValues;
-
-  static constexpr Owner kOwner = kWanted == Wanted::Queries ? Owner::Query : Owner::Key;
+struct BackwardShape : Wants<kWanted> {
   static constexpr int kHeadDim = HeadDim;
   static constexpr int kRegisters = kWanted == Wanted::KeysAndValues ? 232 : 224;
-  static constexpr int kOwnerMaps = kThroughScores ? 2 : 1;
   static constexpr int kOwnerStages = HeadDim == 64 ? 2 : 1;
-  static constexpr int kTileOthers = HeadDim == 256 ? 32 : HeadDim == 128 && kValues ? 64 : 128;
-  static constexpr int kStages = HeadDim == 256 ? 3 : HeadDim == 128 && !kValues ? 2 : 4;
+  static constexpr int kTileOthers = HeadDim == 256                                 ? 32
+                                     : HeadDim == 128 && kWanted != Wanted::Queries ? 64
+                                                                                    : 128;
+  static constexpr int kStages = HeadDim == 256 ? 3 : HeadDim == 128 && kWanted == Wanted::Queries ? 2 : 4;
 };
-
-struct BackwardResults {
-  Map through_scores;  // the gradient of the queries, or of the keys; it may be absent
-  Map values;          // likewise
-  Map terms;
-  float scale, scale_base2;
-};
-
-// Eight lanes find the Terms of a query.
-constexpr int kTermLanes = 8;
-
-template <class T>
-__global__ void terms_kernel(Map out, Map grad_out, int64_t rows, const float* lse, const float* grad_lse,
-                             Terms* terms) {
-  constexpr int kChunk = 8;  // channels
-  const int64_t row = min(thread_item() / kTermLanes, rows - 1);
-  unsigned frame = unsigned(row);
-  const int head = pop_coordinate(frame, unsigned(out.size[kHead]));
-  const int x = pop_coordinate(frame, unsigned(out.size[kX]));
-  const int y = pop_coordinate(frame, unsigned(out.size[kY]));
-  float sum = 0;
-#pragma unroll 2
-  for (int c = threadIdx.x % kTermLanes * kChunk; c < int(out.size[kChannel]); c += kTermLanes * kChunk) {
-    const auto a = std::bit_cast<std::array<uint32_t, 4>>(load_past_l1(out.at<T>(frame, y, x, head) + c));
-    const auto b =
-        std::bit_cast<std::array<uint32_t, 4>>(load_past_l1(grad_out.at<T>(frame, y, x, head) + c));
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      sum = fmaf(unpack_pair<T>(a[i]).x, unpack_pair<T>(b[i]).x, sum);
-      sum = fmaf(unpack_pair<T>(a[i]).y, unpack_pair<T>(b[i]).y, sum);
-    }
-  }
-  sum = warp_sum<kTermLanes>(sum);
-  if (thread_item() != row * kTermLanes) return;
-  const float shift = RowNorm<float, Base2>::from_lse(lse[row]).shift;
-  reinterpret_cast<float4*>(terms)[row] = {shift, sum - (grad_lse ? grad_lse[row] : 0), 0, 0};
-}
 
 // A thread's part of the owners' gradients.
 template <class T, class Shape>

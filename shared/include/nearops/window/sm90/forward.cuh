@@ -2,8 +2,7 @@
 // the tensor cores add the values of the step before, and the two consumers take turns at them.
 #pragma once
 
-#include "nearops/cuda/warp.cuh"
-#include "nearops/window/sm90/owners.cuh"
+#include "nearops/window/sm90/pipeline.cuh"
 
 namespace nearops::cuda::sm90 {
 
@@ -16,37 +15,6 @@ struct ForwardShape {
   static constexpr int kOwnerStages = HeadDim == 64 ? 2 : 1;
   static constexpr int kTileOthers = HeadDim == 256 ? 32 : 128;
   static constexpr int kStages = HeadDim == 128 ? 3 : 5;
-};
-
-struct ForwardResults {
-  Map out, lse;
-  float scale_base2;
-};
-
-// The online softmax of a thread's two queries.
-struct RowSoftmax {
-  // A finite row_max keeps a step with no key in the window free of NaN.
-  float row_max[2] = {std::numeric_limits<float>::lowest(), std::numeric_limits<float>::lowest()};
-  float row_sum[2] = {};
-  float rescale[2];  // of the sums from before the latest step
-
-  // Turns scores into weights, not yet normalised.
-  template <int Columns>
-  NEAROPS_D void add(wgmma::Sums<Columns>& scores, float scale) {
-    float largest[2] = {scores(0, 0), scores(1, 0)};
-    scores.for_each([&](int row, int i) { largest[row] = fmaxf(largest[row], scores(row, i)); });
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const float new_max = fmaxf(row_max[row], warp_max<4>(largest[row]) * scale);
-      rescale[row] = fast_exp2(row_max[row] - new_max);
-      row_sum[row] *= rescale[row];
-      row_max[row] = new_max;
-    }
-    scores.for_each([&](int row, int i) {
-      scores(row, i) = fast_exp2(fmaf(scores(row, i), scale, -row_max[row]));
-      row_sum[row] += scores(row, i);
-    });
-  }
 };
 
 // Makes the consumers start their products in turn, so that one's softmax falls in the other's products.

@@ -5,28 +5,20 @@
 
 #include "nearops/cuda/tma.cuh"
 #include "nearops/cuda/wgmma.cuh"
+#include "nearops/window/jobs/backward.cuh"
 #include "nearops/window/sm90/ring.cuh"
-#include "nearops/window/sm90/sheet.cuh"
 
 namespace nearops::cuda::sm90 {
 
-static_assert(kGroupOwners == wgmma::kRows);
+using namespace jobs;
+
+constexpr int kConsumers = kMostGroups;
 constexpr int kConsumerThreads = kConsumers * wgmma::kThreads;
 constexpr int kBlockThreads = kConsumerThreads + wgmma::kThreads;
-constexpr int kLaunchRegisters =
-    168;  // to a thread, before the consumers take theirs from the other warpgroup
+// To a thread, before the consumers take theirs from the other warpgroup.
+constexpr int kLaunchRegisters = 168;
 
-// The same number, in a way that shows the compiler that a warp agrees on it. Addresses and loop counts that
-// follow from it then stay in uniform registers.
-NEAROPS_D int warp_uniform(int value) { return __shfl_sync(~0u, value, 0); }
-
-// What the backward pass knows of a query: a weight is exp2(logit - shift), and see softmax_deltas.cuh.
-struct alignas(16) Terms {
-  float shift, delta;
-};
-
-// The maps that a kernel reads. Of each pair, the first gives the scores: the queries, or the keys. The
-// second is the gradient of the output, or the values.
+// The maps that a kernel reads, each pair as a MapPair.
 struct Sources {
   TensorMap owners[2], others[2];
   TensorMap terms;  // of the others, if those are queries
@@ -39,7 +31,7 @@ struct Buffers {
   static constexpr bool kHasTerms = Shape::kOwner == Owner::Key;
   static constexpr int kSheets = kHasTerms && Shape::kHeadDim == 256 ? 1 : 2;  // as many as fit
 
-  wgmma::SharedMatrix<kTileOwners, Shape::kHeadDim> owners[Shape::kOwnerStages][Shape::kOwnerMaps];
+  wgmma::SharedMatrix<kMostOwners, Shape::kHeadDim> owners[Shape::kOwnerStages][Shape::kOwnerMaps];
   wgmma::SharedMatrix<Shape::kTileOthers, Shape::kHeadDim> others[Shape::kStages][2];
   Terms terms[Shape::kStages][kHasTerms ? Shape::kTileOthers : 1];
   Piece pieces[Shape::kStages];  // where the others lie
@@ -59,34 +51,18 @@ class Producer {
 
   NEAROPS_D void run(const Plan<kOwner>& plan, const Job<kOwner>& job) {
     if (job.steps == 0) return;
-    const TmaCorner owners{job.frame, job.y.owner_position(job.y.first), job.x.owner_position(job.x.first),
-                           job.head};
+    Walk<kOwner> walk(plan, job);
+    const auto corner = [](Corner at) { return TmaCorner{at.frame, at.y, at.x, at.head}; };
+    const TmaCorner owners = corner(walk.owners());
     for_each_panel<Shape::kOwnerMaps>(
         [&](int map, int, int channel) { sources_.owners[map].prefetch_to_l2(owners, channel); });
 
     // The owners go second, since the consumers hold those of the last job until it ends.
-    bool is_first = true;
-    const int rows = plan.others.rows.value;
-    const int columns = plan.others.columns.value;
 #pragma unroll 1
-    for (int i = 0; i < job.frames * job.heads; ++i) {
-      int frame_index = i;
-      const int head =
-          plan.other_head(job.head, kOwner == Owner::Key ? pop_coordinate(frame_index, plan.head_ratio) : 0);
-      const Window::Frame frame = plan.window.template frame<kOwner>(job.frame, frame_index);
-      Piece piece;
-#pragma unroll 1
-      for (int y = job.y.halo.begin; y < job.y.halo.end; y = piece.y.end) {
-        piece.y = job.y.piece(y, rows);
-#pragma unroll 1
-        for (int x = job.x.halo.begin; x < job.x.halo.end; x = piece.x.end) {
-          piece.x = job.x.piece(x, columns);
-          copy_others(piece, {frame.inside ? frame.index : -1, job.y.other_position(y),
-                              job.x.other_position(x), head});
-          if (is_first) copy_owners(owners);
-          is_first = false;
-        }
-      }
+    for (int step = 0; step < job.steps; ++step) {
+      if (step > 0) walk.advance();
+      copy_others(walk.piece, corner(walk.others()));
+      if (step == 0) copy_owners(owners);
     }
   }
 
@@ -203,8 +179,7 @@ NEAROPS_D void for_each_job(Buffers<Shape>& buffers, Read read, Run run) {
 // The body of a kernel. Each consumer calls consume(feed, owners) for every job of the block.
 template <class Shape, class Owners, class Consume>
 NEAROPS_D void run_jobs(const Sources& sources, const Plan<Shape::kOwner>& plan, Consume consume) {
-  extern __shared__ __align__(1024) unsigned char swizzled_shared[];
-  auto& buffers = *reinterpret_cast<Buffers<Shape>*>(swizzled_shared);
+  auto& buffers = *warpgroup::swizzled_memory<Buffers<Shape>>();
   if (threadIdx.x == 0) {
     buffers.sheet_ring.init(32, kConsumerThreads + 1);
     buffers.owner_ring.init(1, kConsumerThreads);
@@ -214,7 +189,8 @@ NEAROPS_D void run_jobs(const Sources& sources, const Plan<Shape::kOwner>& plan,
 
   const int group = warp_uniform(threadIdx.x / wgmma::kThreads);
   if (group == kConsumers) {
-    wgmma::lower_registers<kLaunchRegisters - kConsumers*(Shape::kRegisters - kLaunchRegisters)>();
+    constexpr int kGivenUp = (Shape::kRegisters - kLaunchRegisters) * kConsumers;
+    wgmma::lower_registers<kLaunchRegisters - kGivenUp>();
     if (threadIdx.x / 32 == kConsumerThreads / 32 + 1) schedule(buffers, plan, sources.claimed);
     if (threadIdx.x != kConsumerThreads) return;
     Producer<Shape> producer(buffers, sources);

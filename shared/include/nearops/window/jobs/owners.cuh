@@ -1,20 +1,29 @@
-// The two owners that a consumer's thread has rows for: which others count for them, and where their results
-// go.
+// The two owners that a thread has rows for: which others count for them, and where their results go.
 #pragma once
 
-#include "nearops/window/sm90/pipeline.cuh"
+#include "nearops/cuda/warpgroup.cuh"
+#include "nearops/window/jobs/sheet.cuh"
 
-namespace nearops::cuda::sm90 {
+namespace nearops::cuda::jobs {
 
-// Bit i of a row says whether element i of that row of wgmma::Sums counts.
+static_assert(kGroupOwners == warpgroup::kRows);
+
+// The same number, in a way that shows the compiler that a warp agrees on it. Addresses and loop counts that
+// follow from it then stay in uniform registers.
+NEAROPS_D int warp_uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+// Bit i of a row says whether element i of that row of warpgroup::Sums counts.
 template <int Columns>
 struct Mask {
   static constexpr uint32_t kAll = ~0u >> (32 - Columns / 4);
 
   uint32_t rows[2];
 
+  // For the whole warp.
+  NEAROPS_D bool is_empty() const { return !__any_sync(~0u, rows[0] | rows[1]); }
+
   // Sets the scores that do not count. A tile inside all the warp's windows costs one vote.
-  NEAROPS_D void apply(wgmma::Sums<Columns>& scores, float fill) const {
+  NEAROPS_D void apply(warpgroup::Sums<Columns>& scores, float fill) const {
     if (__all_sync(~0u, (rows[0] & rows[1]) == kAll)) return;
     scores.for_each([&](int row, int i) { scores(row, i) = rows[row] >> i & 1 ? scores(row, i) : fill; });
   }
@@ -24,10 +33,10 @@ template <class Shape>
 class Owners {
  public:
   static constexpr Owner kOwner = Shape::kOwner;
-  using Scores = wgmma::Sums<Shape::kTileOthers>;
+  using Scores = warpgroup::Sums<Shape::kTileOthers>;
 
   const int steps;
-  const Piece halo;  // of all this consumer's owners
+  const Piece halo;  // of all this warpgroup's owners
 
   NEAROPS_D Owners(const Plan<kOwner>& plan, const Sheet& sheet, int group)
       : steps(warp_uniform(sheet.steps)),
@@ -37,7 +46,7 @@ class Owners {
         plan_(plan) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      int y = group * wgmma::kRows + Scores::row_of(row);
+      int y = group * warpgroup::kRows + Scores::row_of(row);
       const int x = pop_coordinate(y, plan.owners.columns);
       reach_[row] = {sheet.y.reach[y], sheet.x.reach[x]};
       y_[row] =
@@ -70,7 +79,8 @@ class Owners {
 
   // Writes sums * scale[row]. Neighbouring lanes trade halves first, so that four lanes fill a whole sector.
   template <class T>
-  NEAROPS_D void store(wgmma::Sums<Shape::kHeadDim>& sums, const float (&scale)[2], const Map& map) const {
+  NEAROPS_D void store(warpgroup::Sums<Shape::kHeadDim>& sums, const float (&scale)[2],
+                       const Map& map) const {
     const bool odd = threadIdx.x % 2;
     const int first_channel = odd * 8 + threadIdx.x % 4 / 2 * 4;
 #pragma unroll
@@ -108,4 +118,4 @@ class Owners {
   const Plan<kOwner>& plan_;
 };
 
-}  // namespace nearops::cuda::sm90
+}  // namespace nearops::cuda::jobs

@@ -1,4 +1,4 @@
-// How the sm90 engine cuts a problem into jobs, and a job into steps.
+// How the sm90 and the streamed engine cut a problem into jobs, and a job into steps.
 //
 // A job is a tile of owners, on one lattice of one head of one frame. Each step brings one tile of the others
 // that they reach. Halos are streamed along every axis, so a window may have any size.
@@ -6,9 +6,9 @@
 
 #include "nearops/window/problem.h"
 
-namespace nearops::cuda::sm90 {
+namespace nearops::cuda::jobs {
 
-constexpr int kTileOwners = 128;
+constexpr int kMostOwners = 128;
 constexpr int kGroupOwners = 64;  // that one warpgroup takes
 constexpr int kLeastColumns = 8;  // of a tile, so that a thread has the same columns in each of its rows
 
@@ -66,7 +66,6 @@ template <Owner kOwner>
 struct Job {
   int frame, head;
   Course<kOwner> y, x;
-  int frames, heads;  // of others
   int steps;
 };
 
@@ -75,7 +74,9 @@ struct Plan {
   Window window;
   Tile owners, others;
   Divisor tile_rows, tile_columns, row_lattices, column_lattices, heads, head_ratio;
-  uint32_t line_starts;  // in a thread's mask for a tile of others, the first bit of each line
+  uint32_t line_starts;    // in a thread's mask for a tile of others, the first bit of each line
+  Divisor jobs_in_sample;  // for one head of one batch
+  int jobs_per_head;
   int64_t jobs;
   double cost;  // an estimate for one head of one frame, in steps of 128 others
 
@@ -93,12 +94,83 @@ struct Plan {
     const int other_frames = window.count_frames<kOwner>(frame);
     const int other_heads = kOwner == Owner::Query ? 1 : head_ratio.value;
     const int steps = max(other_frames, 0) * other_heads * y.pieces(others.rows) * x.pieces(others.columns);
-    return {frame, head, y, x, other_frames, other_heads, steps};
+    return {frame, head, y, x, steps};
+  }
+
+  // The index of a head's job.
+  NEAROPS_HD int index_of(int head, int i) const {
+    const int in_sample = pop_coordinate(i, jobs_in_sample);
+    return (i * heads.value + head) * jobs_in_sample.value + in_sample;
   }
 
   NEAROPS_HD int other_head(int head, int i) const {
     return kOwner == Owner::Query ? head / head_ratio : head * head_ratio.value + i;
   }
+};
+
+// A rectangle of others.
+struct alignas(16) Piece {
+  Span y, x;
+
+  NEAROPS_HD bool overlaps(const Piece& other) const {
+    return y.within(other.y).size() > 0 && x.within(other.x).size() > 0;
+  }
+};
+
+// Where a tile begins in a map. A frame of -1 is padding.
+struct Corner {
+  int frame, y, x, head;
+};
+
+// The steps of a job that has some, one after another.
+template <Owner kOwner>
+class Walk {
+ public:
+  Piece piece;
+  int frame_bias;  // the first entry of the bias for this frame of others
+
+  NEAROPS_HD Walk(const Plan<kOwner>& plan, const Job<kOwner>& job) : plan_(plan), job_(job) {
+    start_frame();
+  }
+
+  NEAROPS_HD Corner owners() const {
+    return {job_.frame, job_.y.owner_position(job_.y.first), job_.x.owner_position(job_.x.first), job_.head};
+  }
+  NEAROPS_HD Corner others() const {
+    return {frame_, job_.y.other_position(piece.y.begin), job_.x.other_position(piece.x.begin), head_};
+  }
+
+  // Not past the last step.
+  NEAROPS_HD void advance() {
+    if (piece.x.end < job_.x.halo.end) {
+      piece.x = job_.x.piece(piece.x.end, plan_.others.columns.value);
+    } else if (piece.y.end < job_.y.halo.end) {
+      start_row(piece.y.end);
+    } else {
+      ++sweep_;
+      start_frame();
+    }
+  }
+
+ private:
+  NEAROPS_HD void start_row(int y) {
+    piece = {job_.y.piece(y, plan_.others.rows.value),
+             job_.x.piece(job_.x.halo.begin, plan_.others.columns.value)};
+  }
+
+  NEAROPS_HD void start_frame() {
+    int i = sweep_;
+    head_ = plan_.other_head(job_.head, kOwner == Owner::Key ? pop_coordinate(i, plan_.head_ratio) : 0);
+    const Window::Frame frame = plan_.window.template frame<kOwner>(job_.frame, i);
+    frame_ = frame.inside ? frame.index : -1;
+    frame_bias = frame.bias;
+    start_row(job_.y.halo.begin);
+  }
+
+  const Plan<kOwner>& plan_;
+  const Job<kOwner>& job_;
+  int sweep_ = 0;  // counts the frames and heads of others
+  int frame_, head_;
 };
 
 namespace detail {
@@ -126,27 +198,28 @@ double estimate_steps(const Axis& axis, int owner_length, const Divisor& other_l
 // Takes the cheapest tiles, of those that span at most `most_side` pixels. Of equals it takes
 // the narrowest, which leaves each warpgroup a square of owners.
 template <Owner kOwner>
-Plan<kOwner> choose_plan(const WindowAttention& p, int tile_others, int most_side) {
+Plan<kOwner> choose_plan(const WindowAttention& p, int tile_owners, int tile_others, int64_t most_side) {
   constexpr double kJobCost = 1;  // of starting one and storing its results
   const Window& window = p.window;
   const auto tiles_of = [&](int pixels, auto f) {
     for (int columns = kLeastColumns; columns <= pixels; columns *= 2) {
       const int rows = pixels / columns;
-      if (max(rows * window.y.dilation.value, columns * window.x.dilation.value) <= most_side)
+      if (max(int64_t(rows) * window.y.dilation.value, int64_t(columns) * window.x.dilation.value) <=
+          most_side)
         f(Tile{rows, columns});
     }
   };
   Plan<kOwner> plan;
   plan.window = window;
   plan.cost = infinity<double>();
-  tiles_of(kTileOwners, [&](const Tile& owners) {
+  tiles_of(tile_owners, [&](const Tile& owners) {
     const double jobs = double(detail::count_tiles<kOwner>(window.y, owners.rows.value)) *
                         window.y.lattices() * detail::count_tiles<kOwner>(window.x, owners.columns.value) *
                         window.x.lattices();
     tiles_of(tile_others, [&](const Tile& others) {
       const double steps = detail::estimate_steps<kOwner>(window.y, owners.rows.value, others.rows) *
                            detail::estimate_steps<kOwner>(window.x, owners.columns.value, others.columns);
-      const double cost = steps * window.z.size * tile_others / kTileOwners + jobs * kJobCost;
+      const double cost = steps * window.z.size * tile_others / kMostOwners + jobs * kJobCost;
       if (cost >= plan.cost) return;
       plan.cost = cost;
       plan.owners = owners;
@@ -163,9 +236,12 @@ Plan<kOwner> choose_plan(const WindowAttention& p, int tile_others, int most_sid
     plan.line_starts |= 1u << row * plan.others.columns.value / 4;
   plan.heads = owned.size[kHead];
   plan.head_ratio = p.head_ratio;
-  plan.jobs = owned.size[kBatch] * owned.size[kHead] * plan.tile_rows.value * plan.tile_columns.value *
-              plan.row_lattices.value * plan.column_lattices.value;
+  const int jobs_in_frame =
+      plan.tile_rows.value * plan.tile_columns.value * plan.row_lattices.value * plan.column_lattices.value;
+  plan.jobs_in_sample = jobs_in_frame * (kOwner == Owner::Query ? window.z.queries : window.z.keys);
+  plan.jobs_per_head = jobs_in_frame * int(owned.size[kBatch]);
+  plan.jobs = plan.jobs_per_head * owned.size[kHead];
   return plan;
 }
 
-}  // namespace nearops::cuda::sm90
+}  // namespace nearops::cuda::jobs

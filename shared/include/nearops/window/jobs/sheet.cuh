@@ -1,20 +1,11 @@
-// A job's geometry, as one warp works it out ahead of the warps that multiply.
+// A job's geometry, as one warp works it out for the warps that multiply.
 #pragma once
 
-#include "nearops/window/sm90/plan.h"
+#include "nearops/window/jobs/plan.h"
 
-namespace nearops::cuda::sm90 {
+namespace nearops::cuda::jobs {
 
-constexpr int kConsumers = kTileOwners / kGroupOwners;
-
-// A rectangle of others.
-struct alignas(16) Piece {
-  Span y, x;
-
-  NEAROPS_D bool overlaps(const Piece& other) const {
-    return y.within(other.y).size() > 0 && x.within(other.x).size() > 0;
-  }
-};
+constexpr int kMostGroups = kMostOwners / kGroupOwners;
 
 struct alignas(16) Sheet {
   static constexpr int kNoJob = -1;
@@ -37,9 +28,9 @@ struct alignas(16) Sheet {
   };
 
   int index, steps, frame, head;
-  Piece halos[kConsumers];  // each is less than the job's, so a consumer may leave some steps out
-  Side<kTileOwners / kLeastColumns> y;
-  Side<kTileOwners> x;
+  Piece halos[kMostGroups];  // each is less than the job's, so a warpgroup may leave some steps out
+  Side<kMostOwners / kLeastColumns> y;
+  Side<kMostOwners> x;
 
   // A whole warp calls this.
   template <Owner kOwner>
@@ -47,10 +38,10 @@ struct alignas(16) Sheet {
     const Job<kOwner> job = plan.job(job_index);
     y.fill(job.y, plan.owners.rows.value, lane);
     x.fill(job.x, plan.owners.columns.value, lane);
-    if (lane < kConsumers) {
+    if (lane < kMostGroups) {
       int row = lane * kGroupOwners;
       const int column = pop_coordinate(row, plan.owners.columns);
-      const int rows = max(plan.owners.rows.value / kConsumers, 1);
+      const int rows = max(kGroupOwners / plan.owners.columns, 1);
       const int columns = min(plan.owners.columns.value, kGroupOwners);
       halos[lane] = {plan.window.y.template halo<kOwner>(job.y.first + row, rows, job.y.on),
                      plan.window.x.template halo<kOwner>(job.x.first + column, columns, job.x.on)};
@@ -63,4 +54,4 @@ struct alignas(16) Sheet {
   }
 };
 
-}  // namespace nearops::cuda::sm90
+}  // namespace nearops::cuda::jobs

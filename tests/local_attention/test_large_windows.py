@@ -1,4 +1,4 @@
-"""The sm90 engine, forced on windows of every kind."""
+"""The engines for large windows, forced on windows of every kind."""
 
 import pytest
 import torch
@@ -14,17 +14,25 @@ from .cases import fused
 from .test_windows import windows
 
 
-@pytest.fixture(scope="module")
-def hopper(card):
-    if card.architecture != 90 or torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
-    with force_path("hopper"):
-        yield
+@pytest.fixture(scope="module", params=["hopper", "streamed"])
+def engine(request, card):
+    is_hopper = card.architecture == 90 and torch.cuda.get_device_capability() == (9, 0)
+    if card.architecture < 80 or (request.param == "hopper" and not is_hopper):
+        pytest.skip("the GPU lacks this engine")
+    return request.param
 
 
-def assert_right(case, dtype, **keywords):
-    actual = case.run(case.make("cuda", dtype), **keywords)
+def assert_right(engine, case, dtype, **keywords):
+    with force_path(engine):
+        actual = case.run(case.make("cuda", dtype), **keywords)
     assert_correct(case, case.make("cpu", dtype), {name: x.cpu() for name, x in actual.items()}, **keywords)
+
+
+def assert_repeats(engine, case):
+    inputs = case.make("cuda", torch.bfloat16)
+    with force_path(engine):
+        first, second = case.run(inputs), case.run(inputs)
+    assert all(torch.equal(first[name], second[name]) for name in first)
 
 
 @pytest.mark.cuda
@@ -34,12 +42,13 @@ def assert_right(case, dtype, **keywords):
 @pytest.mark.parametrize("depth", [20, 64, 128, 160])
 @settings(max_examples=10)
 @given(data=st.data())
-def test_every_window(hopper, dtype, rank, depth, data):
+def test_every_window(engine, dtype, rank, depth, data):
     queries, keys, size, options = data.draw(windows(rank))
     batch, heads = data.draw(st.integers(1, 2)), data.draw(st.integers(1, 2))
     options["value_depth"] = data.draw(st.sampled_from([depth, 8, 72]))
+    options["bias"] = data.draw(st.booleans()) and engine == "streamed" and queries[-2:] == keys[-2:]
     assert_right(
-        fused("random", (2, *queries, 2, depth), size, (batch, *keys, heads, depth), **options), dtype
+        engine, fused("random", (2, *queries, 2, depth), size, (batch, *keys, heads, depth), **options), dtype
     )
 
 
@@ -57,18 +66,32 @@ LONG_JOBS = [
 @pytest.mark.cuda
 @pytest.mark.kernels
 @pytest.mark.parametrize("case", LONG_JOBS, ids=lambda case: case.name)
-def test_rings_that_go_round_many_times(hopper, case):
-    assert_right(case, torch.float16)
-    inputs = case.make("cuda", torch.bfloat16)
-    first, second = case.run(inputs), case.run(inputs)
-    assert all(torch.equal(first[name], second[name]) for name in first)
+def test_rings_that_go_round_many_times(engine, case):
+    assert_right(engine, case, torch.float16)
+    assert_repeats(engine, case)
+
+
+@pytest.mark.cuda
+@pytest.mark.kernels
+@pytest.mark.parametrize("engine", ["streamed"], indirect=True)
+@pytest.mark.parametrize(
+    "case",
+    [
+        fused("image", (1, 37, 41, 2, 64), (21, 27), border=("zero", "shift"), bias=True),
+        fused("more-jobs-than-blocks", (9, 30, 33, 12, 8), 3, dilation=(9, 1), bias=True),
+    ],
+    ids=lambda case: case.name,
+)
+def test_a_bias_over_many_steps_and_jobs(engine, case):
+    assert_right(engine, case, torch.float16)
+    assert_repeats(engine, case)
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("depth", [64, 256])
 @pytest.mark.parametrize("wanted", ["query", "key", "value"])
-def test_one_gradient_alone(hopper, depth, wanted):
-    assert_right(fused("alone", (1, 12, 19, 2, depth), 5), torch.float16, wanted=[wanted])
+def test_one_gradient_alone(engine, depth, wanted):
+    assert_right(engine, fused("alone", (1, 12, 19, 2, depth), 5), torch.float16, wanted=[wanted])
 
 
 @pytest.mark.parametrize(
