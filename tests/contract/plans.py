@@ -48,8 +48,8 @@ def lstm(batch, units):
 
 
 CALLS = {
-    "attention, 33x33, heads of 128": attention((1, 128, 128, 4, 128), 33, border="shift"),
-    "attention, 7x7, heads of 256": attention((2, 64, 64, 4, 256), 7),
+    "attention 33x33, heads of 128": (local_attention, attention((1, 128, 128, 4, 128), 33, border="shift")),
+    "attention 7x7, heads of 256": (local_attention, attention((2, 64, 64, 4, 256), 7)),
     "attention 7x7": (local_attention, attention((8, 56, 56, 4, 32), 7)),
     "attention 13x13, heads of 128": (local_attention, attention((2, 64, 64, 2, 128), 13, border="shift")),
     "attention 7x7, float32": (local_attention, attention((8, 56, 56, 4, 32), 7, torch.float32)),
