@@ -7,6 +7,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE = DOCS / "benchmarks.md"
+DENSE = "cuDNN dense"  # a yardstick, which does another job
 
 
 def load(name):
@@ -28,7 +29,7 @@ def best(peers):
 
 
 def timed_peers(row):
-    return {name: peer["ms"] for name, peer in row["peers"].items()}
+    return {name: peer["ms"] for name, peer in row["peers"].items() if name != DENSE}
 
 
 def against(peers, row):
@@ -51,6 +52,15 @@ def gpu_table(card):
 
     header = ["row", "workload", "nearops", "target", "best peer, same run", "best peer, separate run"]
     return table(header, map(line, load(card)["rows"]))
+
+
+def dense_table():
+    lines = [
+        [row["name"], against({DENSE: row["peers"][DENSE]["ms"]}, row)]
+        for row in load("further")["rows"]
+        if DENSE in row["peers"]
+    ]
+    return table(["row", "the same arithmetic"], lines)
 
 
 def losses_table():
@@ -88,8 +98,8 @@ def host_table():
 
 def filled(text):
     """Gives the page with a fresh table between each pair of markers."""
-    tables = {"losses": losses_table, "cpu": cpu_table, "host": host_table}
-    tables |= {card: functools.partial(gpu_table, card) for card in ("h100", "h200")}
+    tables = {"losses": losses_table, "cpu": cpu_table, "host": host_table, "dense": dense_table}
+    tables |= {card: functools.partial(gpu_table, card) for card in ("h100", "further")}
     return re.sub(
         r"(<!-- (\w+) -->\n).*?(<!-- end -->)",
         lambda m: f"{m[1]}\n{tables[m[2]]()}\n\n{m[3]}",
