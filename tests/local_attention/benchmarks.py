@@ -154,6 +154,8 @@ def large_window(shape, size, stride=1, border="shift"):
         }
         if len(shape) == 4:
             peers["FlashAttention-2"] = lambda: flash_attention(size)
+        elif len(shape) == 5 and stride == 1:
+            peers["NATTEN"] = lambda: natten(size)
         fast, plain = (functools.partial(f, **window) for f in (ours.local_attention, by_blocks))
         return Workload(inputs, fast, plain, peers, time_plain=False)
 
