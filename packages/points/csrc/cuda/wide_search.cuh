@@ -9,8 +9,8 @@ namespace nearops::points {
 
 constexpr int kWideWarps = 4;
 constexpr int kPointsPerLane = 4;
-constexpr int kWarpPoints =
-    32 * kPointsPerLane;  // a warp may read so far past the last column, and ignores it
+// A warp may read so far past the last column, and ignores it.
+constexpr int kWarpPoints = 32 * kPointsPerLane;
 
 // Lays the points out as (axis, point), for neighbouring lanes to read together.
 template <class A>

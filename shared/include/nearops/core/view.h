@@ -57,6 +57,11 @@ struct View {
 using Map = View<5>;
 enum MapAxis { kBatch, kY, kX, kHead, kChannel };
 
+// Where a tile begins in a Map. A frame of -1 is padding.
+struct Corner {
+  int frame, y, x, head;
+};
+
 // Sees an NCHW view as a Map whose channels are split into `heads` blocks.
 inline Map as_map(const View<4>& nchw, int64_t heads = 1) {
   const auto& n = nchw.size;

@@ -20,11 +20,6 @@ struct TmaBox {
   int row_dilation, column_dilation;
 };
 
-// Where a box begins.
-struct TmaCorner {
-  int frame, y, x, head;
-};
-
 class TensorMap {
  public:
   static bool can_describe(const Map& map) {
@@ -67,7 +62,7 @@ class TensorMap {
   }
 
   // Starts a copy, whose bytes count on `arrived`. The object must be a __grid_constant__ parameter.
-  NEAROPS_D void copy(void* to, TmaCorner at, int channel, Mbarrier& arrived) const {
+  NEAROPS_D void copy(void* to, Corner at, int channel, Mbarrier& arrived) const {
     NEAROPS_SM90(
         asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
                      "[%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(to)),
@@ -75,7 +70,7 @@ class TensorMap {
                      "r"(at.head), "r"(at.frame) : "memory"));
   }
 
-  NEAROPS_D void prefetch_to_l2(TmaCorner at, int channel) const {
+  NEAROPS_D void prefetch_to_l2(Corner at, int channel) const {
     NEAROPS_SM90(
         asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map_),
                      "r"(channel), "r"(at.x), "r"(at.y), "r"(at.head), "r"(at.frame)));

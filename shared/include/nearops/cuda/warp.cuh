@@ -10,8 +10,13 @@ constexpr unsigned kAllLanes = 0xffffffff;
 NEAROPS_D int lane_id() { return threadIdx.x % 32; }
 NEAROPS_D int warp_id() { return threadIdx.x / 32; }
 
-// The same, in a form that the compiler knows all lanes to share, so that it needs no register in each.
-NEAROPS_D unsigned uniform_warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+// A number that all lanes share, in a form that shows the compiler as much, so that it needs no register in
+// each.
+template <class T>
+NEAROPS_D T warp_uniform(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+NEAROPS_D unsigned uniform_warp_id() { return warp_uniform(threadIdx.x / 32); }
 
 template <class T>
 NEAROPS_D T exchange(T value, int lane_xor) {

@@ -48,6 +48,9 @@ inline int64_t head_dim_of(const WindowAttention& p) {
   return max(p.query.size[kChannel], p.value.size[kChannel]);
 }
 
+// For the rules that choose an engine: 0 for heads of up to 32, 1 for those up to 64, and 2 for the rest.
+inline int depth_class(const WindowAttention& p) { return (head_dim_of(p) > 32) + (head_dim_of(p) > 64); }
+
 inline bool can_read(const Map& map) {
   return is_half(map.dtype) && can_repack(map) && map.size[kBatch] < 1 << 30;
 }

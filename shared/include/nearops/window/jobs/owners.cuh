@@ -1,16 +1,13 @@
 // The two owners that a thread has rows for: which others count for them, and where their results go.
 #pragma once
 
+#include "nearops/cuda/warp.cuh"
 #include "nearops/cuda/warpgroup.cuh"
 #include "nearops/window/jobs/sheet.cuh"
 
 namespace nearops::cuda::jobs {
 
 static_assert(kGroupOwners == warpgroup::kRows);
-
-// The same number, in a way that shows the compiler that a warp agrees on it. Addresses and loop counts that
-// follow from it then stay in uniform registers.
-NEAROPS_D int warp_uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
 // Bit i of a row says whether element i of that row of warpgroup::Sums counts.
 template <int Columns>
@@ -20,12 +17,13 @@ struct Mask {
   uint32_t rows[2];
 
   // For the whole warp.
-  NEAROPS_D bool is_empty() const { return !__any_sync(~0u, rows[0] | rows[1]); }
+  NEAROPS_D bool is_empty() const { return !__any_sync(kAllLanes, rows[0] | rows[1]); }
 
-  // Sets the scores that do not count. A tile inside all the warp's windows costs one vote.
-  NEAROPS_D void apply(warpgroup::Sums<Columns>& scores, float fill) const {
-    if (__all_sync(~0u, (rows[0] & rows[1]) == kAll)) return;
-    scores.for_each([&](int row, int i) { scores(row, i) = rows[row] >> i & 1 ? scores(row, i) : fill; });
+  // Sets the scores that do not count to -inf. A tile inside all the warp's windows costs one vote.
+  NEAROPS_D void apply(warpgroup::Sums<Columns>& scores) const {
+    if (__all_sync(kAllLanes, (rows[0] & rows[1]) == kAll)) return;
+    scores.for_each(
+        [&](int row, int i) { scores(row, i) = rows[row] >> i & 1 ? scores(row, i) : -infinity<float>(); });
   }
 };
 
@@ -91,7 +89,7 @@ class Owners {
       for (int i = 0; i < sums.kPerRow; i += 4) {
         const uint32_t left = pack_pair<T>(sums(row, i) * scale[row], sums(row, i + 1) * scale[row]);
         const uint32_t right = pack_pair<T>(sums(row, i + 2) * scale[row], sums(row, i + 3) * scale[row]);
-        const uint32_t traded = __shfl_xor_sync(~0u, odd ? left : right, 1);
+        const uint32_t traded = exchange(odd ? left : right, 1);
         const uint2 four{odd ? traded : left, odd ? right : traded};
         store_if(reinterpret_cast<uint2*>(channels + 4 * i), four, 4 * i < count);
       }

@@ -117,11 +117,6 @@ struct alignas(16) Piece {
   }
 };
 
-// Where a tile begins in a map. A frame of -1 is padding.
-struct Corner {
-  int frame, y, x, head;
-};
-
 // The steps of a job that has some, one after another.
 template <Owner kOwner>
 class Walk {

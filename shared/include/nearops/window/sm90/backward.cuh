@@ -48,7 +48,7 @@ class Gradients {
     };
 
     wgmma::wait<Shape::kThroughScores>(weights);
-    mask.apply(weights, -infinity<float>());
+    mask.apply(weights);
     weights.for_each([&](int row, int i) {
       weights(row, i) = fast_exp2(fmaf(weights(row, i), results_.scale_base2, -terms(row, i).shift));
     });
@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 #pragma unroll 1
       for (int i = 0; i < owners.steps; ++i) {
         const auto step = feed.next_step();
-        if (__any_sync(~0u, owners.halo.overlaps(feed.piece(step)))) gradients.add(feed, step);
+        if (__any_sync(kAllLanes, owners.halo.overlaps(feed.piece(step)))) gradients.add(feed, step);
         feed.release(step);
       }
       feed.release_owners();

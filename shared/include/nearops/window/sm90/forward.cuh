@@ -35,7 +35,7 @@ NEAROPS_D void attend(Feed<Shape>& feed, const Owners<Shape>& queries, const For
   const auto weigh = [&](auto step, auto pending) {
     const auto mask = queries.mask(feed.piece(step));
     wgmma::wait<pending>(scores);
-    mask.apply(scores, -infinity<float>());
+    mask.apply(scores);
     softmax.add(scores, results.scale_base2);
   };
 

@@ -21,7 +21,8 @@ inline bool accepts_backward(const Card& card, const WindowAttention& p, const W
 
 // Whether it is quicker than the sm80 engine, whose small patches waste less of a small window's halo.
 inline bool outruns_sm80(const WindowAttention& p, bool is_backward) {
-  // The fewest taps in a frame, as measured, for heads of up to 32, up to 64, and more.
+  // The fewest taps in a frame, by depth_class(). They are measured, but for the 3000s, which are
+  // extrapolated.
   constexpr int kOnLine[] = {512, 128, 32};
   constexpr int kOnImage[] = {3000, 17 * 17, 11 * 11};
   constexpr int kOnVolume[] = {3000, 11 * 11, 3 * 3};
@@ -29,7 +30,7 @@ inline bool outruns_sm80(const WindowAttention& p, bool is_backward) {
   constexpr int kSmallestLattice = 2 * kMostOwners;
 
   const Window& window = p.window;
-  const int depth = (head_dim_of(p) > 32) + (head_dim_of(p) > 64);
+  const int depth = depth_class(p);
   const int* fewest = !window.is_flat()  ? (is_backward ? kOnVolumeBackward : kOnVolume)
                       : window.is_line() ? kOnLine
                                          : kOnImage;

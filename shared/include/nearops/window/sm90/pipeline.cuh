@@ -52,8 +52,7 @@ class Producer {
   NEAROPS_D void run(const Plan<kOwner>& plan, const Job<kOwner>& job) {
     if (job.steps == 0) return;
     Walk<kOwner> walk(plan, job);
-    const auto corner = [](Corner at) { return TmaCorner{at.frame, at.y, at.x, at.head}; };
-    const TmaCorner owners = corner(walk.owners());
+    const Corner owners = walk.owners();
     for_each_panel<Shape::kOwnerMaps>(
         [&](int map, int, int channel) { sources_.owners[map].prefetch_to_l2(owners, channel); });
 
@@ -61,7 +60,7 @@ class Producer {
 #pragma unroll 1
     for (int step = 0; step < job.steps; ++step) {
       if (step > 0) walk.advance();
-      copy_others(walk.piece, corner(walk.others()));
+      copy_others(walk.piece, walk.others());
       if (step == 0) copy_owners(owners);
     }
   }
@@ -73,7 +72,7 @@ class Producer {
     for (int i = 0; i < Maps * kPanels; ++i) f(i / kPanels, i % kPanels, i % kPanels * wgmma::kPanelColumns);
   }
 
-  NEAROPS_D void copy_owners(TmaCorner corner) {
+  NEAROPS_D void copy_owners(Corner corner) {
     auto& tiles = buffers_.owners[owner_cursor_.stage];
     buffers_.owner_ring.wait_until_empty(owner_cursor_);
     Mbarrier& arrived = buffers_.owner_ring.expect(owner_cursor_, sizeof(tiles));
@@ -83,7 +82,7 @@ class Producer {
     owner_cursor_.advance();
   }
 
-  NEAROPS_D void copy_others(const Piece& piece, TmaCorner corner) {
+  NEAROPS_D void copy_others(const Piece& piece, Corner corner) {
     constexpr bool kHasTerms = Buffers<Shape>::kHasTerms;
     auto& tiles = buffers_.others[cursor_.stage];
     auto& terms = buffers_.terms[cursor_.stage];
@@ -150,7 +149,7 @@ NEAROPS_D void schedule(Buffers<Shape>& buffers, const Plan<Shape::kOwner>& plan
     buffers.sheet_ring.wait_until_empty(cursor);
     int index = blockIdx.x;
     if (!is_first && lane == 0) index = gridDim.x + atomicAdd(claimed, 1);
-    index = __shfl_sync(~0u, index, 0);
+    index = __shfl_sync(kAllLanes, index, 0);
     Sheet& sheet = buffers.sheets[cursor.stage];
     if (index < plan.jobs) {
       sheet.fill(plan, index, lane);
@@ -187,7 +186,7 @@ NEAROPS_D void run_jobs(const Sources& sources, const Plan<Shape::kOwner>& plan,
   }
   __syncthreads();
 
-  const int group = warp_uniform(threadIdx.x / wgmma::kThreads);
+  const int group = warp_uniform<int>(threadIdx.x / wgmma::kThreads);
   if (group == kConsumers) {
     constexpr int kGivenUp = (Shape::kRegisters - kLaunchRegisters) * kConsumers;
     wgmma::lower_registers<kLaunchRegisters - kGivenUp>();

@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kThreads<Shape>, 1)
         Scores weights = warpgroup::dots<T>(first_rows, others[0]);
         if constexpr (Shape::kThroughScores) grads = warpgroup::dots<T>(second_rows, others[1]);
         if (sources.bias) add_bias<Shape>(weights, mask, sources.bias, results.scale_base2, plan, job, step);
-        mask.apply(weights, -infinity<float>());
+        mask.apply(weights);
         const float scale = sources.bias ? 1 : results.scale_base2;
         weights.for_each([&](int row, int i) {
           const Terms of_query = terms(row, i);

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kThreads<Shape>, Shape::kBlocksAtOnce)
       const auto& others = stream.buffers.others[step.stage];
       auto scores = warpgroup::dots<T>(rows, others[0]);
       if (sources.bias) add_bias<Shape>(scores, mask, sources.bias, results.scale_base2, plan, job, step);
-      mask.apply(scores, -infinity<float>());
+      mask.apply(scores);
       softmax.add(scores, sources.bias ? 1 : results.scale_base2);
       out.for_each([&](int row, int c) { out(row, c) *= softmax.rescale[row]; });
       warpgroup::add_product(out, warpgroup::Factor<T, Shape::kTileOthers>(scores), others[1]);

@@ -21,12 +21,12 @@ inline bool accepts_backward(const Card& card, const WindowAttention& p, const W
 
 // Whether it is quicker than the sm80 engine, which must hold whole rows of the halo.
 inline bool forward_pays(const Card&, const WindowAttention& p) {
-  // The fewest taps in a frame, as measured, for heads of up to 32, up to 64, and more.
+  // The fewest taps in a frame, by depth_class(), from where the measured times cross.
   constexpr int kOnLine[] = {Axis::kFar, 512, 512};
   constexpr int kOnImage[] = {Axis::kFar, 41 * 41, 29 * 29};
   constexpr int kWithBias = 45 * 45;  // for any head
   const int taps = p.window.frame_taps();
-  const int depth = (head_dim_of(p) > 32) + (head_dim_of(p) > 64);
+  const int depth = depth_class(p);
   return taps >= (p.window.is_line() ? kOnLine : kOnImage)[depth] || (p.bias && taps >= kWithBias);
 }
 inline bool backward_pays(const Card& card, const WindowAttention& p, const WindowAttentionGrads&) {
