@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from nearops.psa import PSA, PSAMask, psa_mask, psa_softmax
+from nearops.psa import PSA, PSAMask, _ops, psa_mask, psa_softmax
+from tests.contract.case import DTYPES, output_grad
 from tests.contract.compare import assert_all_close, assert_close, assert_correct
 
 from .cases import plain_block, psa
@@ -68,3 +69,34 @@ def test_block(device, psa_type, compact, size, layout):
     assert_all_close(
         *([out, *torch.autograd.grad(out.sin().sum(), [x, *block.parameters()])] for out in outputs)
     )
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("small", "large"), [((4, 5), (7, 9)), ((1, 3), (2, 13)), ((3, 1), (3, 1))])
+def test_the_result_is_enlarged_as_by_torch(device, dtype, small, large):
+    def plain(x, result):
+        return torch.cat(
+            [x, torch.nn.functional.interpolate(result, large, mode="bilinear", align_corners=True)], 1
+        )
+
+    inputs = [torch.randn(2, 11, *size).to(device, dtype).requires_grad_() for size in (large, small)]
+    wide = [x.detach().double().requires_grad_() for x in inputs]
+    for actual, expected in zip(
+        *(
+            [out, *torch.autograd.grad(out, given, output_grad(out, 0))]
+            for out, given in ((_ops.beside(*inputs), inputs), (plain(*wide), wide))
+        ),
+        strict=True,
+    ):
+        assert (actual - expected).abs().max() <= 8 * torch.finfo(dtype).eps * expected.abs().max()
+
+
+def test_block_to_second_order(device):
+    block, x = (
+        PSA(3, 2, mask_h=3, mask_w=3).to(device).double().eval(),
+        torch.randn(1, 3, 4, 5, device=device),
+    )
+    leaves, options = [x.double().requires_grad_()], {"fast_mode": True, "nondet_tol": 1e-12}
+    assert torch.autograd.gradcheck(block, leaves, check_forward_ad=True, **options)
+    assert torch.autograd.gradgradcheck(block, leaves, **options)

@@ -1,6 +1,7 @@
-// Turns tensors into the problem of problems.h, and allocates the results.
+// Turns tensors into the problems of problems.h and resize.h, and allocates the results.
 #include "nearops/torch/library.h"
 #include "problems.h"
+#include "resize.h"
 
 namespace nearops::psa {
 namespace {
@@ -56,12 +57,48 @@ Tensor to_masks_op(const Tensor& grad, bool distribute, int64_t mask_height, int
   return softmax_backward_op(grad, Tensor(), distribute, mask_height, mask_width);
 }
 
+// Without an input, it is the backward pass.
+void run_beside(const Tensor& input, const Tensor& small, const Tensor& both) {
+  for (const Tensor* map : {&small, &both}) {
+    require(map->size(2) > 0 && map->size(3) > 0 && map->size(2) * map->size(3) >> 31 == 0,
+            "a map must have from 1 to 2^31 - 1 pixels");
+  }
+  const Beside p{.input = input.data(),
+                 .small = small.data(),
+                 .both = both.data(),
+                 .dtype = both.floating("the map"),
+                 .batch = small.size(0),
+                 .channels = small.size(1),
+                 .small_height = int(small.size(2)),
+                 .small_width = int(small.size(3)),
+                 .height = int(both.size(2)),
+                 .width = int(both.size(3))};
+  if (p.both) torch::on_device_of(both, [&](auto& device) { beside(device, p); });
+}
+
+Tensor beside_op(const Tensor& input, const Tensor& small) {
+  input.expect("the input", {-1, -1, -1, -1}, input.dtype());
+  small.expect("the result", {input.size(0), input.size(1), -1, -1}, input.dtype());
+  const Tensor both = input.new_empty({input.size(0), 2 * input.size(1), input.size(2), input.size(3)});
+  run_beside(input.contiguous(), small.contiguous(), both);
+  return both;
+}
+
+Tensor beside_backward_op(const Tensor& grad, int64_t height, int64_t width) {
+  grad.expect("grad", {-1, grad.size(1) / 2 * 2, -1, -1}, grad.dtype());
+  const Tensor small = grad.new_empty({grad.size(0), grad.size(1) / 2, height, width});
+  run_beside({}, small, grad.contiguous());
+  return small;
+}
+
 }  // namespace
 }  // namespace nearops::psa
 
 void nearops::torch::register_operators(Library& library) {
   library.add<psa::to_matrix_op<false>>(
       "to_matrix(Tensor masks, bool distribute, SymInt mask_height, SymInt mask_width) -> Tensor");
+  library.add<psa::beside_op>("beside(Tensor input, Tensor small) -> Tensor");
+  library.add<psa::beside_backward_op>("beside_backward(Tensor grad, SymInt height, SymInt width) -> Tensor");
   library.add<psa::to_masks_op>(
       "to_masks(Tensor matrix, bool distribute, SymInt mask_height, SymInt mask_width) -> Tensor");
   library.add<psa::to_matrix_op<true>>(

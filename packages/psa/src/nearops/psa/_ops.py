@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import reference
 from ._runtime.derivatives import Call
-from ._runtime.operators import Operator
+from ._runtime.operators import Operator, Saved
 from ._runtime.softmax import softmax_and_lse
 
 
@@ -68,4 +68,35 @@ softmax = Operator(
     saves_outputs=True,
     batched=("masks",),
     portable=_softmax_composite,
+)
+
+
+def _beside_grads(saved: Saved, grad: Tensor) -> list[Tensor | None]:
+    _, channels, height, width = saved.shapes["small"]
+    return [grad[:, :channels], beside_backward(grad, height, width) if saved.needs.small else None]
+
+
+def _beside_backward_grads(saved: Saved, grad: Tensor) -> list[Tensor]:
+    return [beside(grad.new_zeros(*grad.shape[:2], *saved.shapes["grad"][2:]), grad)]
+
+
+beside: Operator = Operator(
+    "beside",
+    fake=lambda call: call.input.new_empty(
+        call.input.shape[0], 2 * call.input.shape[1], *call.input.shape[2:]
+    ),
+    backward=_beside_grads,
+    linear=(("input", "small"),),
+    unsaved=("input", "small"),
+    batched=("input", "small"),
+)
+beside_backward: Operator = Operator(
+    "beside_backward",
+    fake=lambda call: call.grad.new_empty(
+        call.grad.shape[0], call.grad.shape[1] // 2, call.height, call.width
+    ),
+    backward=_beside_backward_grads,
+    linear=("grad",),
+    unsaved=("grad",),
+    batched=("grad",),
 )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from . import _checks, functional
+from . import _checks, _ops, functional
 from ._runtime import checks
 from ._runtime.checks import Int, IntOrPair
 from ._runtime.recording import in_onnx_export, is_recording, leaf
@@ -80,7 +80,12 @@ def _compact_attention(x: Tensor, logits: Tensor, psa_type: int, softmax: bool, 
 
 @leaf
 def _beside(x: Tensor, result: Tensor, factor: int) -> Tensor:
-    return torch.cat([x, result if factor == 1 else _resize(result, x.shape[2:])], 1)
+    if factor == 1 or x.stride(1) == 1 or in_onnx_export():
+        return torch.cat([x, result if factor == 1 else _resize(result, x.shape[2:])], 1)
+    dtype = torch.promote_types(x.dtype, result.dtype)
+    dtype = checks.accumulator(dtype) if x.is_cuda and checks.under_autocast(x) else dtype  # as torch resizes
+    out: Tensor = _ops.beside(x.to(dtype), result.to(dtype))
+    return out
 
 
 class PSA(nn.Module):
