@@ -225,6 +225,15 @@ class Operator:
         return (*wanted, *[None] * (count + 1 - len(wanted)))
 
 
+def may_be_differentiated(*tensors: Tensor) -> bool:
+    """Tell whether a function of these could be asked for a derivative, now or in a recorded graph."""
+    if recording.is_recording() or in_forward_mode() or transforms_active():
+        return True
+    return not torch_internals.SEES_FORWARD_MODE or (
+        torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    )
+
+
 def empty_like_if(wanted: bool, like: Tensor | None, other: Tensor | None = None) -> Tensor:
     """Make a fake gradient: dense like its argument, or the empty stand-in for an unwanted one."""
     source = like if like is not None else other

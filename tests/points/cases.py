@@ -261,7 +261,7 @@ def search(name, sizes, queries, k, path, dims=3, ball=None, **flags):
     inputs = {"xyz": grid_points(sum(sizes), dims), "query_xyz": grid_points(sum(queries), dims)}
     inputs |= {"offset": torch.tensor(sizes).cumsum(0), "query_offset": torch.tensor(queries).cumsum(0)}
     flags |= {"paths": dict.fromkeys(DTYPES, path), "unchecked": UNCHECKED, "constant": ("xyz", "query_xyz")}
-    if path == "scan":
+    if path in ("scan", "tiled"):
         flags["paths"][torch.float64] = "general"
     if ball:
         options = {"k": k, "radius": ball[0], "order": ball[1]}
@@ -295,7 +295,10 @@ CASES = [
     search("long-lists", [2600, 0, 290], [9, 1, 2], 300, "tree", large=True),
     sampling("from-start", [9, 0, 4], [4, 0, 6], "registers", dims=2, start=[5, 0, 11], thorough=True),
     sampling("wide", [300, 40], [30, 9], "general", dims=7),
-    search("wide", [300, 0, 9], [70, 1, 3], 20, "general", dims=19),
+    search("wide", [300, 0, 9], [70, 1, 3], 20, "tiled", dims=19),
+    search("wide-many", [300, 0, 9], [7, 1, 3], 40, "general", dims=5),
+    search("wide", [300, 0, 9, 130], [70, 1, 3, 0], 5, "tiled", dims=4, ball=(2.5, "distance")),
+    search("scanned", [1100, 0, 2, 37], [130, 5, 3, 8100], 6, "scan", ball=(2.0, "index")),
     search("tiny", [9, 0, 2, 0], [3, 2, 2, 1], 4, "general", ball=(4.5, "distance"), thorough=True),
     search("tiny-by-index", [9, 2], [3, 2], 3, "general", dims=2, ball=(4.5, "index"), thorough=True),
     search("tree", [1500, 0, 20, 2500], [20, 1, 3, 20], 16, "tree", ball=(1.0, "distance"), large=True),

@@ -13,16 +13,22 @@ class BoxOfQueries {
   static_assert(Length <= 32, "a lane writes each neighbour");
 
   // Of the list, only the last `k` places are in use.
-  NEAROPS_D BoxOfQueries(const BoxTree<float>& tree, int home, Point<float> query, Span points, int k,
-                         int entries)
+  NEAROPS_D BoxOfQueries(const Search& p, const BoxTree<float>& tree, int home, Point<float> query,
+                         Span points)
       : tree_(tree),
         home_(home),
-        entries_(entries),
+        entries_(p.clouds.points),
         box_(tree.boxes[0][home]),
         query_(query),
         points_(points) {
 #pragma unroll
-    for (int i = 0; i < Length; ++i) list_[i] = i < Length - k ? 0 : key_of(nothing_near<float>());
+    for (int i = 0; i < Length; ++i) list_[i] = i < Length - p.k ? 0 : key_of(limit_of(p));
+  }
+
+  // What fills a list at first. Every point that the search wants is nearer.
+  NEAROPS_D static Ranked<float> limit_of(const Search& p) {
+    return p.wanted == Wanted::Nearest ? nothing_near<float>()
+                                       : Ranked<float>{Ball<float>(p).squared_radius, 0};
   }
 
   NEAROPS_D Ranked<float> rank(const Box<float>& box) const { return box.bound(box_.low, box_.high); }
@@ -87,7 +93,7 @@ __global__ void __launch_bounds__(32 * kOwnWarps)
   if (count <= 0) return;
   const Entry<float> query = tree.entries[32 * home + min(lane_id(), count - 1)];
   const Span points = p.clouds.span(p.queries.cloud_of(query.index));
-  BoxOfQueries<Length> search(tree, home, query.at, points, p.k, p.clouds.points);
+  BoxOfQueries<Length> search(p, tree, home, query.at, points);
   walk(tree, {warp_extreme<false>(points.begin), warp_extreme<true>(points.end)}, search);
 
 #pragma unroll
@@ -97,9 +103,15 @@ __global__ void __launch_bounds__(32 * kOwnWarps)
     const int64_t at = int64_t(__shfl_sync(kAllLanes, query.index, lane)) * p.k + lane_id();
     if (lane_id() >= p.k) continue;
     const Ranked<float> found = lists[warp_id()][lane][Length - p.k + lane_id()];
-    p.index[at] = found.index == kNoIndex ? -1 : found.index;
-    static_cast<float*>(p.distance)[at] = found.distance;
+    const bool is_real = found.nearer(search.limit_of(p));
+    p.index[at] = is_real ? found.index : -1;
+    static_cast<float*>(p.distance)[at] = is_real ? found.distance : infinity<float>();
   }
+}
+
+inline bool has_own_neighbors(const Search& p) {
+  return p.wants_nearest() && p.k <= 32 && p.queries.xyz == p.clouds.xyz &&
+         p.queries.points == p.clouds.points;
 }
 
 inline void find_own_neighbors(Cuda& device, const Search& p, const BoxTree<float>& tree) {

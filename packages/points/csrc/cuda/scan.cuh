@@ -1,5 +1,5 @@
-// The one nearest point in small clouds, for many queries. A thread has one query and looks at every point of
-// its cloud, which the block holds in shared memory.
+// Searches of small clouds, for many queries: the one nearest point, or the lowest indices in a ball. A
+// thread has one query and looks at every point of its cloud, which the block holds in shared memory.
 #pragma once
 
 #include "cuda/ranking.cuh"
@@ -8,61 +8,109 @@
 namespace nearops::points {
 
 constexpr int kScanThreads = 128;
-constexpr int kScanGroup = 16;  // points
+constexpr int kScanGroup = 32;  // points
 
-// Gives the first point of the group that holds the nearest. Keeping no index for each point saves
-// instructions. The whole block calls this.
-NEAROPS_D int nearest_group(const Clouds& clouds, Span points, Point<float> query) {
-  constexpr int kHeld = 1024;
-  __shared__ __align__(16) Point<float> held[kHeld];
-  Ranked<float> best{infinity<float>(), points.begin};
-  for (int first = points.begin, count; first < points.end; first += count) {
-    count = min(points.end - first, kHeld);
-    __syncthreads();
-    for (int i = threadIdx.x; i < round_up(count, kScanGroup); i += kScanThreads)
-      held[i] = Point<float>::of(clouds, first + min(i, count - 1));
-    __syncthreads();
-    for (int group = 0; group * kScanGroup < count; ++group) {
-      float least = best.distance;
-#pragma unroll
-      for (int i = 0; i < kScanGroup; ++i)
-        least = fminf(least, squared_distance(held[group * kScanGroup + i], query));
-      best = {least, least < best.distance ? first + group * kScanGroup : best.index};
+// The thread's query. The last block's spare threads repeat the last one.
+class ScanningThread {
+ public:
+  const Span block;  // its queries
+  const bool real;
+  const int number, cloud;
+  const Point<float> query;
+
+  NEAROPS_D explicit ScanningThread(const Search& p)
+      : block{int(blockIdx.x) * kScanThreads, min(int(blockIdx.x + 1) * kScanThreads, p.queries.points)},
+        real(cuda::thread_item() < block.end),
+        number(int(min(cuda::thread_item(), block.end - 1))),
+        cloud(p.queries.cloud_of(number)),
+        query(Point<float>::of(p.queries, number)),
+        p_(p) {}
+
+  // Calls visit(group, its first index) on the points of the thread's cloud, in order. Copies of the last
+  // point fill up the last group. The whole block calls this, and leaves a cloud once each thread is_done().
+  template <class Visit, class Done>
+  NEAROPS_D void scan(Visit visit, Done is_done) const {
+    constexpr int kHeld = 1024;
+    __shared__ __align__(16) Point<float> held[kHeld];
+    const int last_cloud = p_.queries.cloud_of(block.end - 1);
+    for (int current = p_.queries.cloud_of(block.begin); current <= last_cloud; ++current) {
+      const Span points = p_.clouds.span(current);
+      for (int first = points.begin, count; first < points.end; first += count) {
+        const bool looks = current == cloud && !is_done();
+        if (!__syncthreads_or(looks)) break;
+        count = min(points.end - first, kHeld);
+#pragma unroll 4
+        for (int i = threadIdx.x; i < round_up(count, kScanGroup); i += kScanThreads)
+          held[i] = Point<float>::of(p_.clouds, first + min(i, count - 1));
+        __syncthreads();
+        for (int group = 0; looks && group * kScanGroup < count; ++group)
+          visit(held + group * kScanGroup, first + group * kScanGroup);
+      }
     }
   }
-  return best.index;
-}
 
-static __global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constant__ Search p) {
-  const int first_query = blockIdx.x * kScanThreads;
-  const int last_query = first_query + min(p.queries.points - first_query, kScanThreads) - 1;
-  const int number = int(min(cuda::thread_item(), last_query));
-  const Point<float> query = Point<float>::of(p.queries, number);
-  const int own_cloud = p.queries.cloud_of(number);
+ private:
+  const Search& p_;
+};
 
-  Span group{};
-  const int last_cloud = p.queries.cloud_of(last_query);
-  for (int cloud = p.queries.cloud_of(first_query); cloud <= last_cloud; ++cloud) {
-    if (!__syncthreads_or(cloud == own_cloud)) continue;
-    const Span points = p.clouds.span(cloud);
-    const int first = nearest_group(p.clouds, points, query);
-    if (cloud == own_cloud) group = {first, first + min(points.end - first, kScanGroup)};
-  }
+// It finds the group that holds the nearest point, and then the point: keeping an index for each would cost
+// more instructions.
+static __global__ void __launch_bounds__(kScanThreads) nearest_kernel(const __grid_constant__ Search p) {
+  const ScanningThread thread(p);
+  const Span points = p.clouds.span(thread.cloud);
+  Ranked<float> best_group{infinity<float>(), points.begin};
+  const auto visit = [&](const Point<float>* group, int first) {
+    float least = best_group.distance;
+#pragma unroll
+    for (int i = 0; i < kScanGroup; ++i) least = fminf(least, squared_distance(group[i], thread.query));
+    best_group = {least, least < best_group.distance ? first : best_group.index};
+  };
+  thread.scan(visit, [] { return false; });
 
   Ranked<float> nearest = nothing_near<float>();
+  const int end = min(points.end, best_group.index + kScanGroup);
 #pragma unroll 8
-  for (int i = group.begin; i < group.end; ++i) {
-    const Ranked<float> point{squared_distance(Point<float>::of(p.clouds, i), query), i};
+  for (int i = best_group.index; i < end; ++i) {
+    const Ranked<float> point{squared_distance(Point<float>::of(p.clouds, i), thread.query), i};
     if (point.nearer(nearest)) nearest = point;
   }
-  if (cuda::thread_item() > last_query) return;
-  static_cast<float*>(p.distance)[number] = nearest.distance;
-  p.index[number] = nearest.index == kNoIndex ? -1 : nearest.index;
+  if (!thread.real) return;
+  static_cast<float*>(p.distance)[thread.number] = nearest.distance;
+  p.index[thread.number] = nearest.index == kNoIndex ? -1 : nearest.index;
+}
+
+// The block pads all its lists at first, in whole lines, and each thread then writes its hits over that.
+static __global__ void __launch_bounds__(kScanThreads) lowest_kernel(const __grid_constant__ Search p) {
+  const ScanningThread thread(p);
+  float* const distance = static_cast<float*>(p.distance);
+  for (int64_t i = int64_t(thread.block.begin) * p.k + threadIdx.x; i < int64_t(thread.block.end) * p.k;
+       i += kScanThreads) {
+    p.index[i] = -1;
+    distance[i] = infinity<float>();
+  }
+  const Span points = p.clouds.span(thread.cloud);
+  const float squared_radius = Ball<float>(p).squared_radius;
+  const int64_t list = int64_t(thread.number) * p.k;
+  int found = thread.real ? 0 : p.k;
+  const auto visit = [&](const Point<float>* group, int first) {
+    unsigned hits = 0;
+#pragma unroll
+    for (int i = 0; i < kScanGroup; ++i)
+      hits |= unsigned(squared_distance(group[i], thread.query) < squared_radius) << i;
+    for (; hits && found < p.k; hits &= hits - 1) {
+      const int i = __ffs(hits) - 1;
+      if (first + i >= points.end) break;
+      p.index[list + found] = first + i;
+      distance[list + found] = squared_distance(group[i], thread.query);
+      ++found;
+    }
+  };
+  thread.scan(visit, [&] { return found == p.k; });
 }
 
 inline bool accepts_scan(const Card& card, const Search& p) {
-  return card.has_sm80() && p.wanted == Wanted::Nearest && p.k == 1 && p.dtype == DType::Float32 &&
-         p.clouds.dims == 3;
+  const bool has_kernel = (p.wanted == Wanted::Nearest && p.k == 1) || p.wanted == Wanted::LowestInBall;
+  return card.has_sm80() && has_kernel && p.dtype == DType::Float32 && p.clouds.dims == 3;
 }
 
 // Fewer queries leave the GPU idle, or most of a block. In larger clouds the tree is quicker.
@@ -75,7 +123,8 @@ inline bool scan_pays(const Card&, const Search& p) {
 
 inline void scan(Cuda& device, const Search& p) {
   const cuda::Grid grid{.blocks = ceil_div(int64_t(p.queries.points), kScanThreads), .threads = kScanThreads};
-  cuda::launch(device, "knn/scan", scan_kernel, grid, p);
+  if (p.wanted == Wanted::Nearest) return cuda::launch(device, "knn/scan", nearest_kernel, grid, p);
+  cuda::launch(device, "ball/scan", lowest_kernel, grid, p);
 }
 
 }  // namespace nearops::points

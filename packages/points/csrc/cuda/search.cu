@@ -4,6 +4,7 @@
 #include "cuda/own_neighbors.cuh"
 #include "cuda/scan.cuh"
 #include "cuda/short_lists.cuh"
+#include "cuda/tiled_search.cuh"
 #include "cuda/wide_search.cuh"
 
 namespace nearops::points {
@@ -11,8 +12,7 @@ namespace {
 
 using namespace cuda;
 
-constexpr int kWarps = 2;        // a block holds its place until its slowest query ends
-constexpr int kWideQueries = 4;  // to a warp, where their lists are in registers
+constexpr int kWarps = 2;  // a block holds its place until its slowest query ends
 
 // The ranking that leaves a point's as it is. The other is Ball.
 template <class A>
@@ -108,10 +108,8 @@ void fill_lists(Cuda& device, const Search& p, const BoxTree<A>& tree,
   A* const columns = device.scratch<A>(coordinates + kWarpPoints);
   fill_bytes(device, columns + coordinates, 0, kWarpPoints * sizeof(A));
   launch(device, "knn_columns", columns_kernel<A>, thread_per_item(p.clouds.points), p.clouds, columns);
-  constexpr int kQueries = std::is_same_v<List, LaneList<A>> ? kWideQueries : 1;
-  const Grid grid{.blocks = ceil_div(p.queries.points, kWideWarps * kQueries), .threads = 32 * kWideWarps};
-  launch(device, name, wide_kernel<A, Ranking, List, kQueries, ListArguments...>, grid, p, columns,
-         list_arguments...);
+  const Grid grid{.blocks = ceil_div(p.queries.points, kWideWarps), .threads = 32 * kWideWarps};
+  launch(device, name, wide_kernel<A, Ranking, List, ListArguments...>, grid, p, columns, list_arguments...);
 }
 
 template <class A, class Ranking>
@@ -127,13 +125,10 @@ template <bool kTree>
 void find(Cuda& device, const Search& p) {
   with_accumulator(p.dtype, [&]<class A>() {
     const BoxTree<A> tree = kTree ? build_box_tree<A>(device, p.clouds) : BoxTree<A>{};
-    if (p.wanted == Wanted::Nearest) {
-      if constexpr (std::is_same_v<A, float>) {
-        if (kTree && p.queries.xyz == p.clouds.xyz && p.queries.points == p.clouds.points && p.k <= 32)
-          return find_own_neighbors(device, p, tree);
-      }
-      return find_best<A, ByDistance<A>>(device, p, tree);
+    if constexpr (std::is_same_v<A, float>) {
+      if (kTree && has_own_neighbors(p)) return find_own_neighbors(device, p, tree);
     }
+    if (p.wanted == Wanted::Nearest) return find_best<A, ByDistance<A>>(device, p, tree);
     // Without a tree, the first hits are the lowest indices.
     const bool by_index = p.wanted == Wanted::LowestInBall;
     if (p.wanted != Wanted::NearestInBall && !(by_index && kTree))
@@ -162,6 +157,7 @@ bool tree_pays(const Card&, const Search& p) {
 const PathTable<Cuda, Search> kPaths(
     "knn", {
                {.name = "scan", .accepts = accepts_scan, .pays = scan_pays, .run = scan},
+               {.name = "tiled", .accepts = tiled::accepts, .run = tiled::search},
                {.name = "tree", .accepts = accepts_tree, .pays = tree_pays, .run = find<true>},
                {.name = "general", .run = find<false>},
            });

@@ -35,6 +35,18 @@ NEAROPS_D void insert_nearer(List& list, const Ranked<A>& point) {
   }
 }
 
+// Offers rank(point) for the points from `first` on, of which a lane has the distance of every 32nd. An offer
+// is long, so the loop stays rolled, and the distances move up instead.
+template <class A, int Count, class List, class Rank>
+NEAROPS_D void offer_each(List& list, A (&distances)[Count], int first, Rank rank) {
+#pragma unroll 1
+  for (int turn = 0; turn < Count; ++turn) {
+    list.offer(rank(Ranked<A>{distances[0], first + 32 * turn + cuda::lane_id()}));
+#pragma unroll
+    for (int i = 1; i < Count; ++i) distances[i - 1] = distances[i];
+  }
+}
+
 // Up to 32 neighbours, in order, one to a lane.
 template <class A>
 struct LaneList {

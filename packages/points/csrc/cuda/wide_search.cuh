@@ -1,8 +1,8 @@
-// The search among points of more than three coordinates, which looks at every point of a cloud. A warp has a
-// few queries, and a lane a few points at a time, so that each coordinate that it loads serves several pairs.
+// The search among points of more than three coordinates, which looks at every point of a cloud. A warp has
+// one query, and a lane a few points at a time.
 #pragma once
 
-#include "cuda/ranking.cuh"
+#include "cuda/short_lists.cuh"
 #include "nearops/cuda/launch.cuh"
 
 namespace nearops::points {
@@ -22,56 +22,29 @@ __global__ void columns_kernel(Clouds clouds, A* columns) {
 }
 
 // `Ranking` and `List` are as for the kernel over three coordinates.
-template <class A, class Ranking, class List, int... Query, class... ListArguments>
-NEAROPS_D void search_wide(std::integer_sequence<int, Query...>, const Search& p, const A* columns,
-                           const ListArguments&... list_arguments) {
-  constexpr int kQueries = sizeof...(Query);
-  const int64_t first_query = cuda::warp_item() * kQueries;
-  if (first_query >= p.queries.points) return;
-  const int real_queries = int(min(p.queries.points - first_query, kQueries));
-  const int numbers[] = {int(first_query) + min(Query, real_queries - 1)...};
-  const Span clouds[] = {p.clouds.span(p.queries.cloud_of(numbers[Query]))...};
-  const A* const queries[] = {p.queries.coordinates<A>(numbers[Query])...};
-  const auto list_of = [&](int number) { return List(p, number, list_arguments...); };
-  List lists[] = {list_of(numbers[Query])...};
+template <class A, class Ranking, class List, class... ListArguments>
+__global__ void __launch_bounds__(32 * kWideWarps)
+    wide_kernel(const __grid_constant__ Search p, const A* columns, ListArguments... list_arguments) {
+  if (cuda::warp_item() >= p.queries.points) return;
+  const int number = int(cuda::warp_item());
+  const Span points = p.clouds.span(p.queries.cloud_of(number));
+  const A* const query = p.queries.coordinates<A>(number);
   const Ranking ranking(p);
+  List list(p, number, list_arguments...);
 
-  const int end = clouds[kQueries - 1].end;
-  for (int first = clouds[0].begin; first < end; first += kWarpPoints) {
-    A sums[kQueries][kPointsPerLane] = {};
+  for (int first = points.begin; first < points.end; first += kWarpPoints) {
+    A sums[kPointsPerLane] = {};
     const A* column = columns + first + cuda::lane_id();
 #pragma unroll 4
     for (int axis = 0; axis < p.clouds.dims; ++axis, column += p.clouds.points) {
-      const A from[] = {queries[Query][axis]...};
 #pragma unroll
-      for (int i = 0; i < kPointsPerLane; ++i) {
-        const A to = column[32 * i];
-#pragma unroll
-        for (int query = 0; query < kQueries; ++query)
-          sums[query][i] = plus_square(sums[query][i], to - from[query]);
-      }
+      for (int i = 0; i < kPointsPerLane; ++i) sums[i] = plus_square(sums[i], column[32 * i] - query[axis]);
     }
-#pragma unroll
-    for (int query = 0; query < kQueries; ++query) {
-#pragma unroll
-      for (int i = 0; i < kPointsPerLane; ++i) {
-        const int point = first + 32 * i + cuda::lane_id();
-        const bool counts = point < end && clouds[query].contains(point);
-        lists[query].offer(counts ? ranking.rank({sums[query][i], point}) : nothing_near<A>());
-      }
-    }
+    offer_each(list, sums, first, [&](const Ranked<A>& point) {
+      return point.index < points.end ? ranking.rank(point) : nothing_near<A>();
+    });
   }
-#pragma unroll
-  for (int query = 0; query < kQueries; ++query) {
-    if (query < real_queries) lists[query].finish();
-  }
-}
-
-// With several queries, a list must write nothing before it finishes: the last warp repeats its last query.
-template <class A, class Ranking, class List, int Queries, class... ListArguments>
-__global__ void __launch_bounds__(32 * kWideWarps)
-    wide_kernel(const __grid_constant__ Search p, const A* columns, ListArguments... list_arguments) {
-  search_wide<A, Ranking, List>(std::make_integer_sequence<int, Queries>{}, p, columns, list_arguments...);
+  list.finish();
 }
 
 }  // namespace nearops::points

@@ -140,6 +140,10 @@ struct Search {
   Indices offsets;
   int64_t members;
 
+  NEAROPS_HD bool wants_nearest() const {
+    return wanted == Wanted::Nearest || wanted == Wanted::NearestInBall;
+  }
+
   struct Room {
     int64_t first, size;
   };

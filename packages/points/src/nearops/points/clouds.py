@@ -16,6 +16,7 @@ from . import _checks, _ops
 from ._checks import Inspection
 from ._runtime import checks
 from ._runtime.checks import Int, TensorLike
+from ._runtime.operators import may_be_differentiated
 from ._runtime.recording import leaf
 from ._search import Clouds, Search, equal_ends
 
@@ -223,6 +224,8 @@ def chamfer_distance(
 
 
 def _to_nearest(search: Search) -> Tensor:
-    index = _ops.knn(*search.operands(), 1)[0]
+    index, squared = _ops.knn(*search.operands(), 1)
+    if not may_be_differentiated(search.points.xyz, search.queries.xyz):
+        return cast(Tensor, squared.view(search.queries.shape))
     gaps: Tensor = search.queries.xyz - _ops.gather(search.points.xyz, index)[:, 0]
     return (gaps * gaps).sum(1).masked_fill(index[:, 0] < 0, torch.inf).view(search.queries.shape)
