@@ -28,6 +28,22 @@ class Model(nn.Module):
         return self.lstm(steps.flatten(2))[0].square().mean()
 
 
+def check_shared_statistics():
+    """Clouds of unequal sizes. DDP's wrapper takes a SyncBatchNorm on a GPU only, so this sums by hand."""
+    alone, rank = points.PointTransformerLayer(4, 8, 4, 5).double(), distributed.get_rank()
+    shared = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(alone))
+    xyz, x = torch.rand(30, 3).double(), torch.randn(30, 4).double()
+    expected, own = alone([xyz, x, [12, 30]]), [slice(12), slice(12, 30)][rank]
+    out = shared([xyz[own], x[own], None])
+    for result in (expected, out):
+        result.sin().sum().backward()
+    for parameter in shared.parameters():
+        distributed.all_reduce(parameter.grad)
+    torch.testing.assert_close(out, expected[own])
+    torch.testing.assert_close(*([p.grad for p in layer.parameters()] for layer in (alone, shared)))
+    torch.testing.assert_close(shared.state_dict(), alone.state_dict())
+
+
 if __name__ == "__main__":
     distributed.init_process_group("gloo")
     torch.manual_seed(0)
@@ -43,5 +59,6 @@ if __name__ == "__main__":
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
+    check_shared_statistics()
     print("gradients match", flush=True)
     distributed.destroy_process_group()

@@ -7,7 +7,7 @@ from torch import nn
 
 import pointops
 from nearops import points
-from nearops.points import cells
+from nearops.points.stratified import table_index_of
 
 
 def over_neighbors(layers, x):
@@ -45,11 +45,7 @@ def grouped_vector(layer, x, xyz, index):
 def stratified(layer, x, xyz=None, index_0=None, index_1=None, offsets=None, n_max=None, **pairs):
     """With all three tables."""
     edges = pairs["edges"] if pairs else points.Edges.from_offsets(offsets, index_1, len(x))
-    rows = (
-        pairs["table_index"]
-        if pairs
-        else cells.table_index_of(xyz, edges, layer.window_size, layer.quant_size)
-    )
+    rows = pairs["table_index"] if pairs else table_index_of(xyz, edges, layer.window_size, layer.quant_size)
     offsets, index_1 = edges.offsets, edges.key_index
     query, key, value = layer.qkv(x).unflatten(1, (3, layer.num_heads, -1)).float().unbind(1)
     query, tables = query * layer.scale, (layer.relative_pos_query_table, layer.relative_pos_key_table)

@@ -3,6 +3,8 @@
 #include "edge_ops.h"
 #include "nearops/torch/library.h"
 #include "problems.h"
+#include "relation_ops.h"
+#include "window_ops.h"
 
 namespace nearops::points {
 namespace {
@@ -150,6 +152,24 @@ void nearops::torch::register_operators(Library& library) {
   library.add<ball_counts_op>("ball_counts(" + clouds + ", float radius) -> Tensor");
   library.add<ball_members_op>("ball_members(" + clouds +
                                ", Tensor offsets, float radius, SymInt members) -> Tensor");
+  library.add<window_keys_op>(
+      "window_keys(Tensor xyz, Tensor? ends, Tensor origin, Tensor sides, Tensor sparse, float window, bool "
+      "shifted) -> (Tensor, Tensor)");
+  library.add<run_members_op>(
+      "run_members(Tensor order, Tensor sparse, Tensor marks, Tensor offsets, SymInt edges) -> (Tensor, "
+      "Tensor)");
+  library.add<table_rows_op>(
+      "table_rows(Tensor xyz, Tensor query, Tensor key, float window, float quantum, int length) -> Tensor");
+  const std::string terms =
+      "Tensor affine, Tensor? position, Tensor? slots, Tensor? key, Tensor? query, Tensor? norm, Tensor "
+      "index";
+  library.add<relation_dot_op>("relation_dot(" + terms + ", Tensor matrix) -> Tensor");
+  library.add<relation_sum_op>("relation_sum(" + terms + ", Tensor? weights, int form) -> Tensor");
+  library.add<relation_backward_op>(
+      "relation_backward(" + terms +
+      ", Tensor? weights, Tensor matrix, int form, bool need_position, bool need_slots, "
+      "bool need_key, bool need_query, bool need_weights) -> (Tensor, Tensor, Tensor, Tensor, Tensor, "
+      "Tensor)");
   library.add<gather_columns_op>("gather_columns(Tensor columns, Tensor index, Tensor? weight) -> Tensor");
   library.add<scatter_columns_op>(
       "scatter_columns(Tensor terms, Tensor index, Tensor? weight, SymInt count) -> Tensor");

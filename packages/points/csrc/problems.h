@@ -5,3 +5,5 @@
 #include "problems/columns.h"
 #include "problems/edges.h"
 #include "problems/neighbors.h"
+#include "problems/relation.h"
+#include "problems/windows.h"

@@ -2,7 +2,7 @@
 
 from . import attention, attention_steps, neighbors, search  # noqa: F401
 from ._runtime.library import build_info, force_path, general_kernels, library_path, trace_kernels
-from .cells import pool, stratified_edges, voxelize
+from .cells import pool, voxelize
 from .clouds import ball_query, chamfer_distance, farthest_point_sample, knn, offsets
 from .edges import Edges
 from .functional import (
@@ -35,6 +35,7 @@ from .originals import (
     knnquery,
     queryandgroup,
 )
+from .stratified import stratified_edges
 
 __version__ = build_info().version
 __all__ = [

@@ -96,7 +96,7 @@ def expand(call: Call) -> Tensor:
     return (passed * inside - 1).int()
 
 
-def _clouds(xyz: Tensor, ends: Tensor | None) -> Tensor:
+def cloud_numbers(xyz: Tensor, ends: Tensor | None) -> Tensor:
     """Give each point's cloud."""
     return xyz.new_zeros(xyz.shape[0], dtype=torch.int64) if ends is None else _passed(ends, xyz.shape[0])
 
@@ -146,9 +146,9 @@ def _search(name: str, call: Call, choose: Callable[[Tensor], Tensor]) -> tuple[
         ]
 
     columns = torch.nn.functional.pad(call.xyz.T, (0, k))  # points of no cloud, so that there are enough
-    clouds = torch.nn.functional.pad(_clouds(call.xyz, call.ends), (0, k), value=-1)
+    clouds = torch.nn.functional.pad(cloud_numbers(call.xyz, call.ends), (0, k), value=-1)
     index, squared = _in_blocks(
-        name, block, [call.query_xyz, _clouds(call.query_xyz, call.query_ends)], [columns, clouds]
+        name, block, [call.query_xyz, cloud_numbers(call.query_xyz, call.query_ends)], [columns, clouds]
     )
     return index, squared
 
@@ -176,8 +176,8 @@ def ball(call: Call) -> tuple[Tensor, Tensor]:
 
 
 def _in_ball(call: Call) -> Tensor:
-    queries = call.query_xyz, _clouds(call.query_xyz, call.query_ends)
-    return _in_own_cloud(*queries, call.xyz.T, _clouds(call.xyz, call.ends)) < _squared_radius(call)
+    queries = call.query_xyz, cloud_numbers(call.query_xyz, call.query_ends)
+    return _in_own_cloud(*queries, call.xyz.T, cloud_numbers(call.xyz, call.ends)) < _squared_radius(call)
 
 
 def ball_counts(call: Call) -> Tensor:
@@ -206,6 +206,6 @@ def sample(call: Call) -> Any:
     )  # a loop needs a step, and a count of 1 would be frozen
     nearest = xyz.new_full((xyz.shape[0],), torch.inf)
     _, picks = onnx_nodes.scan(
-        "farthest_point_sample", step, [nearest], [wanted], [xyz.T, _clouds(xyz, call.ends)]
+        "farthest_point_sample", step, [nearest], [wanted], [xyz.T, cloud_numbers(xyz, call.ends)]
     )
     return picks[torch.arange(call.samples, device=xyz.device), 0]

@@ -1,20 +1,16 @@
-"""The attention layers of three point transformers, each with its original's arguments and `state_dict`.
-
-Tensors over the neighbours are kept as flat rows, `(points * neighbours, channels)`, which is the layout that
-the linear layers and the batch norms both want.
-"""
+"""The attention layers of three point transformers, each with its original's arguments and `state_dict`."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from . import _checks, _ops, cells
+from . import _checks, stratified
 from ._runtime import checks
 from ._runtime.checks import Int, TensorLike
 from ._runtime.recording import leaf
+from ._vector_attention import Linear, Norm, grouped_vector, linear_of, point_transformer
 from .clouds import knn
 from .edges import Edges
 from .functional import edge_attention
@@ -47,34 +43,6 @@ def _neighbors(xyz: Tensor, index: TensorLike) -> Tensor:
 
 
 @leaf
-def _differences(far: Tensor, own: Tensor, index: Tensor) -> Tensor:
-    """Give `far[j] - own[i]` as flat rows."""
-    gaps: Tensor = _ops.gather(far, index) - own[:, None]
-    return gaps.flatten(0, 1)
-
-
-@leaf
-def _relative_positions(xyz: Tensor, index: Tensor, like: Tensor) -> Tensor:
-    """Subtract in float32 or better, and only then round to the dtype of `like`."""
-    xyz = _checks.wide(xyz)
-    return _differences(xyz, xyz, index).masked_fill(index.reshape(-1, 1) < 0, 0).to(like.dtype)
-
-
-@leaf
-def _softmax(logits: Tensor, index: Tensor) -> Tensor:
-    return logits.reshape(*index.shape, logits.shape[1]).softmax(1)
-
-
-@leaf
-def _attend(value: Tensor, position: Tensor | None, weights: Tensor, index: Tensor) -> Tensor:
-    """Sum `weights * (value[j] + position)` over the neighbours, with weight `c % groups` for channel `c`."""
-    shape = *index.shape, value.shape[1]
-    position = value.new_zeros(shape) if position is None else position.view(shape)
-    out: Tensor = _ops.aggregate(value, position.to(value.dtype), weights.to(value.dtype), index)
-    return out
-
-
-@leaf
 def _into_norm(rows: Tensor) -> Tensor:
     """On the CPU, torch's batch norm loses digits when it sums rows, but not when it sums planes."""
     return rows.T.contiguous()[None] if rows.is_cpu else rows
@@ -87,7 +55,7 @@ def _out_of_norm(x: Tensor) -> Tensor:
 
 def _through(layers: Iterable[nn.Module], rows: Tensor) -> Tensor:
     for layer in layers:
-        takes_statistics = layer.training and isinstance(layer, (nn.BatchNorm1d, _PointBatchNorm))
+        takes_statistics = layer.training and isinstance(layer, _PointBatchNorm)
         rows = _out_of_norm(layer(_into_norm(rows))) if takes_statistics else layer(rows)
     return rows
 
@@ -128,10 +96,12 @@ class PointTransformerLayer(nn.Module):
         xyz, offset = pxo[0], pxo[2]
         x = _per_point("features", pxo[1], self.in_planes, xyz)
         index = knn(xyz, xyz, self.nsample, offset, offset)[0]
-        position = _through(self.linear_p, _relative_positions(xyz, index, x))
-        logits = _through(self.linear_w, _differences(self.linear_k(x), self.linear_q(x), index) + position)
-        # A missing neighbour counts here, by its position: it takes a row of zeros, put in front.
-        return _attend(F.pad(self.linear_v(x), (0, 0, 1, 0)), position, _softmax(logits, index), index + 1)
+        qkv = self.linear_q(x), self.linear_k(x), self.linear_v(x)
+        linears = [
+            linear_of(x) for x in (self.linear_p[0], self.linear_p[3], self.linear_w[2], self.linear_w[5])
+        ]
+        norms = [Norm.of(x) for x in (self.linear_p[1], self.linear_w[0], self.linear_w[3])]
+        return point_transformer(xyz, index, qkv, linears, norms)
 
 
 class _PointBatchNorm(nn.Module):
@@ -151,9 +121,8 @@ def _normalised_linear(inputs: int, outputs: int, *more: nn.Module, bias: bool =
     return nn.Sequential(*layers, *more)
 
 
-def _regrouped(rows: Tensor, groups: int, size: int) -> Tensor:
-    """Move channel `g * size + i` to `i * groups + g`."""
-    return rows.reshape(-1, groups, size).transpose(1, 2).reshape(-1, groups * size)
+def _parts(encoding: Any) -> tuple[Linear, Norm, Linear]:
+    return linear_of(encoding[0]), Norm.of(encoding[1].norm), linear_of(encoding[3])
 
 
 class GroupedVectorAttention(nn.Module):
@@ -198,30 +167,15 @@ class GroupedVectorAttention(nn.Module):
         """Take `(N, C)` features, `(N, 3)` points and `(N, k)` neighbours, in which -1 is none."""
         feat = _per_point("feat", feat, self.embed_channels, coord)
         index = _neighbors(coord, reference_index)
-        query, key = _through(self.linear_q, feat), _through(self.linear_k, feat)
-        relative = _relative_positions(coord, index, feat)
-
-        # The first layer of the weights' encoding is linear, so each term of its input passes it alone, and
-        # the terms meet as `groups` numbers to a neighbour, not as all the channels.
-        narrow: Any
-        narrow, *encoding = self.weight_encoding
-        if self.pe_multiplier:
-            logits = narrow(_differences(key, query, index) * _through(self.linear_p_multiplier, relative))
-        else:
-            narrow_query = F.linear(query, narrow.weight, -narrow.bias)
-            logits = _differences(F.linear(key, narrow.weight), narrow_query, index)
-        position, size = None, self.embed_channels // self.groups
-        if self.pe_bias:
-            last: Any
-            *first, last = self.linear_p_bias
-            hidden = _through(first, relative)
-            logits = logits + F.linear(hidden, narrow.weight @ last.weight, narrow.weight @ last.bias)
-            weight, bias = (_regrouped(x, self.groups, size) for x in (last.weight.T, last.bias))
-            position = F.linear(hidden, weight.T, bias[0])
-
-        weights = self.attn_drop(_softmax(_through(encoding, logits), index))
-        out = _attend(_regrouped(self.linear_v(feat), self.groups, size), position, weights, index)
-        return _regrouped(out, size, self.groups)
+        return grouped_vector(
+            coord,
+            index,
+            (_through(self.linear_q, feat), _through(self.linear_k, feat), self.linear_v(feat)),
+            _parts(self.weight_encoding),
+            _parts(self.linear_p_bias) if self.pe_bias else None,
+            _parts(self.linear_p_multiplier) if self.pe_multiplier else None,
+            self.attn_drop.p if self.attn_drop.training else 0.0,
+        )
 
 
 @leaf
@@ -234,7 +188,7 @@ def _window_pairs(
             raise ValueError("either edges must be given, or xyz, index_1 and index_0_offsets")
         edges = Edges.from_offsets(offsets, index_1, feats.shape[0])
     if steps is not None and table_index is None and xyz is not None:
-        table_index = cells.table_index_of(xyz, edges, *steps)
+        table_index = stratified.table_index_of(xyz, edges, *steps)
     return edges, table_index
 
 
@@ -279,7 +233,7 @@ class StratifiedAttention(nn.Module):
         self.rel_value = checks.flag("rel_value", rel_value)
         head_dim = self.dim // self.num_heads
         self.scale = checks.number("qk_scale", qk_scale or head_dim**-0.5)
-        shape = cells.table_length(self.window_size, self.quant_size), self.num_heads, head_dim, 3
+        shape = stratified.table_length(self.window_size, self.quant_size), self.num_heads, head_dim, 3
         for name, wanted in (("query", self.rel_query), ("key", self.rel_key), ("value", self.rel_value)):
             table = nn.Parameter(nn.init.trunc_normal_(torch.empty(shape), std=0.02)) if wanted else None
             self.register_parameter(f"relative_pos_{name}_table", table)

@@ -1,0 +1,204 @@
+"""The steps of Point Transformer's layers, over the operators that store nothing of a layer's full width.
+
+They work in float32 or better, under autocast too, and read a layer's parts without calling them.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.nn import functional as F
+
+from . import _checks, _ops
+from ._relation_ops import GROUPED, MOMENTS, PER_POINT, Relation, relation_dot, relation_sum
+from ._runtime.recording import leaf
+
+Linear: TypeAlias = Sequence[Tensor]
+"""A weight and a bias."""
+
+
+def linear_of(module: Any) -> Linear:
+    """Read an `nn.Linear`."""
+    return module.weight, module.bias
+
+
+class Norm(NamedTuple):
+    """What a batch norm has."""
+
+    weight: Tensor
+    bias: Tensor
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    num_batches_tracked: Tensor | None
+    momentum: float | None
+    eps: float
+    training: bool
+    is_shared: bool
+    process_group: Any
+
+    @staticmethod
+    def of(module: Any) -> "Norm":
+        """Read an `nn.BatchNorm1d` or an `nn.SyncBatchNorm`."""
+        is_shared = isinstance(module, nn.SyncBatchNorm)
+        is_frozen = module.training and not module.track_running_stats
+        return Norm(
+            weight=module.weight,
+            bias=module.bias,
+            running_mean=None if is_frozen else module.running_mean,
+            running_var=None if is_frozen else module.running_var,
+            num_batches_tracked=module.num_batches_tracked,
+            momentum=module.momentum,
+            eps=module.eps,
+            training=module.training,
+            is_shared=is_shared and module.training,
+            process_group=module.process_group if is_shared else None,
+        )
+
+
+def _batch_statistics(terms: Relation, bias: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    """Give the terms' mean and variance in float64, and update the running ones, which count the bias."""
+    sums, count = relation_sum(*terms, None, MOMENTS), math.prod(terms.neighbors.shape)
+    if norm.is_shared and distributed.is_initialized():
+        from torch.distributed.nn.functional import all_reduce  # which takes long to import
+
+        sums, counts = all_reduce(F.pad(sums, (0, 0, 0, 1), value=count), group=norm.process_group).split(2)
+        count = counts[0].detach()
+    elif count == 1:
+        raise ValueError("a batch norm needs more than one neighbour in all to train on, got 1")
+    elif count == 0:
+        return sums[0], sums[1]
+    mean, square = (sums / count).unbind()
+    variance = torch.addcmul(square, mean, mean, value=-1).clamp(min=0)
+    if (
+        norm.running_mean is not None
+        and norm.running_var is not None
+        and norm.num_batches_tracked is not None
+    ):
+        dtype, batches = norm.running_mean.dtype, norm.num_batches_tracked.add_(1)
+        rate: Any = 1 / batches.to(dtype) if norm.momentum is None else norm.momentum
+        norm.running_mean.lerp_((mean + bias).detach().to(dtype), rate)
+        norm.running_var.lerp_((variance.detach() * (count / (count - 1))).to(dtype), rate)
+    return mean, variance
+
+
+def _normed(terms: Relation, bias: Tensor, norm: Norm) -> Relation:
+    """Put a bias, a batch norm and a ReLU behind the terms.
+
+    The bias stays out of the sums, where it would cost digits: relative positions are small beside it.
+    """
+    if norm.training or norm.running_mean is None or norm.running_var is None:
+        mean, variance = _batch_statistics(terms, bias, norm)
+        mean = mean.add(bias, alpha=0)  # which gives the bias its gradient of 0
+    else:
+        mean, variance = _checks.wide(norm.running_mean) - bias, _checks.wide(norm.running_var)
+    scale = norm.weight * (variance + norm.eps).rsqrt()
+    return terms._replace(norm=torch.stack([scale, norm.bias - mean * scale]).to(terms.affine.dtype))
+
+
+class _Terms:
+    """Makes relations over one list of neighbours, in one dtype."""
+
+    def __init__(self, xyz: Tensor, index: Tensor, like: Tensor) -> None:
+        self.index, self.dtype = index, _checks.wide(like).dtype
+        xyz = _checks.wide(xyz)  # subtracted before any rounding
+        gaps = _ops.gather(xyz, index) - xyz[:, None]
+        self.relative = gaps.masked_fill(index[..., None] < 0, 0).to(self.dtype)
+
+    def __call__(self, affine: Tensor, position: Tensor | None = None, **others: Tensor | None) -> Relation:
+        given = [affine, position, *(others.get(name) for name in ("slots", "key", "query"))]
+        cast: Any = [None if x is None else x.to(self.dtype) for x in given]
+        return Relation(*cast, None, self.index)
+
+    def dot(self, terms: Relation, matrix: Tensor) -> Tensor:
+        dots: Tensor = relation_dot(*terms, matrix.to(self.dtype))
+        return dots
+
+    def encoded(self, embed: Linear, norm: Norm) -> Relation:
+        """Give the hidden layer of an encoding of the relative positions."""
+        return _normed(self(_linear(embed[0]), self.relative), embed[1], norm)
+
+    def attention_weights(self, logits: dict[str, Any], bias: Tensor, norm: Norm, last: Linear) -> Tensor:
+        """A softmax ignores the last bias. It is taken in all the same, so that it has its gradient of 0."""
+        hidden = _normed(self(bias.new_zeros(4, bias.shape[0]), **logits), bias, norm)
+        return self.dot(hidden, last[0].add(last[1][:, None], alpha=0)).softmax(1)
+
+
+def _linear(weight: Tensor) -> Tensor:
+    return F.pad(weight.T, (0, 0, 0, 1))
+
+
+def _constant(bias: Tensor) -> Tensor:
+    return F.pad(bias[None], (0, 0, 3, 0))
+
+
+@leaf
+def point_transformer(
+    xyz: Tensor, index: Tensor, qkv: Sequence[Tensor], linears: Sequence[Linear], norms: Sequence[Norm]
+) -> Tensor:
+    """Attend as Point Transformer does. The parts are those of `linear_p` and then of `linear_w`."""
+    (query, key, value), (embed, widen, narrow, last) = qkv, linears
+    terms = _Terms(xyz, index, value)
+    identity = torch.eye(3, dtype=terms.dtype, device=xyz.device)
+    hidden = terms.dot(terms.encoded(embed, norms[0]), identity)
+    relation = _normed(terms(_linear(widen[0]), hidden, key=key, query=query), widen[1], norms[1])
+    weights = terms.attention_weights({"slots": terms.dot(relation, narrow[0])}, narrow[1], norms[2], last)
+    values = terms(torch.cat([widen[0].T, widen[1][None]]), hidden, key=value)
+    out: Tensor = relation_sum(*values, weights, GROUPED)
+    return out.to(value.dtype)
+
+
+def _interleaved(rows: Tensor, groups: int) -> Tensor:
+    """Move channel `g * size + i` to `i * groups + g`."""
+    return rows.reshape(-1, groups, rows.shape[1] // groups).transpose(1, 2).flatten(1)
+
+
+def _by_group(pooled: Tensor, weight: Tensor) -> Tensor:
+    """Multiply each group's `(N, C)` by its own rows of a `(C, C)` weight. It gives `(N, groups, size)`."""
+    groups, _, channels = pooled.shape
+    blocks = weight.reshape(groups, -1, channels).transpose(1, 2)
+    return torch.bmm(pooled, blocks).transpose(0, 1)
+
+
+@leaf
+def grouped_vector(
+    xyz: Tensor,
+    index: Tensor,
+    qkv: Sequence[Tensor],
+    weight_encoding: tuple[Linear, Norm, Linear],
+    bias_encoding: tuple[Linear, Norm, Linear] | None,
+    multiplier: tuple[Linear, Norm, Linear] | None,
+    dropout: float,
+) -> Tensor:
+    """Attend as Point Transformer V2 does.
+
+    The linear layers commute with the sums. So each term of the weights' input is narrowed alone, and the
+    encoding's hidden layer is summed over the neighbours before its last linear layer.
+    """
+    (query, key, value), ((narrow, narrow_bias), norm, last) = qkv, weight_encoding
+    terms, groups = _Terms(xyz, index, value), narrow.shape[0]
+    with torch.autocast(xyz.device.type, enabled=False):
+        query, key, narrow = (x.to(terms.dtype) for x in (query, key, narrow))
+        logits: dict[str, Any] = (
+            {"key": key @ narrow.T, "query": query @ narrow.T} if multiplier is None else {}
+        )
+        if multiplier is not None:
+            hidden = terms.encoded(*multiplier[:2])
+            factors = terms.dot(hidden, multiplier[2][0]) + multiplier[2][1]
+            logits["slots"] = ((_ops.gather(key, index) - query[:, None]) * factors) @ narrow.T
+        widen_bias = narrow.new_zeros(narrow.shape[1])
+        if bias_encoding is not None:
+            hidden = terms.encoded(*bias_encoding[:2])
+            widen, widen_bias = (x.to(terms.dtype) for x in bias_encoding[2])
+            encoded = terms.dot(hidden, narrow @ widen)
+            logits["slots"] = encoded if multiplier is None else logits["slots"] + encoded
+            narrow_bias = narrow_bias + (narrow * widen_bias).sum(1)
+
+        weights = terms.attention_weights(logits, narrow_bias, norm, last)
+        weights = (F.dropout(weights, dropout) if dropout else weights).masked_fill(index[..., None] < 0, 0)
+        values = terms(_interleaved(_constant(widen_bias), groups), key=_interleaved(value, groups))
+        out: Tensor = relation_sum(*values, weights, GROUPED).unflatten(1, (-1, groups)).transpose(1, 2)
+        if bias_encoding is not None:
+            out = _by_group(relation_sum(*hidden, weights, PER_POINT), widen) + out
+    return out.flatten(1).to(value.dtype)
