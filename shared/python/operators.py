@@ -60,7 +60,7 @@ class Operator:
             stands for arguments in which it is linear together, such as two that it adds.
         tangent: For a `linear` operator that adds a constant, the same without the constant.
         unsaved: The tensor arguments that `backward` does not read.
-        saves_outputs: Whether `backward` reads the results.
+        saves_outputs: Whether `backward` reads the results, or which of them.
         editable: Whether the caller may still edit the first result in place, at the price of a second
             forward pass. The derivatives of `backward` must not pass through that result.
         batched: The tensor arguments whose first axis is a batch that all results share, or a function of
@@ -80,7 +80,7 @@ class Operator:
         linear: derivatives.Linear = (),
         tangent: Callable[[Call], Tensor] | None = None,
         unsaved: Sequence[str] = (),
-        saves_outputs: bool = False,
+        saves_outputs: bool | slice = False,
         editable: bool = False,
         batched: batching.Batched = (),
         portable: Callable[[Call], Any] | None = None,
@@ -102,7 +102,7 @@ class Operator:
         self._differentiable = backward is not None or composite is not None
         self._formula = backward or self._composite_backward
         self._unsaved = {argument: names.index(argument) for argument in unsaved}
-        self._saves_outputs = saves_outputs
+        self._saved_outputs = slice(None) if saves_outputs is True else saves_outputs
         self._editable = editable
         torch.library.register_fake(self.op, compile_cache.tagging(self._positional(fake)), lib=_LIBRARY)
         torch.library.register_vmap(self.op, batching.rule(self.op, self._call_type, batched), lib=_LIBRARY)
@@ -192,8 +192,8 @@ class Operator:
         for argument, i in self._unsaved.items():
             ctx.shapes[argument] = tensors[i].shape
             tensors[i] = None
-        if self._saves_outputs:
-            tensors += result if isinstance(result, tuple) else (result,)
+        if self._saved_outputs:
+            tensors += (result if isinstance(result, tuple) else (result,))[self._saved_outputs]
         ctx.was_edited = None
         if self._editable:
             out = tensors[self._tensors]

@@ -187,7 +187,7 @@ def test_tf32_route_under_transforms(monkeypatch, kind, options):
         ]
 
     expected = results()
-    monkeypatch.setattr(rnn._direction, "_uses_tf32", lambda x: True)
+    monkeypatch.setattr(rnn._direction, "uses_tf32", lambda x: True)
     assert_all_close(results(), expected)
 
 
@@ -336,7 +336,7 @@ def test_lengths_and_resets_of_other_types(device, convert):
 
 def test_a_compiled_module_follows_the_tf32_switch(monkeypatch):
     monkeypatch.setattr(
-        rnn._direction, "_uses_tf32", lambda x: rnn._direction._allows_tf32()
+        rnn._direction, "uses_tf32", lambda x: rnn._direction._allows_tf32()
     )  # on the CPU too
     graphs = []
     module = torch.compile(

@@ -94,6 +94,12 @@ struct GruCell {
 template <Kind kKind, class Math, class V>
 using Cell = std::conditional_t<kKind == Kind::Lstm, LstmCell<Math, V>, GruCell<Math, V>>;
 
+// The LSTM needs only this of a gate's two products, so a sequence may keep it in place of the input's.
+template <class V>
+NEAROPS_HD V summed_gate(V input, V hidden, bool reset) {
+  return reset ? input : input + hidden;
+}
+
 // One step of a sequence for one unit. After a reset, the cell sees a state of zero; past the sequence's
 // length it is idle, and hands its state on. `in.hidden` is the recurrent product alone.
 template <Kind kKind, class Math, class V>

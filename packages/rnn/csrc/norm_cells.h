@@ -4,7 +4,9 @@
 // `Team` is a CPU thread or a CUDA block. for_each(units, f) calls f(lanes) on its members' shares of the
 // units, alike in every pass, so a member reads only the working memory that it wrote. sum(v) adds a V over
 // all members. `lanes` moves a V between memory and registers: load(row, block) and store(row, block, v) take
-// the share in that block of `units` numbers. only_real(v) zeroes the lanes past the last unit.
+// the share in that block of `units` numbers. only_real(v) zeroes the lanes past the last unit. The working
+// memory and the sums are arrays of `Work`: numbers, laid out as a row is, or else a member's own V for each
+// block.
 #pragma once
 
 #include "problems.h"
@@ -16,18 +18,29 @@ class NormRow {
  public:
   using A = Acc<T>;
   using V = typename Team::V;
+  using Work = typename Team::Work;
 
   // `work` has room for NormStep::work_size() numbers.
-  NEAROPS_HD NormRow(const NormStep& p, const Team& team, int64_t row, A* work)
+  NEAROPS_HD NormRow(const NormStep& p, const Team& team, int64_t row, Work* work)
       : p_(p), team_(team), row_(row), work_(work) {}
 
+  // A backward pass adds the parameters' gradients to `sums`, unless that is null.
+  template <Kind kKind, bool kBackward>
+  NEAROPS_HD void run(const NormStepGrads& g, Work* sums) const {
+    if constexpr (kBackward) {
+      kKind == Kind::Lstm ? lstm_backward(g, sums) : gru_backward(g, sums);
+    } else {
+      kKind == Kind::Lstm ? lstm_forward() : gru_forward();
+    }
+  }
+
+ private:
   NEAROPS_HD void gru_forward() const {
     const Norm norm = norm_of(gates(p_.input), kGruGates);
     for_each([&](auto lanes) { lanes.store(states(p_.h), 0, gru_cell(lanes, norm).h()); });
   }
 
-  // Both backward passes add the parameters' gradients to `sums`, unless that is null.
-  NEAROPS_HD void gru_backward(const NormStepGrads& g, A* sums) const {
+  NEAROPS_HD void gru_backward(const NormStepGrads& g, Work* sums) const {
     const Norm norm = norm_of(gates(p_.input), kGruGates);
     for_each([&](auto lanes) {
       const Gru cell = gru_cell(lanes, norm);
@@ -38,7 +51,7 @@ class NormRow {
       lanes.store(work_, 2, by_h * (cell.candidate - cell.old_h) * cell.update * (1 - cell.update));
       if (g.state) lanes.store(states(g.state), 0, by_h * (1 - cell.update));
     });
-    gates_backward(p_.input, norm, p_.input_weight, g.input, sums, from_block(sums, kGruGates));
+    gates_backward(p_.input, kGruGates, norm, p_.input_weight, g.input, sums, from_block(sums, kGruGates));
   }
 
   NEAROPS_HD void lstm_forward() const {
@@ -50,7 +63,7 @@ class NormRow {
     });
   }
 
-  NEAROPS_HD void lstm_backward(const NormStepGrads& g, A* sums) const {
+  NEAROPS_HD void lstm_backward(const NormStepGrads& g, Work* sums) const {
     const Norm input_norm = norm_of(gates(p_.input), kLstmGates);
     const Norm hidden_norm = norm_of(gates(p_.hidden), kLstmGates);
     const Norm cell_norm = open_gates(input_norm, hidden_norm);
@@ -72,14 +85,15 @@ class NormRow {
       lanes.store(work_, kCandidate, by_c * input * (1 - candidate * candidate));
       if (g.state) lanes.store(states(g.state), 0, by_c * forget);
     };
-    A* const cell_sums = from_block(sums, 3 * kLstmGates);
+    Work* const cell_sums = from_block(sums, 3 * kLstmGates);
     norm_backward(from_block(work_, kCell), 1, cell_norm, p_.cell_weight, from_block(work_, kCellGrad),
                   cell_sums, from_block(cell_sums, 1), through_cell);
-    gates_backward(p_.input, input_norm, p_.input_weight, g.input, sums, from_block(sums, 2 * kLstmGates));
-    gates_backward(p_.hidden, hidden_norm, p_.hidden_weight, g.hidden, from_block(sums, kLstmGates), nullptr);
+    gates_backward(p_.input, kLstmGates, input_norm, p_.input_weight, g.input, sums,
+                   from_block(sums, 2 * kLstmGates));
+    gates_backward(p_.hidden, kLstmGates, hidden_norm, p_.hidden_weight, g.hidden,
+                   from_block(sums, kLstmGates), nullptr);
   }
 
- private:
   static constexpr int kGruGates = gates_of(Kind::Gru);
   static constexpr int kLstmGates = gates_of(Kind::Lstm);
   // The blocks of the LSTM's working memory.
@@ -104,7 +118,8 @@ class NormRow {
   }
   template <class Number>
   NEAROPS_HD Number* from_block(Number* array, int64_t block) const {
-    return array ? array + block * p_.units : nullptr;
+    constexpr bool kIsOwn = std::is_same_v<Number, Work> && !std::is_same_v<Work, A>;
+    return array ? array + block * (kIsOwn ? 1 : p_.units) : nullptr;
   }
 
   template <class F>
@@ -179,7 +194,7 @@ class NormRow {
   // From the gradient of norm(x) * weight + bias, calls take(lanes, block, the gradient of x).
   template <class Number, class Take>
   NEAROPS_HD void norm_backward(const Number* x, int blocks, const Norm& norm, const void* weight,
-                                const A* grad, A* weight_sums, A* bias_sums, Take take) const {
+                                const Work* grad, Work* weight_sums, Work* bias_sums, Take take) const {
     V total = {};
     V along = {};
     for_each([&](auto lanes) {
@@ -204,10 +219,10 @@ class NormRow {
   }
 
   // The same for the gates, whose gradients are in the working memory.
-  NEAROPS_HD void gates_backward(const void* array, const Norm& norm, const void* weight, void* out,
-                                 A* weight_sums, A* bias_sums) const {
+  NEAROPS_HD void gates_backward(const void* array, int blocks, const Norm& norm, const void* weight,
+                                 void* out, Work* weight_sums, Work* bias_sums) const {
     if (!out && !weight_sums) return;
-    norm_backward(gates(array), p_.gates(), norm, weight, work_, weight_sums, bias_sums,
+    norm_backward(gates(array), blocks, norm, weight, work_, weight_sums, bias_sums,
                   [&](auto lanes, int gate, V gradient) {
                     if (out) lanes.store(gates(out), gate, gradient);
                   });
@@ -216,7 +231,7 @@ class NormRow {
   const NormStep& p_;
   const Team& team_;
   const int64_t row_;
-  A* const work_;
+  Work* const work_;
 };
 
 // The batch is dealt out to `count` teams. Each has its own working memory, and its own partial sums.
@@ -241,12 +256,7 @@ struct NormParts {
       });
     }
     for (int64_t row = part; row < p.batch; row += count) {
-      const NormRow<T, Team> cells(p, team, row, work + part * p.work_size());
-      if constexpr (kBackward) {
-        kKind == Kind::Lstm ? cells.lstm_backward(g, sums) : cells.gru_backward(g, sums);
-      } else {
-        kKind == Kind::Lstm ? cells.lstm_forward() : cells.gru_forward();
-      }
+      NormRow<T, Team>(p, team, row, work + part * p.work_size()).template run<kKind, kBackward>(g, sums);
     }
   }
 };

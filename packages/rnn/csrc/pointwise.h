@@ -39,6 +39,7 @@ class Pointwise {
       h[i] = kKind == Kind::Gru && transition_.idle ? in.state : out.h;
       c[i] = out.c;
     });
+    if (kKind == Kind::Lstm && p_.summed) store_summed_gates();
     store_wide(p_.wide_state, kKind == Kind::Lstm ? c : h);
     units_.store(p_.h, in_state_, h);
     units_.store(p_.c, in_state_, c);
@@ -81,6 +82,17 @@ class Pointwise {
  private:
   using V = typename Units::V;
   using Block = typename Units::Block;
+
+  NEAROPS_HD void store_summed_gates() const {
+    NEAROPS_UNROLL
+    for (int k = 0; k < kGates; ++k) {
+      Block summed;
+      NEAROPS_UNROLL
+      for (int i = 0; i < Units::kCount; ++i)
+        summed[i] = summed_gate(in_.input[k][i], in_.hidden[k][i], transition_.reset);
+      units_.store(p_.summed, in_gates_ + k * p_.units, summed);
+    }
+  }
 
   NEAROPS_HD Block load_carried(const void* array, const float* wide) const {
     if constexpr (Units::kHasWide) {

@@ -1,6 +1,8 @@
 // The problems that this package's kernels solve. Every array is dense, and in the problem's dtype.
 #pragma once
 
+#include <span>
+
 #include "cells.h"
 #include "nearops/core/device.h"
 
@@ -29,12 +31,14 @@ void with_cell(const Sizes& p, F f) {
 
 // One step of a cell. Gates are (batch, gates * units). What is marked ? may be null.
 struct Step : Sizes {
-  const void *input, *hidden;
+  const void* input;
+  const void* hidden;                    // ? in the backward pass
   const void *input_bias, *hidden_bias;  // ?
   const void* state;                     // the LSTM's c, or the GRU's h
   const void* old_h;                     // ? only idle rows need it
   const bool *idle, *reset;              // ? per row
   void *h, *c;
+  void* summed;  // ? gets each summed_gate()
   // ? In a half-precision sequence, `state` in float32, which the step replaces. Rounding it at every step
   // would lose each change that is small beside it.
   float* wide_state;
@@ -78,10 +82,16 @@ struct NormStepGrads {
 struct Sequence : Sizes {
   int64_t steps;
   bool reverse, allow_tf32;
-  const void *input, *hidden_bias, *first_h, *first_c;
+  const void *input, *input_bias, *hidden_bias, *first_h, *first_c;
   const bool *idle, *reset;
-  void *hidden, *h, *c;  // the recurrent product, and the state after each step
+  // The recurrent product, for the backward pass. An LSTM may have each summed_gate() written over its input
+  // instead, by naming that array here. It then passes null to the backward pass.
+  void* hidden;
+  void *h, *c;          // after each step
+  bool keeps_c = true;  // or else `c` has room for one step, and ends up with the last
 
+  NEAROPS_HD bool sums_gates() const { return hidden == input; }
+  bool keeps_product() const { return hidden && !sums_gates(); }
   NEAROPS_HD int64_t time(int64_t step) const { return reverse ? steps - 1 - step : step; }
 };
 
@@ -99,8 +109,9 @@ class RecurrentWeight {
   virtual const void* dense() const = 0;       // (gates * units, units), aligned to 16 bytes
   virtual const void* transposed() const = 0;  // (units, gates * units), alike
 
-  // Sets Sequence::hidden at a step to the state before that step, times the transposed weight.
-  virtual void multiply_state(int64_t step) const = 0;
+  // Gives the state before a step, times the transposed weight: in Sequence::hidden, if that keeps it.
+  // Otherwise it lasts until the next call.
+  virtual const void* multiply_state(int64_t step) const = 0;
   // Gives SequenceGrads::hidden at a step, times the weight. It lasts until the next call.
   virtual const void* multiply_grads(int64_t step) const = 0;
 
@@ -108,13 +119,31 @@ class RecurrentWeight {
   ~RecurrentWeight() = default;
 };
 
+// A layer has one or two, which are independent.
+struct Direction {
+  Sequence p;
+  SequenceGrads grads;
+  const RecurrentWeight* weight;
+};
+using Directions = std::span<const Direction>;
+
+// A sequence of one step, from the layer's input and with nothing kept for a backward pass. Null states are
+// zeros.
+struct LoneStep : Sequence {
+  const void *x, *input_weight, *hidden_weight;
+  int64_t inputs, h_pitch;
+  void* last_h;
+};
+bool takes_lone_step(Cuda&, const LoneStep&);
+void lone_step(Cuda&, const LoneStep&);
+
 #define NEAROPS_LAUNCHERS(Device)                                          \
   void step(Device&, const Step&);                                         \
   void step_backward(Device&, const Step&, const StepGrads&);              \
   void norm_step(Device&, const NormStep&);                                \
   void norm_step_backward(Device&, const NormStep&, const NormStepGrads&); \
-  void sequence(Device&, const Sequence&, const RecurrentWeight&);         \
-  void sequence_backward(Device&, const Sequence&, const SequenceGrads&, const RecurrentWeight&);
+  void sequence(Device&, Directions);                                      \
+  void sequence_backward(Device&, Directions);
 NEAROPS_LAUNCHERS(Cpu)
 NEAROPS_LAUNCHERS(Cuda)
 #undef NEAROPS_LAUNCHERS

@@ -14,8 +14,9 @@ class TimeLoop {
   void forward(Device& device, Multiply multiply) const {
     float* const wide_state = wide_buffer(device);
     for (int64_t i = 0; i < p_.steps; ++i) {
-      multiply(i);
       Step current = step_at(i);
+      current.hidden = multiply(i);
+      current.summed = p_.sums_gates() ? gates_at(p_.hidden, i) : nullptr;
       current.wide_state = wide_state;
       current.is_first = i == 0;
       step(device, current);
@@ -59,22 +60,25 @@ class TimeLoop {
     return array ? array + p_.time(step) * p_.batch : nullptr;
   }
 
+  void* c_at(int64_t step) const { return p_.keeps_c ? states_at(p_.c, step) : p_.c; }
+
   float* wide_buffer(Device& device) const {
     return is_half(p_.dtype) && p_.steps > 1 ? device.scratch<float>(state_) : nullptr;
   }
 
   Step step_at(int64_t i) const {
-    const void* old_c = i == 0 ? p_.first_c : states_at(p_.c, i - 1);
+    const void* old_c = i == 0 ? p_.first_c : c_at(i - 1);
     Step result{Sizes(p_)};
     result.input = gates_at(p_.input, i);
     result.hidden = gates_at(p_.hidden, i);
+    result.input_bias = p_.input_bias;
     result.hidden_bias = p_.hidden_bias;
     result.state = p_.is_lstm() ? old_c : h_before(i);
     result.old_h = h_before(i);
     result.idle = flags_at(p_.idle, i);
     result.reset = flags_at(p_.reset, i);
     result.h = states_at(p_.h, i);
-    result.c = states_at(p_.c, i);
+    result.c = c_at(i);
     return result;
   }
 
@@ -85,7 +89,7 @@ class TimeLoop {
 // The general path of either device.
 template <class Device>
 void sequence_by_steps(Device& device, const Sequence& p, const RecurrentWeight& weight) {
-  TimeLoop(p).forward(device, [&](int64_t step) { weight.multiply_state(step); });
+  TimeLoop(p).forward(device, [&](int64_t step) { return weight.multiply_state(step); });
 }
 
 template <class Device>

@@ -10,6 +10,7 @@ namespace {
 template <class A>
 struct Thread {
   using Number = A;
+  using Work = A;
   using V = cpu::Vec<A>;
 
   struct Lanes {

@@ -21,8 +21,11 @@ void sequence_thin(Cpu& device, const Sequence& p, const RecurrentWeight& weight
   std::swap(transposed.stride[0], transposed.stride[1]);
   ThinProduct product(device, transposed);
   const TimeLoop loop(p);
+  void* const one_step = device.scratch<char>(p.batch * p.gates() * p.units * bytes_of(p.dtype));
   loop.forward(device, [&](int64_t step) {
-    product.multiply(loop.h_before(step), p.batch, loop.gates_at(p.hidden, step));
+    void* const out = p.keeps_product() ? loop.gates_at(p.hidden, step) : one_step;
+    product.multiply(loop.h_before(step), p.batch, out);
+    return out;
   });
 }
 
@@ -61,13 +64,12 @@ const PathTable<Cpu, Sequence, SequenceGrads, RecurrentWeight> kBackwardPaths(
 
 }  // namespace
 
-void sequence(Cpu& device, const Sequence& p, const RecurrentWeight& weight) {
-  kForwardPaths.run(device, p, weight);
+void sequence(Cpu& device, Directions directions) {
+  for (const Direction& way : directions) kForwardPaths.run(device, way.p, *way.weight);
 }
 
-void sequence_backward(Cpu& device, const Sequence& p, const SequenceGrads& g,
-                       const RecurrentWeight& weight) {
-  kBackwardPaths.run(device, p, g, weight);
+void sequence_backward(Cpu& device, Directions directions) {
+  for (const Direction& way : directions) kBackwardPaths.run(device, way.p, way.grads, *way.weight);
 }
 
 }  // namespace nearops::rnn

@@ -14,13 +14,38 @@ inline bool has_small_steps(const Sequence& p) {
   return p.steps >> 30 == 0 && p.batch * p.gates() * p.units >> 30 == 0;
 }
 
+// Whether the products may run there, on rows in pieces of 16 bytes.
+inline bool has_tensor_cores(const Card& card, const Sequence& p) {
+  const bool has_type = is_half(p.dtype) || (p.dtype == DType::Float32 && p.allow_tf32);
+  return card.has_sm80() && has_type && p.units * bytes_of(p.dtype) % 16 == 0;
+}
+
+// A unit's. The input's join the hidden ones, except for the GRU's candidate, whose reset gate tells them
+// apart.
+template <class T, Kind kKind>
+struct Biases {
+  float hidden[gates_of(kKind)];
+  float candidate = 0;
+
+  NEAROPS_D Biases(const Sequence& p, int unit) {
+#pragma unroll
+    for (int k = 0; k < gates_of(kKind); ++k) {
+      const auto read = [&](const void* bias) {
+        return bias ? float(static_cast<const T*>(bias)[k * p.units + unit]) : 0;
+      };
+      hidden[k] = read(p.hidden_bias);
+      (kKind == Kind::Gru && k == 2 ? candidate : hidden[k]) += read(p.input_bias);
+    }
+  }
+};
+
 template <class T, Kind kKind>
 struct CellThread {
   const Sequence& p;
   const int unit, rows;
   const int row, state_step, gates_step;
   const bool real;
-  float hidden_bias[gates_of(kKind)];
+  const Biases<T, kKind> biases;
 
   // The rows come in tiles.
   NEAROPS_D CellThread(const Sequence& p, int unit, int first_row, int row_in_tile, int tile_rows)
@@ -30,10 +55,8 @@ struct CellThread {
         row(first_row + row_in_tile),
         state_step(int(p.batch * p.units)),
         gates_step(gates_of(kKind) * state_step),
-        real(unit < p.units && row_in_tile < rows) {
-#pragma unroll
-    for (int k = 0; k < gates_of(kKind); ++k) hidden_bias[k] = read(p.hidden_bias, k * p.units + unit);
-  }
+        real(unit < p.units && row_in_tile < rows),
+        biases(p, real ? unit : 0) {}
 
   NEAROPS_D int time(int step) const { return p.reverse ? int(p.steps) - 1 - step : step; }
   NEAROPS_D int64_t in_state(int time) const {
@@ -46,7 +69,7 @@ struct CellThread {
   // Brings the gates of a later step to L2, so that waiting for memory never holds up the wait for other
   // blocks.
   NEAROPS_D void prefetch(const void* gates, int step) const {
-    if (real && unit % 16 < gates_of(kKind) && step >= 0 && step < p.steps) {
+    if (real && gates && unit % 16 < gates_of(kKind) && step >= 0 && step < p.steps) {
       prefetch_to_l2(static_cast<const T*>(gates) + in_gates(time(step), unit % 16));
     }
   }
@@ -67,15 +90,21 @@ struct CellThread {
     NEAROPS_D Transition<kKind, GpuMath<float>, float> transition() const { return {idle != 0, reset != 0}; }
   };
 
-  NEAROPS_D StepInput given(int step, const SequenceGrads* g) const {
-    StepInput result{};
-    if (!real || step < 0 || step >= p.steps) return result;
-    const int time = this->time(step);
+  NEAROPS_D StepInput flags(int time) const {
     const auto flag = [&](const bool* flags) {
-      return flags ? reinterpret_cast<const unsigned char*>(flags)[int64_t(time) * int(p.batch) + row] : 0;
+      return real && flags ? reinterpret_cast<const unsigned char*>(flags)[int64_t(time) * int(p.batch) + row]
+                           : 0;
     };
+    StepInput result{};
     result.idle = flag(p.idle);
     result.reset = flag(p.reset);
+    return result;
+  }
+
+  NEAROPS_D StepInput given(int step, const SequenceGrads* g) const {
+    if (!real || step < 0 || step >= p.steps) return {};
+    const int time = this->time(step);
+    StepInput result = flags(time);
 #pragma unroll
     for (int k = 0; k < gates_of(kKind); ++k) {
       result.in.input[k] = read(p.input, in_gates(time, k));
@@ -93,30 +122,51 @@ struct CellThread {
     return {read(h, in_state(0)), read(c, in_state(0))};
   }
 
-  NEAROPS_D CellOutput<float> forward(const StepInput& given, const float* hidden,
-                                      CellOutput<float> state) const {
-    CellInput<kKind, float> in;
+  template <class Input, class Hidden>
+  NEAROPS_D CellInput<kKind, float> cell_input(const Input* input, const Hidden* hidden, float state) const {
+    CellInput<kKind, float> in{.state = state};
 #pragma unroll
     for (int k = 0; k < gates_of(kKind); ++k) {
-      in.input[k] = given.in.input[k];
+      in.input[k] = input[k];
       in.hidden[k] = hidden[k];
     }
-    in.state = kKind == Kind::Lstm ? state.c : state.h;
-    return given.transition().forward(in, hidden_bias, state.h);
+    if (kKind == Kind::Gru) in.input[2] += biases.candidate;
+    return in;
+  }
+
+  template <class Input>
+  NEAROPS_D CellOutput<float> forward(Transition<kKind, GpuMath<float>, float> transition, const Input* input,
+                                      const float* hidden, CellOutput<float> state) const {
+    return transition.forward(cell_input(input, hidden, kKind == Kind::Lstm ? state.c : state.h),
+                              biases.hidden, state.h);
+  }
+  NEAROPS_D CellOutput<float> forward(const StepInput& given, const float* hidden,
+                                      CellOutput<float> state) const {
+    return forward(given.transition(), given.in.input, hidden, state);
   }
 
   // See Transition::backward.
   NEAROPS_D CellInput<kKind, float> backward(const StepInput& given, CellOutput<float>& carry) const {
-    CellInput<kKind, float> in;
-#pragma unroll
-    for (int k = 0; k < gates_of(kKind); ++k) {
-      in.input[k] = given.in.input[k];
-      in.hidden[k] = given.in.hidden[k];
-    }
-    in.state = given.in.state;
     carry.h += given.grad_h;
-    return given.transition().backward(in, hidden_bias, carry);
+    return given.transition().backward(cell_input(given.in.input, given.in.hidden, given.in.state),
+                                       biases.hidden, carry);
   }
+
+  // What a step leaves in Sequence::hidden.
+  struct Kept {
+    float gates[gates_of(kKind)];
+  };
+  NEAROPS_D Kept kept_gates(const StepInput& given, const float* hidden) const {
+    Kept kept;
+#pragma unroll
+    for (int k = 0; k < gates_of(kKind); ++k)
+      kept.gates[k] = kKind == Kind::Lstm && p.sums_gates()
+                          ? summed_gate<float>(given.in.input[k], hidden[k], given.reset)
+                          : hidden[k];
+    return kept;
+  }
+
+  NEAROPS_D void write_c(int time, float c) const { write(p.c, in_state(p.keeps_c ? time : 0), c); }
 
   NEAROPS_D void write_gates(void* array, int time, const float* gates) const {
 #pragma unroll

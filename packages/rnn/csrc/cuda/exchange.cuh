@@ -22,7 +22,7 @@ constexpr int kThreads = 32 * kWarps;
 static_assert(kUnits * kMostRows == kThreads, "a thread has one unit of one row");
 // Of the inner axis, per warp and gate.
 constexpr int kChunkBytes = 64;
-constexpr int kMostChunks = 4;
+constexpr int kMostChunks = 5;
 static_assert(kChunkBytes == 4 * 16, "four lanes load 16 bytes each, for two instructions");
 constexpr int kMostInCluster = 16;
 constexpr uint32_t kUnwritten = 0xffffffff;

@@ -96,8 +96,8 @@ __global__ void __launch_bounds__(Weights<T, kKind, Parts>::kThreads)
     state = thread.forward(given, hidden, state);
     if (W::part() != 0) return;
     thread.write(p.h, thread.in_state(time), state.h);
-    thread.write(p.c, thread.in_state(time), state.c);
-    thread.write_gates(p.hidden, time, hidden);
+    thread.write_c(time, state.c);
+    thread.write_gates(p.hidden, time, thread.kept_gates(given, hidden).gates);
   });
 }
 
@@ -134,12 +134,10 @@ __global__ void __launch_bounds__(Weights<T, kKind, Parts>::kThreads)
 // Calls f.operator()<T, kKind, Parts>(grid).
 template <class F>
 void with_types(const Sequence& p, F f) {
-  with_float_or_half(p.dtype, [&]<class T>() {
+  with_tuned_cell(p, [&]<class T, Kind kKind>() {
     with_ceiling<1, 2>(ceil_div(p.units, 32), [&](auto parts) {
-      with_kind(p.kind, [&]<Kind kKind>() {
-        f.template operator()<T, kKind, parts>(
-            {.blocks = p.batch, .threads = Weights<T, kKind, parts>::kThreads});
-      });
+      f.template operator()<T, kKind, parts>(
+          {.blocks = p.batch, .threads = Weights<T, kKind, parts>::kThreads});
     });
   });
 }

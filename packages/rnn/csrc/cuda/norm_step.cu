@@ -1,6 +1,7 @@
-// One step of a layer-norm cell on CUDA. A block is a team, and its threads take turns at the units. Only the
-// first pass over a row waits for DRAM: the later ones find it in the caches.
-#include "cuda/math.cuh"
+// One step of a layer-norm cell on CUDA. A block is a team. On the general path its threads take turns at the
+// units. Only the first pass over a row waits for DRAM: the later ones find it in the caches.
+#include "cuda/kernels.h"
+#include "cuda/norm_quads.cuh"
 #include "nearops/cuda/launch.cuh"
 #include "nearops/cuda/partial_sums.cuh"
 #include "nearops/cuda/warp.cuh"
@@ -17,6 +18,7 @@ constexpr int kThreadsPerMultiprocessor = 1024;
 template <class A>
 struct Block : GpuMath<A> {
   using V = A;
+  using Work = A;
 
   struct Lane {
     int64_t units, unit;
@@ -56,7 +58,8 @@ __global__ void __launch_bounds__(kMostThreads)
 }
 
 template <bool kBackward>
-void run(Cuda& device, const char* name, const NormStep& p, const NormStepGrads& g) {
+void run_general(Cuda& device, const NormStep& p, const NormStepGrads& g) {
+  const char* name = kBackward ? "norm_step_grads/general" : "norm_step/general";
   with_cell(p, [&]<class T, Kind kKind>() {
     const auto kernel = norm_step_kernel<T, kKind, kBackward>;
     const int threads = int(min(round_up(p.units, 32), kMostThreads));
@@ -68,12 +71,52 @@ void run(Cuda& device, const char* name, const NormStep& p, const NormStepGrads&
   });
 }
 
+Grid quad_grid(const NormStep& p, const NormStepGrads& g) {
+  const int64_t threads = round_up(p.units / 4, 32);
+  return {.threads = int(threads),
+          .shared_bytes = g.sums ? threads * quad_sums_pitch(p) * int64_t(sizeof(Quad)) : 0};
+}
+
+bool accepts_quads(const Card& card, const NormStep& p, const NormStepGrads& g) {
+  constexpr int kStaticBytes = 256;
+  bool is_aligned = p.units % 4 == 0;
+  for (const void* array : {p.input, p.hidden, p.state, p.input_weight, p.hidden_weight, p.bias,
+                            p.cell_weight, p.cell_bias, g.h, g.c})
+    is_aligned &= uintptr_t(array) % (4 * bytes_of(p.dtype)) == 0;
+  return card.has_sm80() && p.dtype != DType::Float64 && is_aligned &&
+         p.units <= 4 * most_quad_threads(p.kind) &&
+         quad_grid(p, g).shared_bytes + kStaticBytes <= card.shared_bytes;
+}
+
+template <bool kBackward>
+void run_quads(Cuda& device, const NormStep& p, const NormStepGrads& g) {
+  with_tuned_cell(p, [&]<class T, Kind kKind>() {
+    const auto kernel = norm_quads_kernel<T, kKind, kBackward>;
+    Grid grid = quad_grid(p, g);
+    grid.blocks = min(p.batch, resident_blocks(device, kernel, grid.threads, grid.shared_bytes,
+                                               kThreadsPerMultiprocessor / grid.threads));
+    float* const partials = g.sums ? device.scratch<float>(grid.blocks * p.parameter_size()) : nullptr;
+    launch(device, kBackward ? "norm_step_grads/quads" : "norm_step/quads", kernel, grid, p, g, partials);
+    if (g.sums) sum_partials(device, partials, grid.blocks, p.parameter_size(), static_cast<T*>(g.sums));
+  });
+}
+
+template <bool kBackward>
+PathTable<Cuda, NormStep, NormStepGrads> paths_of(const char* job) {
+  return {job,
+          {{.name = "quads", .accepts = accepts_quads, .run = run_quads<kBackward>},
+           {.name = "general", .run = run_general<kBackward>}}};
+}
+
+const auto kForwardPaths = paths_of<false>("norm_step");
+const auto kBackwardPaths = paths_of<true>("norm_step_backward");
+
 }  // namespace
 
-void norm_step(Cuda& device, const NormStep& p) { run<false>(device, "norm_step/general", p, {}); }
+void norm_step(Cuda& device, const NormStep& p) { kForwardPaths.run(device, p, {}); }
 
 void norm_step_backward(Cuda& device, const NormStep& p, const NormStepGrads& g) {
-  run<true>(device, "norm_step_grads/general", p, g);
+  kBackwardPaths.run(device, p, g);
 }
 
 }  // namespace nearops::rnn

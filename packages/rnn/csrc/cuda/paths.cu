@@ -1,6 +1,6 @@
 // The CUDA paths of a sequence, from the fastest to the most general.
 #include "cuda/kernels.h"
-#include "nearops/cuda/launch.cuh"
+#include "nearops/cuda/side_stream.cuh"
 #include "time_loop.h"
 
 namespace nearops::rnn {
@@ -20,6 +20,10 @@ const PathTable<Cuda, Sequence, RecurrentWeight> kForwardPaths(
                      .accepts = by_sequence<in_warps::accepts>,
                      .pays = by_sequence<in_warps::pays>,
                      .run = in_warps::forward},
+                    {.name = "resident",
+                     .accepts = by_sequence<resident::accepts>,
+                     .pays = by_sequence<resident::pays>,
+                     .run = resident::forward},
                     {.name = "persistent",
                      .accepts = by_sequence<persistent::accepts>,
                      .pays = by_sequence<persistent::pays>,
@@ -28,27 +32,55 @@ const PathTable<Cuda, Sequence, RecurrentWeight> kForwardPaths(
                 });
 
 const PathTable<Cuda, Sequence, SequenceGrads, RecurrentWeight> kBackwardPaths(
-    "sequence_backward", {
-                             {.name = "in_warps",
-                              .accepts = by_sequence<in_warps::accepts>,
-                              .pays = by_sequence<in_warps::pays>,
-                              .run = in_warps::backward},
-                             {.name = "persistent",
-                              .accepts = by_sequence<persistent::accepts>,
-                              .pays = by_sequence<persistent::pays>,
-                              .run = persistent::backward},
-                             {.name = "general", .run = sequence_backward_by_steps<Cuda>},
-                         });
+    "sequence_backward",
+    {
+        {.name = "in_warps",
+         .accepts = by_sequence<in_warps::accepts>,
+         .pays = by_sequence<in_warps::pays>,
+         .run = in_warps::backward},
+        {.name = "resident",
+         .accepts = [](const Card& card, const Sequence& p, const SequenceGrads& g,
+                       const RecurrentWeight&) { return resident::accepts_backward(card, p, g); },
+         .pays = by_sequence<resident::pays>,
+         .run = resident::backward},
+        {.name = "persistent",
+         .accepts = by_sequence<persistent::accepts>,
+         .pays = by_sequence<persistent::pays>,
+         .run = persistent::backward},
+        {.name = "general", .run = sequence_backward_by_steps<Cuda>},
+    });
+
+// Two directions run at once where half of the card gives each one kernel. The general path calls torch.
+template <class IsOneKernel>
+bool run_at_once(Cuda& device, Directions directions, IsOneKernel is_one_kernel) {
+  const Card half = cuda::half_of(card_of(device));
+  return directions.size() == 2 && !switches.forced_path &&
+         std::ranges::all_of(directions, [&](const Direction& way) { return is_one_kernel(half, way); });
+}
 
 }  // namespace
 
-void sequence(Cuda& device, const Sequence& p, const RecurrentWeight& weight) {
-  kForwardPaths.run(device, p, weight);
+void sequence(Cuda& device, Directions directions) {
+  const auto run = [&](int i) { kForwardPaths.run(device, directions[i].p, *directions[i].weight); };
+  const auto is_one_kernel = [](const Card& card, const Direction& way) {
+    return kForwardPaths.is_tuned(card, way.p, *way.weight);
+  };
+  if (run_at_once(device, directions, is_one_kernel)) return cuda::run_side_by_side(device, run);
+  for (size_t i = 0; i < directions.size(); ++i) run(i);
 }
 
-void sequence_backward(Cuda& device, const Sequence& p, const SequenceGrads& g,
-                       const RecurrentWeight& weight) {
-  kBackwardPaths.run(device, p, g, weight);
+void sequence_backward(Cuda& device, Directions directions) {
+  const auto run = [&](int i) {
+    kBackwardPaths.run(device, directions[i].p, directions[i].grads, *directions[i].weight);
+  };
+  const auto is_one_kernel = [](const Card& card, const Direction& way) {
+    return kBackwardPaths.is_tuned(card, way.p, way.grads, *way.weight);
+  };
+  if (run_at_once(device, directions, is_one_kernel)) {
+    for (const Direction& way : directions) way.weight->transposed();  // which torch makes, on its own stream
+    return cuda::run_side_by_side(device, run);
+  }
+  for (size_t i = 0; i < directions.size(); ++i) run(i);
 }
 
 }  // namespace nearops::rnn

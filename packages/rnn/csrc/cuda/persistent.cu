@@ -53,6 +53,7 @@ __global__ void __launch_bounds__(kThreads)
       const float4 product = tile.times_state(operands, thread.rows);
       const float hidden[4] = {product.x, product.y, product.z, product.w};
       state = thread.forward(given, hidden, state);
+      const auto kept = thread.kept_gates(given, hidden);
       if constexpr (kCluster) {
         buffer.send(step, plan.blocks_per_group, thread.unit, state.h, thread.real && step + 1 < steps);
       } else {
@@ -64,8 +65,8 @@ __global__ void __launch_bounds__(kThreads)
       if (kCluster) thread.write(h, thread.in_state(time), state.h);
       if (!kCluster && thread.real && step + kResultsAhead < steps)
         prefetch_to_l2(h + thread.in_state(thread.time(step + kResultsAhead)));
-      thread.write(p.c, thread.in_state(time), state.c);
-      thread.write_gates(p.hidden, time, hidden);
+      thread.write_c(time, state.c);
+      thread.write_gates(p.hidden, time, kept.gates);
       if (step + 1 == steps) break;
       if constexpr (kCluster) {
         fetch_present(operands,
@@ -122,10 +123,9 @@ template <class F>
 void with_tile(Cuda& device, const Sequence& p, F f) {
   const Plan plan(card_of(device), p);
   const Grid grid{.blocks = plan.groups * plan.blocks_per_group, .threads = kThreads, .cooperative = true};
-  with_float_or_half(p.dtype, [&]<class T>() {
-    with_ceiling<1, 2, 3, kMostChunks>(chunks_of(p), [&](auto chunks) {
-      with_kind(p.kind, [&]<Kind kKind>() { f.template operator()<T, kKind, chunks>(plan, grid); });
-    });
+  with_tuned_cell(p, [&]<class T, Kind kKind>() {
+    with_ceiling<1, 2, 3, 4, kMostChunks>(
+        chunks_of(p), [&](auto chunks) { f.template operator()<T, kKind, chunks>(plan, grid); });
   });
 }
 
@@ -133,8 +133,7 @@ void with_tile(Cuda& device, const Sequence& p, F f) {
 
 // All the blocks of a group must be resident at once.
 bool accepts(const Card& card, const Sequence& p) {
-  const bool has_mma = card.has_sm80() && (is_half(p.dtype) || (p.dtype == DType::Float32 && p.allow_tf32));
-  return has_mma && p.units * bytes_of(p.dtype) % 16 == 0 && chunks_of(p) <= kMostChunks &&
+  return has_tensor_cores(card, p) && chunks_of(p) <= kMostChunks &&
          ceil_div(p.units, kUnits) <= card.multiprocessors && has_small_steps(p);
 }
 

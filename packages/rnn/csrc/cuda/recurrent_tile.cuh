@@ -23,8 +23,8 @@ class RecurrentTile {
       const int half = i % 2;
       const int unit = first_unit + lane_id() / 4 + 8 * half;
       const T* from = weight + gate * gate_stride + unit * unit_stride + inner(chunk);
-      const uint4 w =
-          rounded(unit < units && inner(chunk) < units ? *reinterpret_cast<const uint4*>(from) : uint4{});
+      const uint4 w = as_operand<T>(
+          unit < units && inner(chunk) < units ? *reinterpret_cast<const uint4*>(from) : uint4{});
       auto& tiles = weights_[gate][chunk];
       tiles[0][half] = w.x;
       tiles[0][2 + half] = w.y;
@@ -106,16 +106,10 @@ class RecurrentTile {
     return row < rows && inner(chunk) < units_ ? array + (row * pitch + inner(chunk)) : nullptr;
   }
 
-  NEAROPS_D static uint4 rounded(uint4 v) {
-    if constexpr (sizeof(T) == 4)
-      v = {round_to_tf32(v.x), round_to_tf32(v.y), round_to_tf32(v.z), round_to_tf32(v.w)};
-    return v;
-  }
-
   NEAROPS_D void multiply(float (&sums)[4], int gate, const uint4 (&operands)[Chunks]) const {
 #pragma unroll
     for (int chunk = 0; chunk < Chunks; ++chunk) {
-      const uint4 b = rounded(operands[chunk]);
+      const uint4 b = as_operand<T>(operands[chunk]);
       mma<T>(sums, weights_[gate][chunk][0], b.x, b.y);
       mma<T>(sums, weights_[gate][chunk][1], b.z, b.w);
     }

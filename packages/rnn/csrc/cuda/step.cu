@@ -19,7 +19,7 @@ struct Units : GpuMath<Acc<T>> {
 
   NEAROPS_D Block load(const void* array, int64_t i) const { return array ? Block::load(array, i) : Block{}; }
   NEAROPS_D Block load_once(const void* array, int64_t i) const {
-    return Block::template load<Reuse::Never>(array, i);
+    return array ? Block::template load<Reuse::Never>(array, i) : Block{};
   }
   NEAROPS_D void store(void* array, int64_t i, const Block& block) const {
     if (array) block.store(array, i);
@@ -44,8 +44,9 @@ template <class T, Kind kKind>
 NEAROPS_D void prefetch(const Step& p, const StepGrads& g, int64_t row, int64_t unit) {
   if (row >= p.batch || unit * sizeof(T) % 32 != 0) return;
   for (int k = 0; k < gates_of(kKind); ++k) {
-    for (const void* gates : {p.input, p.hidden})
-      prefetch_to_l2(static_cast<const T*>(gates) + (row * gates_of(kKind) + k) * p.units + unit);
+    for (const void* gates : {p.input, p.hidden}) {
+      if (gates) prefetch_to_l2(static_cast<const T*>(gates) + (row * gates_of(kKind) + k) * p.units + unit);
+    }
   }
   for (const void* array : {p.state, g.h, g.c}) {
     if (array) prefetch_to_l2(static_cast<const T*>(array) + row * p.units + unit);

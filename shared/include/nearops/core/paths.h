@@ -36,6 +36,10 @@ class PathTable {
     choose(card_of(device), problem...).run(device, problem...);
   }
 
+  bool is_tuned(const Card& card, const Problem&... problem) const {
+    return &choose(card, problem...) != &paths_.back();
+  }
+
  private:
   const Entry& choose(const Card& card, const Problem&... problem) const {
     const auto holds = [&](auto condition) { return !condition || condition(card, problem...); };

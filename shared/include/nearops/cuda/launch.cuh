@@ -171,17 +171,19 @@ int resident_clusters(Cuda& device, Kernel kernel, Grid grid) {
   const Card& card = card_of(device);
   if (!card.has_clusters() || !allow_shared_memory(device, kernel, grid.shared_bytes)) return 0;
   if (device.is_plan) return card.multiprocessors / grid.cluster;
-  return cached(std::tuple{device.index, kernel, grid.cluster, grid.threads, grid.shared_bytes}, [&] {
-    grid.blocks = grid.cluster;
-    const Configuration configuration(device, grid);
-    int count = 0;
-    if (cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1) == cudaSuccess &&
-        cudaOccupancyMaxActiveClusters(&count, kernel, &configuration) == cudaSuccess) {
-      return count;
-    }
-    cudaGetLastError();
-    return 0;
-  });
+  const int on_whole_card =
+      cached(std::tuple{device.index, kernel, grid.cluster, grid.threads, grid.shared_bytes}, [&] {
+        grid.blocks = grid.cluster;
+        const Configuration configuration(device, grid);
+        int count = 0;
+        if (cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1) == cudaSuccess &&
+            cudaOccupancyMaxActiveClusters(&count, kernel, &configuration) == cudaSuccess) {
+          return count;
+        }
+        cudaGetLastError();
+        return 0;
+      });
+  return on_whole_card * card.multiprocessors / real_card(device.index).multiprocessors;
 }
 
 inline void fill_bytes(Cuda& device, void* memory, int value, int64_t bytes) {

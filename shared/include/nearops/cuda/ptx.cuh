@@ -210,6 +210,14 @@ NEAROPS_D uint32_t round_to_tf32(uint32_t bits) {
   return bits;
 }
 
+// 16 bytes of T, as mma<T>() takes them.
+template <class T>
+NEAROPS_D uint4 as_operand(uint4 v) {
+  if constexpr (sizeof(T) == 4)
+    v = {round_to_tf32(v.x), round_to_tf32(v.y), round_to_tf32(v.z), round_to_tf32(v.w)};
+  return v;
+}
+
 NEAROPS_D uint4 load_past_l1(const void* from) {
   uint4 v;
   asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"

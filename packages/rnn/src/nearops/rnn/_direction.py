@@ -12,11 +12,14 @@ from ._runtime import checks
 from ._runtime.recording import is_recording
 from ._settings import Weights
 
+Direction = Callable[[Weights, Tensor, list[Tensor], bool], tuple[Tensor, list[Tensor]]]
+"""Takes the weights, the input, the states, and whether time runs backwards."""
+
 _STEP_OVERHEAD = 2_000_000
 """What a step costs in Python, in multiplications of a CPU."""
 
 
-def _uses_tf32(x: Tensor) -> bool:
+def uses_tf32(x: Tensor) -> bool:
     """Tell whether products of this tensor may round to TF32."""
     return x.is_cuda and x.dtype == torch.float32 and _allows_tf32()
 
@@ -27,8 +30,24 @@ def _allows_tf32() -> bool:
     return bool(cudnn.rnn.fp32_precision == "tf32")
 
 
+def extra_units(units: int, like: Tensor) -> int:
+    """Count the units to add, for a kernel on the tensor cores to take the whole sequence."""
+    return -units % (16 // like.element_size()) if 32 < units < 1024 else 0
+
+
+def in_turn(
+    direction: Direction, ways: list[Weights], x: Tensor, states: list[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """Run a layer's directions one after the other. States are (direction, B, H)."""
+    results = [
+        direction(weights, x, [state[i] for state in states], i == 1) for i, weights in enumerate(ways)
+    ]
+    out = torch.cat([out for out, _ in results], -1) if len(ways) == 2 else results[0][0]
+    return out, [torch.stack([lasts[i] for _, lasts in results]) for i in range(len(states))]
+
+
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not _uses_tf32(x):
+    if not uses_tf32(x):
         return F.linear(x, weight, bias)
     out: Tensor = _ops.tf32_product(x.flatten(0, 1), weight.T).unflatten(0, x.shape[:2])
     return out if bias is None else out + bias
@@ -38,9 +57,8 @@ def _sequence(
     run: Callable[..., Any], gates: Tensor, weight: Tensor, bias: Any, h: Tensor, c: Any, *flags: Any
 ) -> tuple[Tensor, Tensor, Any]:
     """Run the operator, with units that stay zero added if that lets the persistent kernel take it."""
-    units, tf32 = h.shape[1], _uses_tf32(gates)
-    persistent = tf32 or (gates.is_cuda and gates.element_size() == 2)
-    extra = -units % (16 // gates.element_size()) if persistent and 32 < units < 1024 else 0
+    units, tf32 = h.shape[1], uses_tf32(gates)
+    extra = extra_units(units, gates) if tf32 or (gates.is_cuda and gates.element_size() == 2) else 0
     if not extra:
         out, h, c = run(gates, weight, bias, h, c, *flags, tf32)[:3]
         return out, h, c
@@ -69,7 +87,7 @@ def run(
     assert weight is not None
     if len(states) == 2 and input_bias is not None and bias is not None:  # one sum then gives both gradients
         both = input_bias + bias  # added by whichever kernel does so for nothing
-        input_bias, bias = (None, both) if _uses_tf32(x) else (both, None)
+        input_bias, bias = (None, both) if uses_tf32(x) else (both, None)
     gates = _linear(x, weights.input, input_bias)
     if gates.dtype == dtype:
         return _recur(gates, weight, bias, projection, states, idle, reset, reverse)

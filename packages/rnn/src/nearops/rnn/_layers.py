@@ -1,5 +1,6 @@
 """What a sequence module does: takes its input in any form, and runs the layers."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,12 +9,12 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import PackedSequence
 
-from . import _checks, _direction, _packed, _portable
+from . import _checks, _direction, _layer, _packed, _portable
 from ._runtime import checks
 from ._runtime.recording import in_onnx_export, is_tracing, leaf
 from ._settings import Settings, Weights
 
-_Direction = Callable[[Weights, Tensor, list[Tensor], bool], tuple[Tensor, list[Tensor]]]
+_Layer = Callable[[list[Weights], Tensor, list[Tensor]], tuple[Tensor, list[Tensor]]]
 
 
 @leaf
@@ -60,9 +61,8 @@ def _run_packed(
     states = _states(settings, hx, (int(input.batch_sizes[0]),), data)
     if input.sorted_indices is not None:
         states = [state[:, input.sorted_indices] for state in states]
-    out, states = _stack(
-        settings, weights, data, states, None, _packed.Blocks(input.batch_sizes, data.device).run
-    )
+    layer = functools.partial(_direction.in_turn, _packed.Blocks(input.batch_sizes, data.device).run)
+    out, states = _stack(settings, weights, data, states, None, layer)
     if input.unsorted_indices is not None:
         states = [state[:, input.unsorted_indices] for state in states]
     return PackedSequence(out, *input[1:]), states
@@ -81,14 +81,20 @@ def _run_padded(
         return x.unsqueeze(1) if input.dim() == 2 else x.transpose(0, 1) if settings.batch_first else x
 
     x, reset = time_first(input), None if reset is None else time_first(reset)
+    batch = (x.shape[1],) if input.dim() == 3 else ()
+    states = [] if hx is None and _is_one_operator(settings, x) else _states(settings, hx, batch, x)
     if input.dim() == 3:
-        out, states = _run_time_first(
-            settings, weights, x, _states(settings, hx, (x.shape[1],), x), reset, lengths
-        )
+        out, states = _run_time_first(settings, weights, x, states, reset, lengths)
         return time_first(out), states
-    states = [state.unsqueeze(1) for state in _states(settings, hx, (), x)]
-    out, states = _run_time_first(settings, weights, x, states, reset, lengths)
+    out, states = _run_time_first(
+        settings, weights, x, [state.unsqueeze(1) for state in states], reset, lengths
+    )
     return out.squeeze(1), [state.squeeze(1) for state in states]
+
+
+def _is_one_operator(settings: Settings, x: Tensor) -> bool:
+    """Tell whether each layer is. Autocast on the CPU gives its two products different dtypes."""
+    return not (settings.proj_size or in_onnx_export() or (x.is_cpu and checks.under_autocast(x)))
 
 
 def _run_time_first(
@@ -112,12 +118,16 @@ def _run_time_first(
     ) -> tuple[Tensor, list[Tensor]]:
         return _direction.run(weights, x, states, idle, reset, reverse)
 
-    has_node = in_onnx_export() and reset is None and not settings.proj_size
-    out, states = _stack(settings, weights, x, states, idle, None if has_node else direction)
-    is_the_operators = not (settings.bidirectional or settings.proj_size or idle is not None)
-    if is_the_operators and (out.requires_grad or is_tracing()):
-        out = out.clone()  # the backward pass needs the operator's own, and the caller may edit this one
-    return out, states
+    def layer(ways: list[Weights], x: Tensor, states: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        if _is_one_operator(settings, x):
+            return _layer.run(ways, x, states, idle, reset, settings.mode == "LSTM")
+        if in_onnx_export() and reset is None and not settings.proj_size:
+            return _portable.layer(settings, ways, x, states, idle)
+        out, states = _direction.in_turn(direction, ways, x, states)
+        is_saved = len(ways) == 1 and not settings.proj_size and (out.requires_grad or is_tracing())
+        return out.clone() if is_saved else out, states  # which the caller may edit
+
+    return _stack(settings, weights, x, states, idle, layer)
 
 
 def _stack(
@@ -126,23 +136,15 @@ def _stack(
     x: Tensor,
     states: list[Tensor],
     idle: Tensor | None,
-    direction: _Direction | None,
+    layer: _Layer,
 ) -> tuple[Tensor, list[Tensor]]:
-    """Run each layer on the output of the one before: by `direction`, or else as ONNX's node."""
-    ways = 1 + settings.bidirectional
-    finals: list[Sequence[Tensor]] = []
+    """Run each layer on the output of the one before."""
+    ways, is_alone = 1 + settings.bidirectional, settings.num_layers == 1
+    finals = []
     for first in range(0, len(weights), ways):
+        own = slice(first, first + ways)
         x = checks.floating("input", F.dropout(x, settings.dropout) if first and settings.dropout else x)
-        if direction is None:
-            layer = slice(first, first + ways)
-            x, lasts = _portable.layer(settings, weights[layer], x, [state[layer] for state in states], idle)
-            finals += zip(*(last.unbind() for last in lasts), strict=True)
-        else:
-            results = [
-                direction(weights[i], x, [state[i] for state in states], i > first)
-                for i in range(first, first + ways)
-            ]
-            x = torch.cat([out for out, _ in results], -1) if settings.bidirectional else results[0][0]
-            finals += [last for _, last in results]
+        x, lasts = layer(weights[own], x, states if is_alone else [state[own] for state in states])
         x = x if idle is None else x.masked_fill(idle[..., None], 0)
-    return x, [torch.stack([last[i] for last in finals]) for i in range(len(states))]
+        finals.append(lasts)
+    return x, finals[0] if is_alone else [torch.cat(lasts) for lasts in zip(*finals, strict=True)]

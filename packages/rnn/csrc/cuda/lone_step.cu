@@ -1,0 +1,120 @@
+// A layer's only step in one kernel, which reads each weight once. A block has 8 units of 16 rows. Half of
+// its warps share out the input's product and half the state's, and load their operands straight from global
+// memory.
+#include "cuda/cell_thread.cuh"
+#include "cuda/kernels.h"
+#include "nearops/cuda/launch.cuh"
+#include "nearops/cuda/warp.cuh"
+
+namespace nearops::rnn {
+namespace {
+
+using namespace cuda;
+
+constexpr int kUnits = 8;  // of two gates, in the rows of a matrix instruction
+constexpr int kTileRows = 8;
+constexpr int kTiles = 2;
+constexpr int kRows = kTiles * kTileRows;
+constexpr int kWarpsPerProduct = 4;
+constexpr int kThreads = 2 * kWarpsPerProduct * 32;
+constexpr int kPieceBytes = 64;  // of the inner axis: 16 to a lane, for two instructions
+constexpr int kInFlight = 4;     // pieces
+
+template <class T, Kind kKind>
+__global__ void __launch_bounds__(kThreads, 2) lone_step_kernel(const __grid_constant__ LoneStep p) {
+  constexpr int kGates = gates_of(kKind);
+  __shared__ float4 sums[2 * kWarpsPerProduct][kRows][kUnits + 1];
+  const int units = int(p.units);
+  const int row_tiles = int(ceil_div(p.batch, kRows));
+  const int first_unit = blockIdx.x / row_tiles * kUnits;
+  const int first_row = blockIdx.x % row_tiles * kRows;
+
+  const persistent::CellThread<T, kKind> thread(p, first_unit + threadIdx.x % kUnits, first_row,
+                                                threadIdx.x / kUnits, kRows);
+  auto given = thread.flags(0);
+  const CellOutput<float> before = thread.read_state(p.first_h, p.first_c);
+
+  const bool of_state = warp_id() >= kWarpsPerProduct;
+  const int length = of_state ? units : int(p.inputs);
+  const T* const weight = static_cast<const T*>(of_state ? p.hidden_weight : p.input_weight);
+  const T* const operand = static_cast<const T*>(of_state ? p.first_h : p.x);
+  const auto load = [&](const T* array, int row, int inner, bool real) {
+    return as_operand<T>(real && inner < length
+                             ? __ldg(reinterpret_cast<const uint4*>(array + int64_t(row) * length + inner))
+                             : uint4{});
+  };
+  constexpr int kStride = kWarpsPerProduct * kPieceBytes / sizeof(T);
+  const int unit = first_unit + lane_id() / 4;
+  const int own_inner = (warp_id() % kWarpsPerProduct * kPieceBytes + lane_id() % 4 * 16) / sizeof(T);
+  float products[kTiles][2][4] = {};  // by tile of rows, and by pair of gates
+  for (int first = 0; first < length; first += kInFlight * kStride) {
+    uint4 a[kInFlight][4];
+    uint4 b[kInFlight][kTiles];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int inner = first + i * kStride + own_inner;
+#pragma unroll
+      for (int gate = 0; gate < 4; ++gate)
+        a[i][gate] = load(weight, gate * units + unit, inner, gate < kGates && unit < units);
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        const int row = first_row + tile * kTileRows + lane_id() / 4;
+        b[i][tile] = load(operand, row, inner, operand && row < p.batch);
+      }
+    }
+#pragma unroll
+    for (int n = 0; n < kInFlight * kTiles * 2; ++n) {
+      const int i = n / (kTiles * 2);
+      const int tile = n / 2 % kTiles;
+      const uint4& low = a[i][n % 2 * 2];
+      const uint4& high = a[i][n % 2 * 2 + 1];
+      mma<T>(products[tile][n % 2], {low.x, high.x, low.y, high.y}, b[i][tile].x, b[i][tile].y);
+      mma<T>(products[tile][n % 2], {low.z, high.z, low.w, high.w}, b[i][tile].z, b[i][tile].w);
+    }
+  }
+#pragma unroll
+  for (int n = 0; n < kTiles * 2; ++n) {
+    const auto& pairs = products[n / 2];
+    const int odd = n % 2;
+    sums[warp_id()][n / 2 * kTileRows + lane_id() % 4 * 2 + odd][lane_id() / 4] = {
+        pairs[0][odd], pairs[0][2 + odd], pairs[1][odd], pairs[1][2 + odd]};
+  }
+  __syncthreads();
+  if (!thread.real) return;
+
+  float gates[2][4] = {};  // the input's, and the state's
+#pragma unroll
+  for (int warp = 0; warp < 2 * kWarpsPerProduct; ++warp) {
+    const float4 part = sums[warp][threadIdx.x / kUnits][threadIdx.x % kUnits];
+    float* const to = gates[warp / kWarpsPerProduct];
+    to[0] += part.x;
+    to[1] += part.y;
+    to[2] += part.z;
+    to[3] += part.w;
+  }
+  const CellOutput<float> after = thread.forward(given.transition(), gates[0], gates[1], before);
+  thread.write(p.h, int64_t(thread.row) * p.h_pitch + thread.unit, after.h);
+  thread.write(p.last_h, thread.in_state(0), after.h);
+  thread.write(p.c, thread.in_state(0), after.c);
+}
+
+}  // namespace
+
+// With more rows, the library's products make better use of the weights.
+bool takes_lone_step(Cuda& device, const LoneStep& p) {
+  constexpr int kMostRows = 64;
+  const uintptr_t addresses =
+      uintptr_t(p.x) | uintptr_t(p.input_weight) | uintptr_t(p.hidden_weight) | uintptr_t(p.first_h);
+  return persistent::has_tensor_cores(card_of(device), p) && persistent::has_small_steps(p) &&
+         p.batch <= kMostRows && p.inputs >> 30 == 0 &&
+         (addresses | p.inputs * bytes_of(p.dtype)) % 16 == 0 && !switches.forced_path;
+}
+
+void lone_step(Cuda& device, const LoneStep& p) {
+  with_tuned_cell(p, [&]<class T, Kind kKind>() {
+    launch(device, "layer/lone_step", lone_step_kernel<T, kKind>,
+           Grid{.blocks = ceil_div(p.units, kUnits) * ceil_div(p.batch, kRows), .threads = kThreads}, p);
+  });
+}
+
+}  // namespace nearops::rnn
