@@ -210,6 +210,8 @@ class Operator:
         if all(grad is None for grad in grads):
             return (None,) * (count + 1)
         kept, needs = ctx.saved_tensors, ctx.needs_input_grad[:count]
+        if torch.is_grad_enabled():  # torch.func.vjp has ended by now, and its wrappers would hide the graph
+            kept = [x if x is None else torch_internals.unwrap_if_dead(x) for x in kept]
         inputs, outputs = kept[:count], kept[count:]
         if ctx.was_edited is not None and ctx.was_edited():
             outputs = self._run(self._direct_call, (*inputs, *ctx.options))

@@ -40,6 +40,7 @@ HAS_VERSIONS = hasattr(Tensor, "_version")
 
 below_autograd = _guard or contextlib.nullcontext
 transforms_active = _find("torch", "_C._are_functorch_transforms_active", lambda: False)
+unwrap_if_dead = _find("torch", "_C._functorch.unwrap_if_dead", lambda x: x)
 any_autocast_enabled = _find("torch", "_C._is_any_autocast_enabled", lambda: True)
 set_forward_mode = _find("torch.autograd.forward_ad", "_set_fwd_grad_enabled", _unsupported)
 SingleLevelFunction = _find("torch.autograd.function", "_SingleLevelFunction", torch.autograd.Function)

@@ -60,6 +60,13 @@ def grad_of_grad(call, args, others):
     return grad(lambda *x: grad(call, x, others), args, others)
 
 
+def backward_of_vjp(call, args, others):
+    args = leaves(args)
+    loss, pull = func.vjp(loss_of(call), *args)
+    total = sum(x.sin().sum() for x in pull(loss))
+    return torch.autograd.grad(total, args, materialize_grads=True)
+
+
 def vmap(call, args, others):
     return func.vmap(call, in_dims=1)(*[torch.stack(pair, 1) for pair in zip(args, others, strict=True)])
 
@@ -81,7 +88,7 @@ def vmap_each(call, args, others):
 
 
 @pytest.mark.parametrize(
-    "transform", [grad, jvp, jvp_of_jvp, jvp_of_grad, grad_of_grad, vmap, vmap_of_grad, vmap_each]
+    "transform", [grad, jvp, jvp_of_jvp, jvp_of_grad, grad_of_grad, backward_of_vjp, vmap, vmap_of_grad, vmap_each]
 )
 @smooth_cases
 def test_transforms(case, device, transform):

@@ -13,9 +13,9 @@ PATHS = {
     "cpu": {"local_attention": ["planar", "mirrored"], "rnn": ["thin"]},
     "cuda": {
         "local_attention": ["tiled", "hopper", "streamed"],
-        "local_relation": ["tiled", "narrow"],
-        "points": ["rounds", "scan", "tree", "on_chip"],
-        "rnn": ["persistent", "in_warps"],
+        "local_relation": ["tiled", "narrow", "wide"],
+        "points": ["rounds", "scan", "tiled", "tree", "on_chip"],
+        "rnn": ["resident", "persistent", "in_warps"],
     },
 }
 

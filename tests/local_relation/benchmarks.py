@@ -78,6 +78,11 @@ ROWS = [
         0.02,
         {"original": (1.45, 3.78)},
     ),
+    Row("R4", "R1a with 4 key channels to a group", relation(torch.float16, 56, 12, 4, 8, 5), (0.4, 1.6)),
+    Row("R5", "R2 with l1", relation(torch.float16, 56, 3, 32, 32, 2), (0.45, 2.0)),
+    Row(
+        "R6", "R1a with 3 groups of 1 and 32 channels", relation(torch.float16, 56, 3, 1, 32, 5), (0.18, 0.7)
+    ),
 ]
 
 SWEEP = [

@@ -5,7 +5,8 @@ from nearops.local_relation import reference
 from tests.contract.case import Bad, Case
 
 NARROW = dict.fromkeys([torch.float32, torch.float16, torch.bfloat16], "narrow")
-WIDE = {torch.float32: "tiled", torch.float16: "tensor_core", torch.bfloat16: "tensor_core"}
+WIDE = dict.fromkeys(NARROW, "wide")
+ATTENTION = {torch.float32: "tiled", torch.float16: "tensor_core", torch.bfloat16: "tensor_core"}
 
 
 def relation(
@@ -41,16 +42,18 @@ CASES = [
     relation(
         "tiny", (4, 5), (3, 2), (1, 2), NARROW, groups=2, sim_method=5, no_define_value=-1.0, flags=THOROUGH
     ),
-    relation("tiny-wide", (4, 3), (3, 3), (2, 3), WIDE, groups=2, flags=THOROUGH),
-    relation("tiny-salient", (5, 4), (2, 3), (2, 1), {}, saliency=2, stride=2, sim_method=4, flags=THOROUGH),
+    relation("tiny-wide", (4, 3), (3, 3), (2, 3), ATTENTION, groups=2, flags=THOROUGH),
+    relation(
+        "tiny-salient", (5, 4), (2, 3), (2, 1), WIDE, saliency=2, stride=2, sim_method=4, flags=THOROUGH
+    ),
     *(
         relation(f"{name}-{depth}", (9, 11), (3, 5), (depth, 5), paths, saliency=2, sim_method=name)
         for name in ["none", "dot", "key", "l1", "relative_l1", "relative_l2", "l2"]
-        for depth, paths in [(1, NARROW), (3, {})]
+        for depth, paths in [(1, NARROW), (3, WIDE)]
     ),
     relation("paper", (21, 37), (7, 7), (1, 8), NARROW, sim_method=5, flags=LARGE),
     relation(
-        "strided", (27, 70), (7, 7), (1, 16), NARROW, batch=1, stride=2, sim_method=5, no_define_value=0.5
+        "strided", (19, 70), (7, 7), (1, 16), NARROW, batch=1, stride=2, sim_method=5, no_define_value=0.5
     ),
     relation("stride-3-dilation-2", (20, 23), (5, 4), (1, 8), NARROW, stride=3, dilation=2),
     relation("stride-2-dilation-2", (13, 18), (3, 3), (1, 4), NARROW, stride=2, dilation=2),
@@ -69,9 +72,12 @@ CASES = [
     relation("unseen-keys", (17, 35), (2, 2), (1, 8), NARROW, stride=4, queries=(3, 7)),
     relation("queries-past-the-keys", (4, 5), (3, 3), (1, 8), NARROW, queries=(7, 9)),
     relation("larger-than-image", (3, 2), (9, 7), (1, 8), NARROW, no_define_value=-2.0),
-    relation("wide", (19, 24), (7, 7), (32, 32), WIDE, no_define_value=1.0, flags=LARGE),
-    relation("wide-dilated", (13, 17), (4, 5), (12, 20), WIDE, dilation=2),
-    relation("wide-strided", (9, 10), (3, 3), (20, 18), {}, groups=1, stride=2),
+    relation("wide", (19, 24), (7, 7), (32, 32), ATTENTION, no_define_value=1.0, flags=LARGE),
+    relation("wide-dilated", (13, 17), (4, 5), (12, 20), ATTENTION, dilation=2),
+    relation("wide-strided", (9, 10), (3, 3), (20, 18), WIDE, groups=1, stride=2),
+    relation("wide-l1", (21, 37), (7, 7), (13, 9), WIDE, sim_method=2, no_define_value=0.5, flags=LARGE),
+    relation("many-values", (19, 35), (5, 7), (1, 33), WIDE, stride=3, dilation=2, sim_method=5),
+    relation("wide-large-window", (12, 14), (13, 13), (4, 8), WIDE, groups=1, sim_method=5),
 ]
 
 BAD = [

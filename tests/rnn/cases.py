@@ -7,6 +7,8 @@ from tests.contract.case import Bad, Case
 
 PERSISTENT = {torch.float16: "persistent", torch.bfloat16: "persistent"}
 IN_WARPS = PERSISTENT | {torch.float32: "persistent"}
+RESIDENT = dict.fromkeys(PERSISTENT, "resident")
+QUADS = dict.fromkeys(IN_WARPS, "quads")
 RANDOM = torch.Generator().manual_seed(0)
 
 
@@ -52,6 +54,7 @@ def norm_cells(name, batch, units, affine=True, **flags):
             rows | parameters if affine else rows,
             {} if affine else {**dict.fromkeys(parameters), "eps": 0.1},
             tuple(rows),
+            paths={} if units % 4 else QUADS,
             autocast="state",
             keeps_state=("cpu", "cuda"),
             **flags,
@@ -157,9 +160,11 @@ CASES = [
     *sequences("resets", 9, 11, 72, reset=True, lengths=True, num_layers=2, flags=LARGE),
     *sequences("both-ways", 6, 5, 72, lengths=True, bidirectional=True),
     *sequences("projected", 5, 3, 80, reset=True, proj_size=8),
-    *sequences("two-tiles-of-rows", 4, 75, 264),
+    *sequences("two-tiles-of-rows", 4, 43, 264),
+    *sequences("many-rows", 4, 301, 72, reset=True, lengths=True, paths=RESIDENT, flags=LARGE),
+    *sequences("many-rows-both-ways", 3, 301, 128, paths=RESIDENT, bidirectional=True),
     *sequences("several-turns", 3, 37, 768, bias=False),
-    *sequences("padded", 4, 3, 69, reset=True),
+    *sequences("padded", 9, 3, 69, reset=True),
     *sequences("one-step", 1, 2, 72),
     *sequences("a-whole-warp", 8, 5, 32, lengths=True, paths=IN_WARPS, bidirectional=True),
     *sequences("part-of-a-warp", 7, 4, 21, reset=True, lengths=True, paths=IN_WARPS),
@@ -172,6 +177,7 @@ CASES = [
     *norm_cells("tiny", 3, 5, thorough=True),
     *norm_cells("bare", 9, 16, affine=False),
     *norm_cells("wide", 21, 603, large=True),
+    *norm_cells("wide-in-quads", 21, 604, large=True),
 ]
 
 BAD = [

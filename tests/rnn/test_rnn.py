@@ -140,13 +140,12 @@ def test_tf32_follows_the_switch(monkeypatch, kind, batch, units, card):
     expected = with_gradients(theirs, theirs.double()(x.double()))
     with rnn.trace_kernels() as kernels:
         assert_all_close(with_gradients(ours, ours(x)), expected)
-    assert not any(name.endswith("/persistent") for name in kernels)
+    assert paths_in(kernels) == {"general"}
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     with rnn.trace_kernels() as kernels:
         actual = with_gradients(ours, ours(x))
-    assert [name.endswith("/persistent") for name in kernels].count(True) == 2 * is_persistent(
-        card, batch, units
-    )
+    in_one_kernel = [name.endswith(("/persistent", "/resident")) for name in kernels]
+    assert in_one_kernel.count(True) == 2 * is_persistent(card, batch, units)
     for results in zip(actual, expected, with_gradients(theirs, theirs.float()(x)), strict=True):
         assert_as_good(*results, eps=2**-10)
 
@@ -208,14 +207,22 @@ def test_tf32_product(device, sizes):
         torch.library.opcheck(product, leaves)
 
 
+def is_resident(card, units, dtype):
+    """Whether that path can take it, by the rule of docs/limits.md."""
+    return card.architecture >= 80 and units * dtype.itemsize <= (1024 if card.architecture >= 90 else 256)
+
+
 @pytest.mark.cuda
 @pytest.mark.kernels
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize(
-    ("batch", "units"), [(3, 13), (5, 32), (11, 40), (3, 64), (300, 40), (11, 72), (75, 264), (37, 512)]
+    ("path", "batch", "units"),
+    [("in_warps", *sizes) for sizes in [(3, 13), (5, 32), (11, 40), (3, 64), (300, 40)]]
+    + [("persistent", *sizes) for sizes in [(11, 72), (75, 264), (37, 512)]]
+    + [("resident", *sizes) for sizes in [(11, 40), (2500, 64), (300, 136), (1100, 256), (75, 392)]],
 )
 @pytest.mark.parametrize("gates", [3, 4])
-def test_persistent_kernels_match_the_cpu(gates, batch, units, dtype, card):
+def test_whole_sequence_kernels_match_the_cpu(gates, path, batch, units, dtype, card):
     """The bare operators, so that a sanitizer meets no cuBLAS."""
     shapes = (
         (4, batch, gates * units),
@@ -239,18 +246,51 @@ def test_persistent_kernels_match_the_cpu(gates, batch, units, dtype, card):
         grads = torch.ops.nearops_rnn.sequence_backward(*given, *saved, grad_h, None, None, False, True)
         return [x.cpu().float() for x in (h, *grads)]
 
-    with rnn.trace_kernels() as kernels:
+    is_taken = is_resident(card, units, dtype) if path == "resident" else is_persistent(card, batch, units)
+    with rnn.force_path(path if is_taken else "general"):
         actual = run("cuda", dtype)
-    assert (paths_in(kernels) == {"persistent"}) == is_persistent(card, batch, units)
     torch.testing.assert_close(actual, run("cpu", torch.float32), rtol=0.01, atol=0.02)
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(("batch", "units"), [(16, 32), (16, 64), (16, 256), (128, 256), (16, 1024)])
+@pytest.mark.kernels
+@for_dtypes(torch.float32, torch.bfloat16)
+@pytest.mark.parametrize(
+    ("batch", "inputs", "units", "ways"), [(1, 8, 8, 1), (37, 584, 72, 2), (64, 40, 640, 1)]
+)
 @every_kind
-def test_many_repeats_beside_other_work(kind, batch, units):
+def test_a_lone_step_is_one_kernel(monkeypatch, kind, batch, inputs, units, ways, dtype, card):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    module = getattr(rnn, kind)(inputs, units, bidirectional=ways == 2).requires_grad_(False)
+    x, reset = torch.randn(1, batch, inputs), torch.rand(1, batch) < 0.3 if ways == 1 else None
+
+    def two_steps(device, dtype):
+        first = module.to(device, dtype)(x.to(device, dtype))
+        second = module(x.to(device, dtype), first[1], reset=None if reset is None else reset.to(device))
+        return [result.cpu().float() for result in tree_leaves([first, second])]
+
+    with rnn.trace_kernels() as kernels:
+        actual = two_steps("cuda", dtype)
+    assert (kernels == ["layer/lone_step"] * 2 * ways) == (card.architecture >= 80)
+    torch.testing.assert_close(actual, two_steps("cpu", torch.float32), rtol=0.01, atol=0.02)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("batch", "units", "both_ways"),
+    [
+        (16, 32, False),
+        (16, 64, True),
+        (16, 256, False),
+        (128, 256, False),
+        (600, 256, True),
+        (16, 1024, False),
+    ],
+)
+@every_kind
+def test_many_repeats_beside_other_work(kind, batch, units, both_ways):
     """A race would change a bit sooner or later, and a deadlock would never return."""
-    module = getattr(rnn, kind)(units, units, device="cuda", dtype=torch.bfloat16)
+    module = getattr(rnn, kind)(units, units, bidirectional=both_ways, device="cuda", dtype=torch.bfloat16)
     x, busy = torch.randn(50, batch, units, device="cuda").bfloat16(), torch.randn(2048, 2048, device="cuda")
     first, streams = with_gradients(module, module(x)), [torch.cuda.Stream() for _ in range(2)]
     torch.cuda.synchronize()
@@ -345,7 +385,8 @@ def test_a_compiled_module_follows_the_tf32_switch(monkeypatch):
     for allowed in (False, True, False):
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
         module(torch.ones(2, 3, 5))
-    assert ["tf32_product" in graph.code for graph in graphs] == [False, True]
+    calls = [node for graph in graphs for node in graph.graph.nodes if "layer" in str(node.target)]
+    assert [call.args[-2] for call in calls] == [False, True]
 
 
 @every_kind

@@ -2,7 +2,7 @@
 // then walks its own pixel's taps. Queries own the forward pass and their gradient, keys the other
 // gradients, so nothing is added atomically. Logits are in base 2.
 #include "cuda/kernels.h"
-#include "cuda/narrow_tile.cuh"
+#include "cuda/pixel_tile.cuh"
 #include "nearops/cuda/partial_sums.cuh"
 #include "nearops/cuda/softmax.cuh"
 
@@ -20,6 +20,45 @@ constexpr int blocks_per_multiprocessor(int channels) { return channels == kFewC
 
 using Softmax = OnlineSoftmax<float, Base2>;
 using Norm = RowNorm<float, Base2>;
+
+// `Channels` numbers per slot of a halo, at the start of shared memory, in planes of 16 bytes a slot.
+// Reading them binds the kernels, so 16-bit numbers stay so.
+template <class T, int Channels>
+struct Rows {
+  static constexpr int kPerPlane = 16 / sizeof(T);
+  static constexpr int kPlanes = Channels / kPerPlane;
+  static_assert(Channels % kPerPlane == 0);
+  using Chunk = Packet<T, kPerPlane>;
+  int slots;
+
+  NEAROPS_HD int bytes() const { return 16 * kPlanes * slots; }
+
+  NEAROPS_D void put(int slot, const Pending<T, Channels>& values) const {
+#pragma unroll
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      const auto word = [bits = values.bits + plane * kPerPlane](int i) {
+        return sizeof(T) == 4 ? bits[i] : bits[2 * i] | bits[2 * i + 1] << 16;
+      };
+      shared_memory<uint4>()[plane * slots + slot] = {word(0), word(1), word(2), word(3)};
+    }
+  }
+
+  NEAROPS_D void get(int slot, float (&values)[Channels], int origin_bytes = 0) const {
+#pragma unroll
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      const Chunk chunk = Chunk::load(shared_memory<uint4>(origin_bytes) + plane * slots + slot);
+#pragma unroll
+      for (int i = 0; i < kPerPlane; ++i) values[plane * kPerPlane + i] = chunk[i];
+    }
+  }
+};
+
+template <int N>
+NEAROPS_D float dot(const float (&a)[N], const float (&b)[N], float sum = 0) {
+#pragma unroll
+  for (int c = 0; c < N; ++c) sum += a[c] * b[c];
+  return sum;
+}
 
 // The keys and values that a tile of queries sees, and its table of taps.
 template <class T, int Channels>

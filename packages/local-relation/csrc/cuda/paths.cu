@@ -54,6 +54,7 @@ const PathTable<Cuda, Relation> kForwardPaths(
                     ViaAttention<sm80::kForward<sm80::Variant::Biased>>::path(),
                     ViaAttention<simt::kForward>::path(),
                     {.name = "narrow", .accepts = narrow::accepts_forward, .run = narrow::forward},
+                    {.name = "wide", .accepts = wide::accepts_forward, .run = wide::forward},
                     {.name = "general", .run = general::forward},
                 });
 
@@ -62,6 +63,7 @@ const PathTable<Cuda, Relation, RelationGrads> kBackwardPaths(
                              ViaAttention<sm80::kBackward<sm80::Variant::Biased>, RelationGrads>::path(),
                              ViaAttention<simt::kBackward, RelationGrads>::path(),
                              {.name = "narrow", .accepts = narrow::accepts_backward, .run = narrow::backward},
+                             {.name = "wide", .accepts = wide::accepts_backward, .run = wide::backward},
                              {.name = "general", .run = general::backward},
                          });
 

@@ -1,4 +1,4 @@
-// The blocks of the kernels for narrow groups: a rectangle of one group's pixels, a thread to each.
+// The blocks of the tuned kernels: a rectangle of one group's pixels, a thread to each.
 #pragma once
 
 #include "cuda/halo.cuh"
@@ -7,7 +7,7 @@
 #include "nearops/cuda/ptx.cuh"
 #include "nearops/cuda/warp.cuh"
 
-namespace nearops::local_relation::narrow {
+namespace nearops::local_relation {
 
 using namespace cuda;
 
@@ -22,10 +22,10 @@ struct Tiling {
   Grid grid;
 
   // Cuts an image into even tiles.
-  Tiling(const Relation& p, int rows, int columns, int most_columns)
+  Tiling(const Relation& p, int rows, int columns, int most_columns, int most_threads = kMostThreads)
       : groups(p.groups()), tiles_x(ceil_div(columns, most_columns)) {
     width = ceil_div(columns, tiles_x.value);
-    tiles_y = ceil_div(rows, kMostThreads / width.value);
+    tiles_y = ceil_div(rows, most_threads / width.value);
     height = ceil_div(rows, tiles_y.value);
     grid = {.blocks = p.planes() * tiles_y.value * tiles_x.value,
             .threads = round_up(max(height * width.value, 1), 32)};
@@ -84,11 +84,13 @@ struct Tile {
     return step_from(plane, row * int(map.stride[kY]) + column * int(map.stride[kX]), sizeof(U));
   }
 
-  // Absent channels read as 0. Nothing waits for the loads until the result is used.
+  // Takes N channels from `first` on. Absent ones read as 0. Nothing waits for the loads until the result is
+  // used.
   template <int N, class U = T>
-  NEAROPS_D Pending<U, N> request(const Map& map, int row, int column, bool inside = true) const {
-    const U* from = at<U>(map, row, column);
-    const int count = inside && map ? int(map.size[kChannel]) : 0;
+  NEAROPS_D Pending<U, N> request(const Map& map, int row, int column, bool inside = true,
+                                  int first = 0) const {
+    const U* from = at<U>(map, row, column) + first * map.stride[kChannel];
+    const int count = inside && map ? int(map.size[kChannel]) - first : 0;
     Pending<U, N> result{};
 #pragma unroll
     for (int c = 0; c < N; ++c) load_if(result.bits[c], from, c, int(map.stride[kChannel]), c < count);
@@ -109,8 +111,14 @@ struct Tile {
 
   template <int N>
   NEAROPS_D void write(const Map& map, const float (&from)[N], float scale = 1) const {
-    T* to = at<T>(map, top + y, left + x);
-    const int count = real && map ? int(map.size[kChannel]) : 0;
+    write(map, top + y, left + x, 0, from, scale);
+  }
+
+  template <int N>
+  NEAROPS_D void write(const Map& map, int row, int column, int first, const float (&from)[N],
+                       float scale) const {
+    T* to = at<T>(map, row, column) + first * map.stride[kChannel];
+    const int count = real && map ? int(map.size[kChannel]) - first : 0;
 #pragma unroll
     for (int c = 0; c < N; ++c) store_if(from[c] * scale, to, c, int(map.stride[kChannel]), c < count);
   }
@@ -144,43 +152,4 @@ struct Tile {
   }
 };
 
-// `Channels` numbers per slot of a halo, at the start of shared memory, in planes of 16 bytes a slot.
-// Reading them binds the kernels, so 16-bit numbers stay so.
-template <class T, int Channels>
-struct Rows {
-  static constexpr int kPerPlane = 16 / sizeof(T);
-  static constexpr int kPlanes = Channels / kPerPlane;
-  static_assert(Channels % kPerPlane == 0);
-  using Chunk = Packet<T, kPerPlane>;
-  int slots;
-
-  NEAROPS_HD int bytes() const { return 16 * kPlanes * slots; }
-
-  NEAROPS_D void put(int slot, const Pending<T, Channels>& values) const {
-#pragma unroll
-    for (int plane = 0; plane < kPlanes; ++plane) {
-      const auto word = [bits = values.bits + plane * kPerPlane](int i) {
-        return sizeof(T) == 4 ? bits[i] : bits[2 * i] | bits[2 * i + 1] << 16;
-      };
-      shared_memory<uint4>()[plane * slots + slot] = {word(0), word(1), word(2), word(3)};
-    }
-  }
-
-  NEAROPS_D void get(int slot, float (&values)[Channels], int origin_bytes = 0) const {
-#pragma unroll
-    for (int plane = 0; plane < kPlanes; ++plane) {
-      const Chunk chunk = Chunk::load(shared_memory<uint4>(origin_bytes) + plane * slots + slot);
-#pragma unroll
-      for (int i = 0; i < kPerPlane; ++i) values[plane * kPerPlane + i] = chunk[i];
-    }
-  }
-};
-
-template <int N>
-NEAROPS_D float dot(const float (&a)[N], const float (&b)[N], float sum = 0) {
-#pragma unroll
-  for (int c = 0; c < N; ++c) sum += a[c] * b[c];
-  return sum;
-}
-
-}  // namespace nearops::local_relation::narrow
+}  // namespace nearops::local_relation
