@@ -88,7 +88,8 @@ def vmap_each(call, args, others):
 
 
 @pytest.mark.parametrize(
-    "transform", [grad, jvp, jvp_of_jvp, jvp_of_grad, grad_of_grad, backward_of_vjp, vmap, vmap_of_grad, vmap_each]
+    "transform",
+    [grad, jvp, jvp_of_jvp, jvp_of_grad, grad_of_grad, backward_of_vjp, vmap, vmap_of_grad, vmap_each],
 )
 @smooth_cases
 def test_transforms(case, device, transform):

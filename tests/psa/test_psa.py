@@ -100,3 +100,13 @@ def test_block_to_second_order(device):
     leaves, options = [x.double().requires_grad_()], {"fast_mode": True, "nondet_tol": 1e-12}
     assert torch.autograd.gradcheck(block, leaves, check_forward_ad=True, **options)
     assert torch.autograd.gradgradcheck(block, leaves, **options)
+
+
+@pytest.mark.kernels
+@for_dtypes(torch.float32, torch.float64, torch.float16)
+@pytest.mark.parametrize("shape", [(2, 70, 131), (3, 1, 64), (1, 0, 5)], ids=str)
+def test_transposed(device, dtype, shape):
+    x = torch.randn(shape, device=device).to(dtype).requires_grad_()
+    out = _ops.transposed(x)
+    assert out.is_contiguous() and torch.equal(out, x.mT)
+    assert torch.equal(torch.autograd.grad(out, x, out)[0], x)

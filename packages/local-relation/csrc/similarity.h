@@ -26,6 +26,23 @@ NEAROPS_HD V magnitude(V x) {
   return x < 0 ? -x : x;
 }
 
+template <class V>
+NEAROPS_HD V reciprocal(V x) {
+  return 1 / x;
+}
+
+#ifdef __CUDA_ARCH__  // where these are one instruction, or none
+template <>
+NEAROPS_HD float magnitude(float x) {
+  return fabsf(x);
+}
+
+template <>
+NEAROPS_HD float reciprocal(float x) {
+  return __fdividef(1, x);
+}
+#endif
+
 // Callers pass a constant method where speed matters; whatever they do not use is optimised away.
 template <class V>
 NEAROPS_HD Similarity<V> similarity(Method method, V q, V k) {
@@ -38,12 +55,12 @@ NEAROPS_HD Similarity<V> similarity(Method method, V q, V k) {
     case Method::L1:
       return {-magnitude(gap), -sign(gap), sign(gap)};
     case Method::RelativeL1: {
-      const V inverse = 1 / (magnitude(q) + magnitude(k) + 1);
+      const V inverse = reciprocal(magnitude(q) + magnitude(k) + 1);
       const V value = -magnitude(gap) * inverse;
       return {value, (-sign(gap) - value * sign(q)) * inverse, (sign(gap) - value * sign(k)) * inverse};
     }
     case Method::RelativeL2: {
-      const V inverse = 1 / (magnitude(q * k) + 1);
+      const V inverse = reciprocal(magnitude(q * k) + 1);
       const V value = -gap * gap * inverse;
       const V pull = value * sign(q * k);
       return {value, (-2 * gap - pull * k) * inverse, (2 * gap - pull * q) * inverse};

@@ -91,6 +91,27 @@ Tensor beside_backward_op(const Tensor& grad, int64_t height, int64_t width) {
   return small;
 }
 
+Tensor transposed_op(const Tensor& any) {
+  any.expect("the matrices", {-1, -1, -1}, any.floating("the matrices"));
+  const Tensor in = any.contiguous();
+  const Tensor out = in.new_empty({in.size(0), in.size(2), in.size(1)});
+  const Transposition p{.in = in.data(),
+                        .out = out.data(),
+                        .dtype = in.dtype(),
+                        .count = in.size(0),
+                        .rows = in.size(1),
+                        .columns = in.size(2)};
+  if (!p.in) return out;
+  torch::on_device_of(in, [&]<class Device>(Device& device) {
+    if constexpr (std::is_base_of_v<Cuda, Device>) {
+      transpose(device, p);
+    } else {
+      out.copy_from(in.strided(out.shape(), {p.rows * p.columns, 1, p.columns}));
+    }
+  });
+  return out;
+}
+
 }  // namespace
 }  // namespace nearops::psa
 
@@ -99,6 +120,7 @@ void nearops::torch::register_operators(Library& library) {
       "to_matrix(Tensor masks, bool distribute, SymInt mask_height, SymInt mask_width) -> Tensor");
   library.add<psa::beside_op>("beside(Tensor input, Tensor small) -> Tensor");
   library.add<psa::beside_backward_op>("beside_backward(Tensor grad, SymInt height, SymInt width) -> Tensor");
+  library.add<psa::transposed_op>("transposed(Tensor matrices) -> Tensor");
   library.add<psa::to_masks_op>(
       "to_masks(Tensor matrix, bool distribute, SymInt mask_height, SymInt mask_width) -> Tensor");
   library.add<psa::to_matrix_op<true>>(

@@ -39,4 +39,13 @@ NEAROPS_LAUNCHERS(Cpu)
 NEAROPS_LAUNCHERS(Cuda)
 #undef NEAROPS_LAUNCHERS
 
+// Dense matrices of (rows, columns), to dense ones of (columns, rows).
+struct Transposition {
+  const void* in;
+  void* out;
+  DType dtype;
+  int64_t count, rows, columns;
+};
+void transpose(Cuda&, const Transposition&);
+
 }  // namespace nearops::psa

@@ -182,8 +182,8 @@ inline std::array<Tensor, 6> layer_op(
 }
 
 // Gives the gradients of the two products, of which the LSTM has only the second, and those of the first h
-// and c as SequenceGrads has them.
-inline std::array<Tensor, 4> layer_backward_op(
+// and c as SequenceGrads has them, and, if needed, the first two's sums by direction.
+inline std::array<Tensor, 6> layer_backward_op(
     const Tensor& x, const Tensor& input_weight, const Tensor& hidden_weight,
     const OptionalTensor& input_bias, const OptionalTensor& hidden_bias,
     const OptionalTensor& reverse_input_weight, const OptionalTensor& reverse_hidden_weight,
@@ -191,7 +191,7 @@ inline std::array<Tensor, 4> layer_backward_op(
     const OptionalTensor& first_h, const OptionalTensor& first_c, const OptionalTensor& idle,
     const OptionalTensor& reset, const Tensor& gates, const Tensor& h, const Tensor& kept,
     const OptionalTensor& grad_out, const OptionalTensor& grad_last_h, const OptionalTensor& grad_last_c,
-    bool lstm, bool allow_tf32) {
+    bool lstm, bool allow_tf32, bool need_sums) {
   Layer layer(x,
               {LayerWeights{&input_weight, &hidden_weight, &input_bias, &hidden_bias},
                LayerWeights{&reverse_input_weight, &reverse_hidden_weight, &reverse_input_bias,
@@ -204,10 +204,18 @@ inline std::array<Tensor, 4> layer_backward_op(
   const Tensor& dense_kept = in.take("what was kept", kept, layer.kept_shape(), p.dtype);
   const Tensor& dense_grad = in.take("grad_out", grad_out, layer.out_shape(), p.dtype);
   const Tensor grad_h = grad_out ? layer.by_direction(dense_grad).contiguous() : Tensor();
-  const std::array grads{gates.empty_like(!lstm), gates.empty_like(),
+  const int64_t width = p.gates() * p.units;
+  const auto sums = [&](bool wanted) { return x.new_empty(wanted ? Shape{layer.ways, width} : Shape{0}); };
+  const std::array grads{gates.empty_like(!lstm),
+                         gates.empty_like(),
                          carry_of(grad_last_h, x, layer.state_shape(), true),
-                         carry_of(grad_last_c, x, layer.state_shape(), lstm)};
-  if (p.batch == 0) return grads;
+                         carry_of(grad_last_c, x, layer.state_shape(), lstm),
+                         sums(need_sums && !lstm),
+                         sums(need_sums)};
+  if (p.batch == 0) {
+    for (const Tensor& grad : grads) grad.zero();
+    return grads;
+  }
   const auto add_grads = [&](Direction& way, int i) {
     way.grads = {.h = layer.part_of(grad_h, i),
                  .input = layer.part_of(grads[lstm], i),
@@ -218,7 +226,18 @@ inline std::array<Tensor, 4> layer_backward_op(
   const Tensor none;
   const Directions directions = layer.directions(dense_gates, dense_h, lstm ? dense_kept : none,
                                                  lstm ? none : dense_kept, grads[1], add_grads);
-  on_device_of(x, [&](auto& device) { sequence_backward(device, directions); });
+  on_device_of(x, [&](auto& device) {
+    sequence_backward(device, directions);
+    for (int which = lstm; need_sums && which < 2; ++which) {
+      for (int way = 0; way < layer.ways; ++way) {
+        gate_sums(device, {.grads = layer.part_of(grads[which], way),
+                           .sums = layer.part_of(grads[4 + which], way),
+                           .rows = p.steps * p.batch,
+                           .width = width,
+                           .dtype = p.dtype});
+      }
+    }
+  });
   return grads;
 }
 

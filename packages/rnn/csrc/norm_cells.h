@@ -9,11 +9,13 @@
 // block.
 #pragma once
 
+#include <array>
+
 #include "problems.h"
 
 namespace nearops::rnn {
 
-template <class T, class Team>
+template <class T, class Team, class Gates = T>
 class NormRow {
  public:
   using A = Acc<T>;
@@ -22,7 +24,12 @@ class NormRow {
 
   // `work` has room for NormStep::work_size() numbers.
   NEAROPS_HD NormRow(const NormStep& p, const Team& team, int64_t row, Work* work)
-      : p_(p), team_(team), row_(row), work_(work) {}
+      : p_(p), team_(team), row_(row), work_(work), input_(gates(p.input)), hidden_(gates(p.hidden)) {}
+
+  // With a member's own copies of the row's gates.
+  NEAROPS_HD NormRow(const NormStep& p, const Team& team, int64_t row, Work* work, const Gates* input,
+                     const Gates* hidden)
+      : p_(p), team_(team), row_(row), work_(work), input_(input), hidden_(hidden) {}
 
   // A backward pass adds the parameters' gradients to `sums`, unless that is null.
   template <Kind kKind, bool kBackward>
@@ -36,12 +43,12 @@ class NormRow {
 
  private:
   NEAROPS_HD void gru_forward() const {
-    const Norm norm = norm_of(gates(p_.input), kGruGates);
+    const Norm norm = norm_of(input_, kGruGates);
     for_each([&](auto lanes) { lanes.store(states(p_.h), 0, gru_cell(lanes, norm).h()); });
   }
 
   NEAROPS_HD void gru_backward(const NormStepGrads& g, Work* sums) const {
-    const Norm norm = norm_of(gates(p_.input), kGruGates);
+    const Norm norm = norm_of(input_, kGruGates);
     for_each([&](auto lanes) {
       const Gru cell = gru_cell(lanes, norm);
       const V by_h = load_or(lanes, states(g.h), 0, 0);
@@ -51,12 +58,12 @@ class NormRow {
       lanes.store(work_, 2, by_h * (cell.candidate - cell.old_h) * cell.update * (1 - cell.update));
       if (g.state) lanes.store(states(g.state), 0, by_h * (1 - cell.update));
     });
-    gates_backward(p_.input, kGruGates, norm, p_.input_weight, g.input, sums, from_block(sums, kGruGates));
+    gates_backward(input_, kGruGates, norm, p_.input_weight, g.input, sums, from_block(sums, kGruGates));
   }
 
   NEAROPS_HD void lstm_forward() const {
-    const Norm cell_norm =
-        open_gates(norm_of(gates(p_.input), kLstmGates), norm_of(gates(p_.hidden), kLstmGates));
+    const auto [input_norm, hidden_norm] = norms_of(kLstmGates, input_, hidden_);
+    const Norm cell_norm = open_gates(input_norm, hidden_norm);
     for_each([&](auto lanes) {
       lanes.store(states(p_.h), 0, lanes.load(work_, kOutput) * squashed_cell(lanes, cell_norm));
       lanes.store(states(p_.c), 0, lanes.load(work_, kCell));
@@ -64,8 +71,7 @@ class NormRow {
   }
 
   NEAROPS_HD void lstm_backward(const NormStepGrads& g, Work* sums) const {
-    const Norm input_norm = norm_of(gates(p_.input), kLstmGates);
-    const Norm hidden_norm = norm_of(gates(p_.hidden), kLstmGates);
+    const auto [input_norm, hidden_norm] = norms_of(kLstmGates, input_, hidden_);
     const Norm cell_norm = open_gates(input_norm, hidden_norm);
     // From here on, each gate in the working memory gives way to its gradient.
     for_each([&](auto lanes) {
@@ -88,10 +94,10 @@ class NormRow {
     Work* const cell_sums = from_block(sums, 3 * kLstmGates);
     norm_backward(from_block(work_, kCell), 1, cell_norm, p_.cell_weight, from_block(work_, kCellGrad),
                   cell_sums, from_block(cell_sums, 1), through_cell);
-    gates_backward(p_.input, kLstmGates, input_norm, p_.input_weight, g.input, sums,
+    gates_backward(input_, kLstmGates, input_norm, p_.input_weight, g.input, sums,
                    from_block(sums, 2 * kLstmGates));
-    gates_backward(p_.hidden, kLstmGates, hidden_norm, p_.hidden_weight, g.hidden,
-                   from_block(sums, kLstmGates), nullptr);
+    gates_backward(hidden_, kLstmGates, hidden_norm, p_.hidden_weight, g.hidden, from_block(sums, kLstmGates),
+                   nullptr);
   }
 
   static constexpr int kGruGates = gates_of(Kind::Gru);
@@ -131,32 +137,55 @@ class NormRow {
     return array ? lanes.load(static_cast<const T*>(array), block) : V{} + otherwise;
   }
 
-  // In two passes, since the mean of the squares would cancel against the square of a large mean.
-  template <class Number>
-  NEAROPS_HD Norm norm_of(const Number* x, int blocks) const {
-    const A count = A(blocks * p_.units);
-    V total = {};
-    for_each([&](auto lanes) {
-      for (int k = 0; k < blocks; ++k) total += lanes.load(x, k);
-    });
-    const A mean = team_.sum(total) / count;
-    V squares = {};
-    for_each([&](auto lanes) {
-      for (int k = 0; k < blocks; ++k) {
-        const V gap = lanes.only_real(lanes.load(x, k) - mean);
-        squares += gap * gap;
-      }
-    });
-    return {mean, 1 / std::sqrt(team_.sum(squares) / count + A(p_.eps))};
+  // Sums several numbers over the team. One that keeps its gates in registers needs one barrier for all.
+  template <int N>
+  NEAROPS_HD void sum_each(const V (&parts)[N], A (&sums)[N]) const {
+    if constexpr (!std::is_same_v<Gates, T>) {
+      team_.sum(parts, sums);
+    } else {
+      for (int i = 0; i < N; ++i) sums[i] = team_.sum(parts[i]);
+    }
   }
 
-  NEAROPS_HD V weighted(auto lanes, const void* array, const Norm& norm, const void* weight, int gate) const {
-    return norm(lanes.load(gates(array), gate)) * load_or(lanes, weight, gate, 1);
+  // In two passes, since the mean of the squares would cancel against the square of a large mean.
+  template <class... Number>
+  NEAROPS_HD auto norms_of(int blocks, const Number*... rows) const {
+    constexpr int kCount = sizeof...(rows);
+    const std::common_type_t<const Number*...> x[] = {rows...};
+    const A count = A(blocks * p_.units);
+    V totals[kCount] = {};
+    for_each([&](auto lanes) {
+      for (int i = 0; i < kCount; ++i) {
+        for (int k = 0; k < blocks; ++k) totals[i] += lanes.load(x[i], k);
+      }
+    });
+    A sums[kCount];
+    sum_each(totals, sums);
+    std::array<Norm, kCount> norms;
+    for (int i = 0; i < kCount; ++i) norms[i].mean = sums[i] / count;
+    V squares[kCount] = {};
+    for_each([&](auto lanes) {
+      for (int i = 0; i < kCount; ++i) {
+        for (int k = 0; k < blocks; ++k) {
+          const V gap = lanes.only_real(lanes.load(x[i], k) - norms[i].mean);
+          squares[i] += gap * gap;
+        }
+      }
+    });
+    sum_each(squares, sums);
+    for (int i = 0; i < kCount; ++i) norms[i].inverse_deviation = 1 / std::sqrt(sums[i] / count + A(p_.eps));
+    return norms;
+  }
+
+  NEAROPS_HD Norm norm_of(const auto* x, int blocks) const { return norms_of(blocks, x)[0]; }
+
+  NEAROPS_HD V weighted(auto lanes, const Gates* x, const Norm& norm, const void* weight, int gate) const {
+    return norm(lanes.load(x, gate)) * load_or(lanes, weight, gate, 1);
   }
 
   NEAROPS_HD Gru gru_cell(auto lanes, const Norm& norm) const {
     const auto gate = [&](int k) {
-      return weighted(lanes, p_.input, norm, p_.input_weight, k) + load_or(lanes, p_.bias, k, 0);
+      return weighted(lanes, input_, norm, p_.input_weight, k) + load_or(lanes, p_.bias, k, 0);
     };
     const V reset = sigmoid<Team>(gate(0));
     const V linear_candidate = gate(1);
@@ -171,8 +200,8 @@ class NormRow {
   NEAROPS_HD Norm open_gates(const Norm& input_norm, const Norm& hidden_norm) const {
     for_each([&](auto lanes) {
       const auto gate = [&](int k) {
-        return weighted(lanes, p_.input, input_norm, p_.input_weight, k) +
-               weighted(lanes, p_.hidden, hidden_norm, p_.hidden_weight, k) + load_or(lanes, p_.bias, k, 0);
+        return weighted(lanes, input_, input_norm, p_.input_weight, k) +
+               weighted(lanes, hidden_, hidden_norm, p_.hidden_weight, k) + load_or(lanes, p_.bias, k, 0);
       };
       const V input = sigmoid<Team>(gate(kInput));
       const V forget = sigmoid<Team>(gate(kForget));
@@ -208,8 +237,11 @@ class NormRow {
         if (bias_sums) lanes.store(bias_sums, k, lanes.load(bias_sums, k) + by_result);
       }
     });
-    const A mean = team_.sum(total) / A(blocks * p_.units);
-    const A mean_along = team_.sum(along) / A(blocks * p_.units);
+    A sums[2];
+    sum_each({total, along}, sums);
+    const A share = 1 / A(blocks * p_.units);
+    const A mean = sums[0] * share;
+    const A mean_along = sums[1] * share;
     for_each([&](auto lanes) {
       for (int k = 0; k < blocks; ++k) {
         const V by_normed = lanes.load(grad, k) * load_or(lanes, weight, k, 1);
@@ -219,10 +251,10 @@ class NormRow {
   }
 
   // The same for the gates, whose gradients are in the working memory.
-  NEAROPS_HD void gates_backward(const void* array, int blocks, const Norm& norm, const void* weight,
-                                 void* out, Work* weight_sums, Work* bias_sums) const {
+  NEAROPS_HD void gates_backward(const Gates* x, int blocks, const Norm& norm, const void* weight, void* out,
+                                 Work* weight_sums, Work* bias_sums) const {
     if (!out && !weight_sums) return;
-    norm_backward(gates(array), blocks, norm, weight, work_, weight_sums, bias_sums,
+    norm_backward(x, blocks, norm, weight, work_, weight_sums, bias_sums,
                   [&](auto lanes, int gate, V gradient) {
                     if (out) lanes.store(gates(out), gate, gradient);
                   });
@@ -232,6 +264,7 @@ class NormRow {
   const Team& team_;
   const int64_t row_;
   Work* const work_;
+  const Gates *const input_, *const hidden_;
 };
 
 // The batch is dealt out to `count` teams. Each has its own working memory, and its own partial sums.

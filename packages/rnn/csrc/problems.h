@@ -137,11 +137,20 @@ struct LoneStep : Sequence {
 bool takes_lone_step(Cuda&, const LoneStep&);
 void lone_step(Cuda&, const LoneStep&);
 
+// The gradient of a bias: the sums of the gates' gradients over all steps and rows.
+struct GateSums {
+  const void* grads;
+  void* sums;
+  int64_t rows, width;
+  DType dtype;
+};
+
 #define NEAROPS_LAUNCHERS(Device)                                          \
   void step(Device&, const Step&);                                         \
   void step_backward(Device&, const Step&, const StepGrads&);              \
   void norm_step(Device&, const NormStep&);                                \
   void norm_step_backward(Device&, const NormStep&, const NormStepGrads&); \
+  void gate_sums(Device&, const GateSums&);                                \
   void sequence(Device&, Directions);                                      \
   void sequence_backward(Device&, Directions);
 NEAROPS_LAUNCHERS(Cpu)

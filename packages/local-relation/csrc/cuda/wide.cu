@@ -149,8 +149,7 @@ __global__ void __launch_bounds__(kMostThreads, 3)
 #pragma unroll 2
     for (int run = 0; run < pairs.runs; ++run) {
       const Run weight = weights.get(run);
-      pairs.template for_each_partner<kSlab>(
-          run, 0, [&](int i, int c, float value) { sums[c] += weight[i] * value; });
+      pairs.for_each_partner(run, [&](int i, int c, float value) { sums[c] += weight[i] * value; });
     }
     pairs.write(p.out, first, sums, softmax.normaliser());
   }
@@ -204,8 +203,7 @@ __global__ void __launch_bounds__(kMostThreads, 2)
 #pragma unroll 2
     for (int run = 0; run < pairs.runs; ++run) {
       Run sums = first > 0 ? grads.get(run) : Run{};
-      pairs.template for_each_partner<kSlab>(
-          run, 0, [&](int i, int c, float value) { sums[i] += grad_out[c] * value; });
+      pairs.for_each_partner(run, [&](int i, int c, float value) { sums[i] += grad_out[c] * value; });
       grads.put(run, sums);
     }
   }
@@ -284,7 +282,7 @@ __global__ void __launch_bounds__(kMostThreads, 2)
     for (int run = 0; run < pairs.runs; ++run) {
       const Run weight = weights.get(run);
       Run sums = grads.get(run);
-      pairs.template for_each_partner<kSlab>(run, 0, [&](int i, int c, float grad_out) {
+      pairs.for_each_partner(run, [&](int i, int c, float grad_out) {
         sums[i] += grad_out * value[c];
         grad_value[c] += weight[i] * grad_out;
       });

@@ -14,6 +14,8 @@ constexpr int kQuad = 4;  // channels in one access to shared memory
 constexpr int kSlab = 8;  // channels in shared memory
 constexpr int kRun = 4;   // taps in flight, whose numbers in a column are one access
 
+static_assert(kSlab == 2 * kQuad);
+
 using Run = Packet<float, kRun>;
 
 struct alignas(16) Taps {
@@ -64,6 +66,9 @@ class Pairs {
 
   NEAROPS_D Pairs(const Relation& p, const Plan& plan, const Tile<T>& tile, const Side& side)
       : runs(ceil_div(side.taps, kRun)), p_(p), plan_(plan), tile_(tile), side_(side) {
+#pragma unroll
+    for (int quad = 0; quad < kSlab / kQuad; ++quad)
+      own_quads_[quad] = opaque(plan.slab_at + (quad * plan.tiling.slots + side.first_slot) * sizeof(Bits));
     const float* prior = static_cast<const float*>(p.prior) + int64_t(tile.group) * p.taps();
     for (int t = threadIdx.x; t < runs * kRun; t += blockDim.x) {
       const auto [slot, number] = side.tap(t < side.taps ? t : 0);
@@ -85,7 +90,8 @@ class Pairs {
   template <class Description, class F>
   NEAROPS_D Run map_run(int run, F f) const {
     const Taps taps = shared_memory<Taps>(plan_.taps_at)[run];
-    const Description* slots = shared_memory<Description>(plan_.slots_at) + side_.first_slot;
+    const Description* slots =
+        shared_memory<Description>(opaque(plan_.slots_at + side_.first_slot * sizeof(Description)));
     Run result;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) result[i] = f(i, taps.prior[i], Description(slots[taps.slot[i]]));
@@ -98,7 +104,7 @@ class Pairs {
 #pragma unroll 2
       for (int run = 0; run < runs; ++run) {
         Run sum = first > 0 ? sums.get(run) : Run{};
-        for_each_partner<kQuad>(run, quad, [&](int i, int c, float other) {
+        for_each_partner<kQuad>(run, &quad, [&](int i, int c, float other) {
           sum[i] += Side::compare(kMethod, mine[c], other).value;
         });
         sums.put(run, sum);
@@ -113,7 +119,7 @@ class Pairs {
 #pragma unroll 1
       for (int run = 0; run < runs; ++run) {
         const Run grad = grads.get(run);
-        for_each_partner<kQuad>(run, quad, [&](int i, int c, float other) {
+        for_each_partner<kQuad>(run, &quad, [&](int i, int c, float other) {
           const float slope = Side::slope(Side::compare(kMethod, mine[c], other));
           if (!is_absent(grad[i])) sums[c] += grad[i] * slope;
         });
@@ -138,15 +144,21 @@ class Pairs {
     __syncthreads();
   }
 
-  // Calls f(i, channel, its value) on N channels of each partner of a run, from a quad of the slab on.
+  // Calls f(i, channel, its value) on the slab's channels of each partner of a run.
+  template <class F>
+  NEAROPS_D void for_each_partner(int run, F f) const {
+    for_each_partner<kSlab>(run, own_quads_, f);
+  }
+
+  // The same for N channels. Each of `own_quads` is the byte at which a quad has the thread's first slot.
   template <int N, class F>
-  NEAROPS_D void for_each_partner(int run, int first_quad, F f) const {
+  NEAROPS_D void for_each_partner(int run, const int* own_quads, F f) const {
     const Taps taps = shared_memory<Taps>(plan_.taps_at)[run];
 #pragma unroll
     for (int n = 0; n < N / kQuad * kRun; ++n) {
       const int quad = n / kRun;
       const int i = n % kRun;
-      const auto other = Packet<T, kQuad>::load(quads(first_quad + quad) + side_.first_slot + taps.slot[i]);
+      const auto other = Packet<T, kQuad>::load(shared_memory<Bits>(own_quads[quad]) + taps.slot[i]);
 #pragma unroll
       for (int c = 0; c < kQuad; ++c) f(i, quad * kQuad + c, other[c]);
     }
@@ -189,7 +201,7 @@ class Pairs {
         [&](int row, int column, const auto& loaded) { keep(side_.slot(row, column), loaded); });
   }
 
-  // Calls f.operator()<method>(the first channel, the own pixel's quad, the partners' quad of the slab).
+  // Calls f.operator()<method>(the first channel, the own pixel's quad, where the partners' is).
   template <class F>
   NEAROPS_D void for_each_quad(const Map& own, const Map& others, F f) {
     auto next = request<kQuad>(own, 0);
@@ -199,7 +211,7 @@ class Pairs {
       const float mine[kQuad] = {next[0], next[1], next[2], next[3]};
       next = request<kQuad>(own, first + kQuad);
       with_method(p_.method, [&]<Method kMethod>() {
-        f.template operator()<kMethod>(first, mine, first % kSlab / kQuad);
+        f.template operator()<kMethod>(first, mine, first % kSlab ? own_quads_[1] : own_quads_[0]);
       });
     }
   }
@@ -208,6 +220,7 @@ class Pairs {
   const Plan& plan_;
   const Tile<T>& tile_;
   const Side& side_;
+  int own_quads_[kSlab / kQuad];
   const Map* held_ = nullptr;
   int held_first_ = 0;
 };

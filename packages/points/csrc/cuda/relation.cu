@@ -9,10 +9,11 @@ namespace {
 using namespace relation;
 
 // One wave of blocks, each of which leaves one set of partial sums.
-template <class Kernel>
+template <class A, Form kForm, class Kernel>
 by_channel::Plan one_wave(Cuda& device, const Relation& p, Kernel kernel) {
   constexpr int kMostToMultiprocessor = 8;
-  return {p, resident_blocks(device, kernel, by_channel::kThreads, 0, kMostToMultiprocessor)};
+  constexpr int kBytes = by_channel::shared_bytes<A>(kForm == Form::PerPoint);
+  return {p, resident_blocks(device, kernel, by_channel::kThreads, kBytes, kMostToMultiprocessor), kBytes};
 }
 
 }  // namespace
@@ -32,13 +33,13 @@ void relation_sum(Cuda& device, const Relation& p, void* out) {
   with_form(p, [&]<class A, Form kForm>() {
     if constexpr (kForm == Form::Moments) {
       const auto kernel = by_channel::moments_kernel<A>;
-      const by_channel::Plan plan = one_wave(device, p, kernel);
+      const by_channel::Plan plan = one_wave<A, kForm>(device, p, kernel);
       double* const partials = device.scratch<double>(plan.parts * 2 * p.channels);
       launch(device, "relation_moments/general", kernel, plan.grid(), p, plan, partials);
       sum_partials(device, partials, plan.parts, 2 * int64_t(p.channels), static_cast<double*>(out));
     } else {
       const auto kernel = by_channel::sum_kernel<A, kForm == Form::PerPoint>;
-      const by_channel::Plan plan = one_wave(device, p, kernel);
+      const by_channel::Plan plan = one_wave<A, kForm>(device, p, kernel);
       launch(device, "relation_sum/general", kernel, plan.grid(), p, plan, static_cast<A*>(out));
     }
   });
@@ -53,7 +54,7 @@ void relation_backward(Cuda& device, const Relation& p, const RelationGrads& g) 
              plan.grid(p), p, plan, static_cast<A*>(g.position));
     }
     const auto kernel = by_channel::grads_kernel<A, kForm>;
-    const by_channel::Plan plan = one_wave(device, p, kernel);
+    const by_channel::Plan plan = one_wave<A, kForm>(device, p, kernel);
     const int64_t sums = int64_t(RelationGrads::rows_of(p)) * p.channels;
     A* const partials = device.scratch<A>(plan.parts * sums);
     launch(device, "relation_grads/general", kernel, plan.grid(), p, g, plan, partials);

@@ -67,20 +67,23 @@ __global__ void __launch_bounds__(kThreads)
   const Slots<A> slots(p, place.point, place.first_slot);
   const int first_group = place.part * kGroups;
   A sums[kSlots][kGroups] = {};
-#pragma unroll 1
-  for (int c = place.lane; c < p.channels; c += plan.lanes) {
-    const Channel<A> channel = channel_of<A>(p, c);
-    A x[kSlots];
-    A column[kGroups];
-    slots.compute_x(x, channel, c);
-    read_column(column, p, place.point, first_group, c);
+  const auto walk = [&]<bool kHasRows>() {
+#pragma unroll(kHasRows ? 1 : 2)
+    for (int c = place.lane; c < p.channels; c += plan.lanes) {
+      const Channel<A> channel = channel_of<A>(p, c);
+      A x[kSlots];
+      A column[kGroups];
+      slots.template compute_x<kHasRows>(x, channel, c);
+      read_column(column, p, place.point, first_group, c);
 #pragma unroll
-    for (int s = 0; s < kSlots; ++s) {
-      const A y = channel.activate(x[s]);
+      for (int s = 0; s < kSlots; ++s) {
+        const A y = channel.activate(x[s]);
 #pragma unroll
-      for (int g = 0; g < kGroups; ++g) sums[s][g] += column[g] * y;
+        for (int g = 0; g < kGroups; ++g) sums[s][g] += column[g] * y;
+      }
     }
-  }
+  };
+  p.key || p.query || p.slots ? walk.template operator()<true>() : walk.template operator()<false>();
   write_sums(sums, slots, place, plan.lanes, out + first_group, p.groups, p.groups - first_group);
 }
 

@@ -44,7 +44,14 @@ struct Slots {
     }
   }
 
+  // Unless `kHasRows`, the positions must be the only terms.
+  template <bool kHasRows = true>
   NEAROPS_D void compute_x(A (&x)[kSlots], const Channel<A>& channel, int c) const {
+    if constexpr (!kHasRows) {
+#pragma unroll
+      for (int s = 0; s < kSlots; ++s) x[s] = channel.encode(0, position[s]);
+      return;
+    }
     const A query = read<A>(p.query, point * p.channels + c, p.query);
     const A* const given = static_cast<const A*>(p.slots) + (first * p.channels + c);
 #pragma unroll

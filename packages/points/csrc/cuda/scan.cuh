@@ -26,8 +26,9 @@ class ScanningThread {
         query(Point<float>::of(p.queries, number)),
         p_(p) {}
 
-  // Calls visit(group, its first index) on the points of the thread's cloud, in order. Copies of the last
-  // point fill up the last group. The whole block calls this, and leaves a cloud once each thread is_done().
+  // Calls visit(group, its first index, whether it is of the thread's cloud) on the points of the warp's
+  // clouds, in order. Copies of the last point fill up the last group. The whole block calls this, and leaves
+  // a cloud once each thread is_done().
   template <class Visit, class Done>
   NEAROPS_D void scan(Visit visit, Done is_done) const {
     constexpr int kHeld = 1024;
@@ -43,8 +44,9 @@ class ScanningThread {
         for (int i = threadIdx.x; i < round_up(count, kScanGroup); i += kScanThreads)
           held[i] = Point<float>::of(p_.clouds, first + min(i, count - 1));
         __syncthreads();
-        for (int group = 0; looks && group * kScanGroup < count; ++group)
-          visit(held + group * kScanGroup, first + group * kScanGroup);
+        if (!__any_sync(cuda::kAllLanes, looks)) continue;
+        for (int group = 0; group * kScanGroup < count; ++group)
+          visit(held + group * kScanGroup, first + group * kScanGroup, looks);
       }
     }
   }
@@ -54,16 +56,27 @@ class ScanningThread {
 };
 
 // It finds the group that holds the nearest point, and then the point: keeping an index for each would cost
-// more instructions.
+// more instructions. Reading shared memory would bind it, so two lanes each take half of a group for both of
+// their queries.
 static __global__ void __launch_bounds__(kScanThreads) nearest_kernel(const __grid_constant__ Search p) {
   const ScanningThread thread(p);
   const Span points = p.clouds.span(thread.cloud);
   Ranked<float> best_group{infinity<float>(), points.begin};
-  const auto visit = [&](const Point<float>* group, int first) {
+  const Point<float> other{cuda::exchange(thread.query.x, 1), cuda::exchange(thread.query.y, 1),
+                           cuda::exchange(thread.query.z, 1)};
+  constexpr int kHalf = kScanGroup / 2;
+  const int own_half = threadIdx.x % 2 * kHalf;
+  const auto visit = [&](const Point<float>* group, int first, bool looks) {
+    const auto* half = static_cast<const Point<float>*>(__builtin_assume_aligned(group + own_half, 16));
     float least = best_group.distance;
+    float others_least = infinity<float>();
 #pragma unroll
-    for (int i = 0; i < kScanGroup; ++i) least = fminf(least, squared_distance(group[i], thread.query));
-    best_group = {least, least < best_group.distance ? first : best_group.index};
+    for (int i = 0; i < kHalf; ++i) {
+      least = fminf(least, squared_distance(half[i], thread.query));
+      others_least = fminf(others_least, squared_distance(half[i], other));
+    }
+    least = fminf(least, cuda::exchange(others_least, 1));
+    if (looks && least < best_group.distance) best_group = {least, first};
   };
   thread.scan(visit, [] { return false; });
 
@@ -92,7 +105,8 @@ static __global__ void __launch_bounds__(kScanThreads) lowest_kernel(const __gri
   const float squared_radius = Ball<float>(p).squared_radius;
   const int64_t list = int64_t(thread.number) * p.k;
   int found = thread.real ? 0 : p.k;
-  const auto visit = [&](const Point<float>* group, int first) {
+  const auto visit = [&](const Point<float>* group, int first, bool looks) {
+    if (!looks) return;
     unsigned hits = 0;
 #pragma unroll
     for (int i = 0; i < kScanGroup; ++i)

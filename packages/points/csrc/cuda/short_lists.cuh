@@ -59,16 +59,23 @@ struct LaneList {
   NEAROPS_D LaneList(const Search& p, int query) : p(p), first(int64_t(query) * p.k) {}
 
   NEAROPS_D void offer(const Ranked<A>& point) {
-    if (!empty) return insert_nearer(*this, point);
-    mine = sorted(point);
+    unsigned candidates = __ballot_sync(cuda::kAllLanes, point.nearer(worst));
+    if (!candidates) return;
+    if (empty) {
+      mine = sorted(point);
+      empty = false;
+    } else {
+      // One that the others push out does no harm, and costs less than asking again after each.
+      for (; candidates; candidates &= candidates - 1) insert(from_lane(point, __ffs(candidates) - 1));
+    }
     worst = from_lane(mine, p.k - 1);
-    empty = false;
   }
 
   NEAROPS_D void insert(const Ranked<A>& point) {
     const Ranked<A> before = from_lane(mine, cuda::lane_id() - 1);
-    if (point.nearer(mine)) mine = cuda::lane_id() > 0 && point.nearer(before) ? before : point;
-    worst = from_lane(mine, p.k - 1);
+    const bool moves_up = (cuda::lane_id() > 0) & point.nearer(before);
+    const Ranked<A> incoming = moves_up ? before : point;
+    mine = point.nearer(mine) ? incoming : mine;
   }
 
   NEAROPS_D void finish() const {

@@ -88,7 +88,11 @@ struct alignas(2 * sizeof(A)) Ranked {
   int index;
 
   NEAROPS_HD bool nearer(const Ranked& other) const {
+#ifdef __CUDA_ARCH__  // where a short cut would split the warp
+    return (distance < other.distance) | ((distance == other.distance) & (index < other.index));
+#else
     return distance < other.distance || (distance == other.distance && index < other.index);
+#endif
   }
   NEAROPS_HD bool farther(const Ranked& other) const {
     return distance > other.distance || (distance == other.distance && index < other.index);

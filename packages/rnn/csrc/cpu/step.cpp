@@ -105,4 +105,23 @@ void step_backward(Cpu& device, const Step& p, const StepGrads& g) {
   });
 }
 
+void gate_sums(Cpu& device, const GateSums& p) {
+  const int64_t share = clamp(p.rows / 64, 32, 256);
+  const int64_t parts = ceil_div(p.rows, share);
+  with_floating(p.dtype, [&]<class T>() {
+    Acc<T>* const partials = device.scratch<Acc<T>>(parts * p.width);
+    cpu::for_each(device, "gate_sums", parts, share * p.width, [&](int64_t part) {
+      using Vector = Units<T, 32, 1>;
+      for (int64_t row = part * share; row < min(p.rows, (part + 1) * share); ++row) {
+        for (int64_t i = 0; i < p.width; i += Vector::kLanes) {
+          const Vector vector{min(p.width - i, Vector::kLanes)};
+          vector.add(partials + part * p.width + i, row == part * share,
+                     vector.load(p.grads, row * p.width + i));
+        }
+      }
+    });
+    cpu::sum_partials(device, partials, parts, p.width, static_cast<T*>(p.sums));
+  });
+}
+
 }  // namespace nearops::rnn

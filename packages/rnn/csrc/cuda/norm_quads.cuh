@@ -1,5 +1,5 @@
-// The team of norm_cells.h in which a thread has just four units. Its working memory is then registers, and
-// its sums over the batch stay in shared memory until the block ends.
+// The team of norm_cells.h in which a thread has just four units. Its gates and its working memory are then
+// registers, and its sums over the batch stay in shared memory until the block ends.
 #pragma once
 
 #include "cuda/math.cuh"
@@ -53,6 +53,12 @@ class QuadTeam {
       const Bits bits = __ldg(reinterpret_cast<const Bits*>(row + (block * units + unit)));
       return std::bit_cast<Quad>(cuda::Packet<T, 4>::load(&bits));
     }
+    // Leaves L1 to the parameters.
+    template <class T>
+    NEAROPS_D Quad load_once(const T* row, int block) const {
+      return std::bit_cast<Quad>(
+          cuda::Packet<T, 4>::template load<cuda::Reuse::NotSoon>(row, block * units + unit));
+    }
     template <class T>
     NEAROPS_D void store(T* row, int block, Quad v) const {
       if (real) std::bit_cast<cuda::Packet<T, 4>>(v).store(row, block * units + unit);
@@ -68,14 +74,23 @@ class QuadTeam {
       : lane{units, min(4 * int(threadIdx.x), units - 4), 4 * int(threadIdx.x) < units} {}
 
   // One barrier a call: calls alternate between two tables.
-  NEAROPS_D float sum(Quad v) const {
+  template <int N>
+  NEAROPS_D void sum(const Quad (&parts)[N], float (&sums)[N]) const {
     using namespace cuda;
-    __shared__ float tables[2][32];
+    static_assert(N <= kMostSums);
     turn_ ^= 1;
-    const float of_warp = warp_sum(lane.real ? (v.x + v.y) + (v.z + v.w) : 0);
-    if (lane_id() == 0) tables[turn_][warp_id()] = of_warp;
+    float (&table)[kMostSums][32] = tables()[turn_];
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      sums[i] = warp_sum(lane.real ? (parts[i].x + parts[i].y) + (parts[i].z + parts[i].w) : 0);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (lane_id() == 0) table[i][warp_id()] = sums[i];
+    }
     __syncthreads();
-    return warp_sum(lane_id() < int(blockDim.x / 32) ? tables[turn_][lane_id()] : 0);
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      sums[i] = warp_sum(lane_id() < int(blockDim.x / 32) ? table[i][lane_id()] : 0);
   }
 
   template <class F>
@@ -84,6 +99,14 @@ class QuadTeam {
   }
 
  private:
+  static constexpr int kMostSums = 2;
+  using Table = float[kMostSums][32];
+
+  NEAROPS_D static Table* tables() {
+    __shared__ Table both[2];
+    return both;
+  }
+
   mutable int turn_ = 0;
 };
 
@@ -103,6 +126,15 @@ __global__ void __launch_bounds__(most_quad_threads(kKind))
   for (int k = 0; sums && k < p.parameter_blocks(); ++k) sums[k] = 0;
 
   for (int64_t row = blockIdx.x; row < p.batch; row += gridDim.x) {
+    constexpr int kGates = gates_of(kKind);
+    Quad input[kGates];
+    Quad hidden[kGates];
+#pragma unroll
+    for (int k = 0; k < kGates; ++k) {
+      const int64_t first = row * kGates * p.units;
+      input[k] = team.lane.load_once(static_cast<const T*>(p.input) + first, k);
+      if (kKind == Kind::Lstm) hidden[k] = team.lane.load_once(static_cast<const T*>(p.hidden) + first, k);
+    }
     // The block's next row travels to L2 meanwhile.
     const auto prefetch = [&](const void* array, int blocks) {
       if (!array || row + gridDim.x >= p.batch || team.lane.unit * sizeof(T) % 32 != 0) return;
@@ -110,10 +142,10 @@ __global__ void __launch_bounds__(most_quad_threads(kKind))
         cuda::prefetch_to_l2(static_cast<const T*>(array) + ((row + gridDim.x) * blocks + k) * p.units +
                              team.lane.unit);
     };
-    for (const void* gates : {p.input, p.hidden}) prefetch(gates, gates_of(kKind));
+    for (const void* gates : {p.input, p.hidden}) prefetch(gates, kGates);
     for (const void* states : {p.state, g.h, g.c}) prefetch(states, 1);
     Quad work[NormStep::kWorkBlocks];
-    NormRow<T, QuadTeam>(p, team, row, work).template run<kKind, kBackward>(g, sums);
+    NormRow<T, QuadTeam, Quad>(p, team, row, work, input, hidden).template run<kKind, kBackward>(g, sums);
   }
   for (int k = 0; sums && k < p.parameter_blocks(); ++k)
     team.lane.store(partials + blockIdx.x * p.parameter_size(), k, sums[k]);

@@ -78,7 +78,7 @@ Grid quad_grid(const NormStep& p, const NormStepGrads& g) {
 }
 
 bool accepts_quads(const Card& card, const NormStep& p, const NormStepGrads& g) {
-  constexpr int kStaticBytes = 256;
+  constexpr int kStaticBytes = 512;
   bool is_aligned = p.units % 4 == 0;
   for (const void* array : {p.input, p.hidden, p.state, p.input_weight, p.hidden_weight, p.bias,
                             p.cell_weight, p.cell_bias, g.h, g.c})

@@ -11,37 +11,70 @@ constexpr int kStepsAhead = 2;  // that L2 is asked for inputs
 
 using Floats = Packet<float, kQuad>;
 
-// Four units as they lie in memory. Nothing waits for a load until they are read.
+// Four units as they lie in memory. Nothing waits for a load until they are widened.
 template <class T>
-struct alignas(kQuad * sizeof(T)) Quad {
-  T element[kQuad];
+using Bits = std::conditional_t<sizeof(T) == 2, uint2, uint4>;
 
-  NEAROPS_D float operator[](int i) const { return element[i]; }
-};
+template <class T>
+NEAROPS_D Floats widened(const Bits<T>& bits) {
+  if constexpr (sizeof(T) == 2) {
+    const float2 low = unpack_pair<T>(bits.x);
+    const float2 high = unpack_pair<T>(bits.y);
+    return {low.x, low.y, high.x, high.y};
+  } else {
+    return std::bit_cast<Floats>(bits);
+  }
+}
+
+template <class T>
+NEAROPS_D Bits<T> narrowed(const Floats& numbers) {
+  if constexpr (sizeof(T) == 2) {
+    return {pack_pair<T>(numbers[0], numbers[1]), pack_pair<T>(numbers[2], numbers[3])};
+  } else {
+    return std::bit_cast<uint4>(numbers);
+  }
+}
+
+// Puts four numbers in an operand.
+template <class T>
+NEAROPS_D void put(char* to, const Floats& numbers) {
+  if constexpr (sizeof(T) == 2) {
+    *reinterpret_cast<uint2*>(to) = narrowed<T>(numbers);
+  } else {
+    store_whole(to, std::bit_cast<float4>(as_operand<T>(narrowed<T>(numbers))));
+  }
+}
 
 // A thread's four units of one row of a chunk.
 template <class T, Kind kKind>
 struct Cells {
   static constexpr int kGates = gates_of(kKind);
+  static constexpr bool kIsLstm = kKind == Kind::Lstm;
   using Transition = rnn::Transition<kKind, GpuMath<float>, float>;
 
   const Sequence& p;
   const Plan& plan;
+  const int units;
   const int block, first_row, rows;  // the block's place in the cluster, and the cluster's tile
   const int row_in_chunk, own_unit, unit;
+  const int in_cluster;      // the thread's number
+  const int origin, stride;  // see record()
 
   NEAROPS_D Cells(const Sequence& p, const Plan& plan)
       : p(p),
         plan(plan),
+        units(int(p.units)),
         block(blockIdx.x % plan.blocks),
         first_row(blockIdx.x / plan.blocks * plan.rows),
         rows(min(int(p.batch) - first_row, plan.rows)),
         row_in_chunk(threadIdx.x * kQuad / plan.units),
         own_unit(threadIdx.x * kQuad % plan.units),
-        unit(block * plan.units + own_unit) {
+        unit(opaque(block * plan.units + own_unit)),
+        in_cluster(opaque(block * kThreads + threadIdx.x)),
+        origin(first_row + (p.reverse ? int((p.steps - 1) * p.batch) : 0)),
+        stride(opaque(int(p.reverse ? -p.batch : p.batch))) {
     for (int i = threadIdx.x; i < plan.units; i += kThreads) {
-      const int unit = min(block * plan.units + i, int(p.units) - 1);
-      const persistent::Biases<T, kKind> biases(p, unit);
+      const persistent::Biases<T, kKind> biases(p, min(block * plan.units + i, units - 1));
 #pragma unroll
       for (int k = 0; k < kGates; ++k) shared_memory<Header>()->biases[k][i] = biases.hidden[k];
       shared_memory<Header>()->biases[kGates][i] = biases.candidate;
@@ -53,135 +86,115 @@ struct Cells {
   }
 
   // Rows count within the tile.
-  NEAROPS_D bool is_real(int row) const { return row < rows && unit < p.units; }
-  NEAROPS_D int time(int step) const { return p.reverse ? int(p.steps) - 1 - step : step; }
-  NEAROPS_D int64_t in_flags(int time, int row) const {
-    return int64_t(time) * int(p.batch) + (first_row + row);
-  }
-  NEAROPS_D int64_t in_state(int time, int row) const { return in_flags(time, row) * int(p.units) + unit; }
-  NEAROPS_D int64_t in_gates(int time, int row) const {
-    return in_flags(time, row) * (kGates * int(p.units)) + unit;
+  NEAROPS_D bool is_real(int row) const { return row < rows && unit < units; }
+  NEAROPS_D int rows_of_chunk(int first) const {
+    return round_up(min(rows - first, plan.chunk_rows), kTileRows);
   }
 
-  // The float32 state, or its gradient: h, and then c.
-  NEAROPS_D float* carried(int row, int which) const {
+  // A row's number in the arrays that have time as their first axis, and in those that have none.
+  NEAROPS_D int record(int step, int row) const { return origin + step * stride + row; }
+  NEAROPS_D int record(int row) const { return first_row + row; }
+
+  // The thread's first units in an array with `blocks` runs of units to a row.
+  NEAROPS_D T* at(const void* array, int blocks, int record) const {
+    T* const first = step_from(static_cast<T*>(const_cast<void*>(array)), unit, sizeof(T));
+    return step_from(first, record, blocks * units * sizeof(T));
+  }
+  NEAROPS_D Bits<T> load(const T* first, int k = 0) const {
+    return *reinterpret_cast<const Bits<T>*>(k ? step_from(first, units, k * sizeof(T)) : first);
+  }
+  NEAROPS_D void store(T* first, int k, const Floats& numbers) const {
+    __stwb(reinterpret_cast<Bits<T>*>(k ? step_from(first, units, k * sizeof(T)) : first),
+           narrowed<T>(numbers));
+  }
+  NEAROPS_D Floats first_state(const void* array, int row) const {
+    return array && is_real(row) ? widened<T>(load(at(array, 1, record(row)))) : Floats{};
+  }
+
+  // The state in float32: the LSTM's c or the GRU's h. The backward pass has the gradients of h and then c.
+  NEAROPS_D float* carried(int row, int which = 0) const {
     return shared_memory<float>(plan.states_at) + (which * plan.rows + row) * plan.units + own_unit;
   }
-
-  NEAROPS_D static Quad<T> load(const void* array, int64_t i, bool real) {
-    return real && array ? *reinterpret_cast<const Quad<T>*>(static_cast<const T*>(array) + i) : Quad<T>{};
+  NEAROPS_D void carry(int row, int which, const Floats& numbers) const {
+    store_whole(carried(row, which), std::bit_cast<float4>(numbers));
   }
-  NEAROPS_D static void store(void* array, int64_t i, const Floats& numbers) {
-    if (array) std::bit_cast<Packet<T, kQuad>>(numbers).store(array, i);
-  }
-  NEAROPS_D static Floats widened(const Quad<T>& quad) { return {quad[0], quad[1], quad[2], quad[3]}; }
 
-  NEAROPS_D void take_carried(const void* h, const void* c) const {
-    for (int row = row_in_chunk; row < rows; row += plan.chunk_rows()) {
-      widened(load(h, in_state(0, row), is_real(row))).store(carried(row, 0));
-      widened(load(c, in_state(0, row), is_real(row))).store(carried(row, 1));
+  // Asks L2 for a chunk's rows of an array. The blocks of the cluster share out its sectors.
+  template <int kBlocks>
+  NEAROPS_D void prefetch(const void* array, int step, int first) const {
+    constexpr int kSector = 32 / sizeof(T);
+    const T* const start =
+        step_from(static_cast<const T*>(array), record(step, first), kBlocks * units * sizeof(T));
+    const int count = min(rows - first, plan.chunk_rows) * kBlocks * units;
+#pragma unroll
+    for (int turn = 0; turn < ceil_div(kBlocks * kQuad, kSector); ++turn) {
+      const int i = (turn * plan.blocks * kThreads + in_cluster) * kSector;
+      if (i < count) prefetch_to_l2(step_from(start, i, sizeof(T)));
     }
-  }
-
-  // A thread to each sector asks for `count` runs of units.
-  NEAROPS_D void prefetch(const void* array, int64_t first, int count) const {
-    if (!array || unit * sizeof(T) % 32 != 0) return;
-    for (int k = 0; k < count; ++k) prefetch_to_l2(static_cast<const T*>(array) + first + k * int(p.units));
   }
 
   // What a step reads beside the recurrent product. The forward pass has only the first three.
   struct Given {
-    Quad<T> input[kGates];
-    unsigned char idle, reset;
-    Quad<T> hidden[kGates], state, grad_h;
+    Bits<T> input[kGates];
+    unsigned idle, reset;
+    Bits<T> hidden[kGates], state, grad_h;
   };
 
-  NEAROPS_D Given given(int step, int row) const {
-    const auto flag = [&](const bool* flags) {
-      return flags && is_real(row) ? reinterpret_cast<const unsigned char*>(flags)[in_flags(time(step), row)]
-                                   : 0;
-    };
-    Given result;
-    result.idle = flag(p.idle);
-    result.reset = flag(p.reset);
+  NEAROPS_D void request(Given& given, int step, int row) const {
+    const unsigned flag = record(step, row);
+    if (p.idle) given.idle = reinterpret_cast<const unsigned char*>(p.idle)[flag];
+    if (p.reset) given.reset = reinterpret_cast<const unsigned char*>(p.reset)[flag];
+    const T* const input = at(p.input, kGates, record(step, row));
 #pragma unroll
-    for (int k = 0; k < kGates; ++k)
-      result.input[k] = load(p.input, in_gates(time(step), row) + k * int(p.units), is_real(row));
-    return result;
+    for (int k = 0; k < kGates; ++k) given.input[k] = load(input, k);
   }
 
-  NEAROPS_D Given given_backward(const SequenceGrads& g, int step, int row) const {
-    constexpr bool kIsLstm = kKind == Kind::Lstm;
+  NEAROPS_D void request_backward(Given& given, const SequenceGrads& g, int step, int first) const {
     const void* const states = kIsLstm ? p.c : p.h;
-    Given result = given(step, row);
+    const int row = first + row_in_chunk;
+    if (is_real(row)) {
+      request(given, step, row);
+      if (p.hidden) {
+        const T* const hidden = at(p.hidden, kGates, record(step, row));
 #pragma unroll
-    for (int k = 0; k < kGates; ++k)
-      result.hidden[k] = load(p.hidden, in_gates(time(step), row) + k * int(p.units), is_real(row));
-    result.state = load(step > 0  ? states
-                        : kIsLstm ? p.first_c
-                                  : p.first_h,
-                        in_state(step > 0 ? time(step - 1) : 0, row), is_real(row));
-    result.grad_h = load(g.h, in_state(time(step), row), is_real(row));
-    if (is_real(row) && step > kStepsAhead) {
-      prefetch(p.input, in_gates(time(step - kStepsAhead), row), kGates);
-      prefetch(p.hidden, in_gates(time(step - kStepsAhead), row), kGates);
-      prefetch(states, in_state(time(step - kStepsAhead - 1), row), 1);
-      prefetch(g.h, in_state(time(step - kStepsAhead), row), 1);
+        for (int k = 0; k < kGates; ++k) given.hidden[k] = load(hidden, k);
+      }
+      const void* const before = step > 0 ? states : kIsLstm ? p.first_c : p.first_h;
+      given.state = load(at(before, 1, step > 0 ? record(step - 1, row) : record(row)));
+      if (g.h) given.grad_h = load(at(g.h, 1, record(step, row)));
     }
-    return result;
+    if (step <= kStepsAhead) return;
+    prefetch<kGates>(p.input, step - kStepsAhead, first);
+    if (p.hidden) prefetch<kGates>(p.hidden, step - kStepsAhead, first);
+    prefetch<1>(states, step - kStepsAhead - 1, first);
+    if (g.h) prefetch<1>(g.h, step - kStepsAhead, first);
   }
 
   // Calls f(i, what enters the cell, the hidden bias) on each unit.
-  template <class Hidden, class F>
-  NEAROPS_D void for_each_unit(const Given& given, const Hidden (&hidden)[kGates], const Floats& state,
-                               F f) const {
+  template <class F>
+  NEAROPS_D void for_each_unit(const Given& given, const Floats (&hidden)[kGates], Floats state, F f) const {
     Floats biases[kGates + 1];
+    Floats input[kGates];
 #pragma unroll
-    for (int k = 0; k <= kGates; ++k) biases[k] = Floats::load(shared_memory<Header>()->biases[k], own_unit);
+    for (int k = 0; k < kGates + !kIsLstm; ++k)
+      biases[k] = Floats::load(shared_memory<Header>()->biases[k], own_unit);
+#pragma unroll
+    for (int k = 0; k < kGates; ++k) input[k] = widened<T>(given.input[k]);
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) {
       CellInput<kKind, float> in{.state = state[i]};
       float bias[kGates];
 #pragma unroll
       for (int k = 0; k < kGates; ++k) {
-        in.input[k] = given.input[k][i];
+        in.input[k] = input[k][i];
         in.hidden[k] = hidden[k][i];
         bias[k] = biases[k][i];
       }
-      if (kKind == Kind::Gru) in.input[kGates - 1] += biases[kGates][i];
+      if (!kIsLstm) in.input[kGates - 1] += biases[kGates][i];
       f(i, in, bias);
     }
   }
 };
-
-// The bits that the matrix instructions take for four numbers.
-template <class T>
-NEAROPS_D auto operand_of(const Floats& numbers) {
-  if constexpr (sizeof(T) == 2) {
-    return uint2{pack_pair<T>(numbers[0], numbers[1]), pack_pair<T>(numbers[2], numbers[3])};
-  } else {
-    return as_operand<T>(std::bit_cast<uint4>(numbers));
-  }
-}
-
-// Sends a quad of h to every block. All lanes must call this: in half precision, two make up 16 bytes, and
-// take turns at the blocks.
-template <class T>
-NEAROPS_D void broadcast(const Exchange& exchange, const Plan& plan, int step, int chunk, char* to,
-                         const Floats& h, bool real) {
-  constexpr int kLanes = sizeof(float) / sizeof(T);
-  const auto own = operand_of<T>(h);
-  const int turn = threadIdx.x % kLanes;
-  uint4 bytes;
-  if constexpr (kLanes == 2) {
-    const uint2 other{cuda::exchange(own.x, 1), cuda::exchange(own.y, 1)};
-    bytes = turn ? uint4{other.x, other.y, own.x, own.y} : uint4{own.x, own.y, other.x, other.y};
-  } else {
-    bytes = own;
-  }
-  for (int block = turn; real && block < plan.blocks; block += kLanes)
-    exchange.send(step, chunk, block, to - turn * sizeof(own), bytes);
-}
 
 template <class T, Kind kKind>
 __global__ void __launch_bounds__(kThreads)
@@ -200,76 +213,98 @@ __global__ void __launch_bounds__(kThreads)
                ? weight + (quad / 4 * units + unit) * units + inner
                : nullptr;
   });
-  const auto h_before = [&](int step, int row) {
-    return shared_memory<char>(plan.operand_at) + ((step & 1) * plan.rows + row) * plan.operand_pitch;
+  // Each chunk is an operand of its own.
+  const auto h_before = [&](int step, int first) {
+    return shared_memory<char>(plan.operand_at) + ((step & 1) * plan.rows + first) * plan.operand_bytes;
   };
-  const int part_floats = min(plan.rows, plan.chunk_rows()) * plan.sums_pitch;
+  const int part_floats = min(plan.rows, plan.chunk_rows) * plan.sums_pitch;
   float* const sums = shared_memory<float>(plan.sums_at);
   float* const warp_sums =
-      sums + WarpWeights<T>::part(plan) * part_floats + lane_id() / 16 * plan.units + warp_unit;
+      sums + opaque(WarpWeights<T>::part(plan) * part_floats + lane_id() / 16 * plan.units + warp_unit);
+  const float* const own_sums = sums + opaque(cells.row_in_chunk * plan.sums_pitch + cells.own_unit);
+  const int block_bytes = plan.units * sizeof(T);
 
-  cells.take_carried(p.first_h, p.first_c);
+  for (int row = cells.row_in_chunk; row < cells.rows; row += plan.chunk_rows)
+    cells.carry(row, 0, cells.first_state(C::kIsLstm ? p.first_c : p.first_h, row));
   const int row_pieces = units * sizeof(T) / 16;
+#pragma unroll 2
   for (int i = threadIdx.x; i < cells.rows * row_pieces; i += kThreads) {
     const uint4 piece = static_cast<const uint4*>(p.first_h)[cells.first_row * row_pieces + i];
-    reinterpret_cast<uint4*>(h_before(0, i / row_pieces))[i % row_pieces] = as_operand<T>(piece);
+    const int row = i / row_pieces;
+    const int first = row & -plan.chunk_rows;
+    const int place = in_operand(cells.rows_of_chunk(first), row - first, (i - row * row_pieces) * 16);
+    *reinterpret_cast<uint4*>(h_before(0, first) + place) = as_operand<T>(piece);
   }
   const Exchange exchange(plan);
+  typename C::Given given{};
 
   for (int step = 0; step < steps; ++step) {
-    const int time = cells.time(step);
-    for (int chunk = 0, first = 0; first < cells.rows; ++chunk, first += plan.chunk_rows()) {
-      const int rows = min(cells.rows - first, plan.chunk_rows());
+    for (int chunk = 0, first = 0; first < cells.rows; ++chunk, first += plan.chunk_rows) {
+      const int rows = cells.rows_of_chunk(first);
       const int row = first + cells.row_in_chunk;
+      const int record = cells.record(step, row);
       const bool real = cells.is_real(row);
-      const auto given = cells.given(step, row);
-      if (real && step + kStepsAhead < steps)
-        cells.prefetch(p.input, cells.in_gates(cells.time(step + kStepsAhead), row), kGates);
+      if (real) cells.request(given, step, row);
+      if (step + kStepsAhead < steps) cells.template prefetch<kGates>(p.input, step + kStepsAhead, first);
 
-      exchange.receive(step - 1, chunk, rows * units * sizeof(T));
-      weights.multiply(h_before(step, first), plan.operand_pitch, rows, [&](int row, int half, float4 quad) {
-        *reinterpret_cast<float4*>(warp_sums + row * plan.sums_pitch + 2 * half * plan.units) = quad;
+      exchange.receive(step - 1, chunk, (plan.blocks - 1) * rows * block_bytes);
+      weights.multiply(h_before(step, first), rows, rows, [&](int row, int half, float4 quad) {
+        store_whole(warp_sums + row * plan.sums_pitch + 2 * half * plan.units, quad);
       });
       __syncthreads();
 
-      Floats h{};
-      Floats c{};
-      Floats hidden[kGates] = {};
+      Floats h;
+      Floats state;
+      Floats hidden[kGates];
+      char* const next = h_before(step + 1, first);
       if (real) {
-        const float* from = sums + cells.row_in_chunk * plan.sums_pitch + cells.own_unit;
+        const float* from = own_sums;
+#pragma unroll
+        for (int k = 0; k < kGates; ++k) hidden[k] = Floats::load(from, k * plan.units);
 #pragma unroll 1
-        for (int part = 0; part < plan.parts; ++part, from += part_floats) {
+        for (int part = 1; part < plan.parts; ++part) {
+          from += part_floats;
 #pragma unroll
           for (int k = 0; k < kGates; ++k) hidden[k].add(1, Floats::load(from, k * plan.units));
         }
-        h = Floats::load(cells.carried(row, 0));
-        c = Floats::load(cells.carried(row, kKind == Kind::Lstm));
-        const typename C::Transition transition{given.idle != 0, given.reset != 0};
-        cells.for_each_unit(given, hidden, Floats(c), [&](int i, const auto& in, const auto& bias) {
-          const CellOutput<float> out = transition.forward(in, bias, h[i]);
-          h[i] = out.h;
-          c[i] = out.c;
-        });
+        h = state = Floats::load(cells.carried(row));
+        if (!given.idle) {
+          const typename C::Transition transition{.idle = false, .reset = given.reset != 0};
+          cells.for_each_unit(given, hidden, state, [&](int i, const auto& in, const auto& bias) {
+            const CellOutput<float> out = transition.forward(in, bias, 0);
+            h[i] = out.h;
+            state[i] = C::kIsLstm ? out.c : out.h;
+          });
+        } else if (C::kIsLstm) {
+          h = widened<T>(cells.load(cells.at(step > 0 ? p.h : p.first_h, 1,
+                                             step > 0 ? cells.record(step - 1, row) : cells.record(row))));
+        }
+        put<T>(next + in_operand(rows, cells.row_in_chunk, cells.unit * sizeof(T)), h);
       }
-      broadcast<T>(exchange, plan, step, chunk, h_before(step + 1, row) + cells.unit * sizeof(T), h,
-                   real && step + 1 < steps);
+      if (step + 1 < steps) {
+        exchange.share(step, chunk, cells.block, next + cells.block * rows * block_bytes, rows * block_bytes);
+      } else {
+        __syncthreads();
+      }
+
       if (!real) continue;
-      h.store(cells.carried(row, 0));
-      C::store(p.h, cells.in_state(time, row), h);
-      if constexpr (kKind == Kind::Lstm) {
-        c.store(cells.carried(row, 1));
-        if (p.keeps_c || step + 1 == steps) C::store(p.c, cells.in_state(p.keeps_c ? time : 0, row), c);
-      }
+      cells.carry(row, 0, state);
+      cells.store(cells.at(p.h, 1, record), 0, h);
+      if (C::kIsLstm && (p.keeps_c || step + 1 == steps))
+        cells.store(cells.at(p.c, 1, p.keeps_c ? record : cells.record(row)), 0, state);
       if (!p.hidden) continue;
+      if (C::kIsLstm && p.sums_gates()) {
 #pragma unroll
-      for (int k = 0; k < kGates; ++k) {
-        if (kKind == Kind::Lstm && p.sums_gates()) {
+        for (int k = 0; k < kGates; ++k) {
+          const Floats input = widened<T>(given.input[k]);
 #pragma unroll
           for (int i = 0; i < kQuad; ++i)
-            hidden[k][i] = summed_gate(given.input[k][i], hidden[k][i], given.reset);
+            hidden[k][i] = summed_gate(input[i], hidden[k][i], given.reset != 0);
         }
-        C::store(p.hidden, cells.in_gates(time, row) + k * units, hidden[k]);
       }
+      T* const kept = cells.at(p.hidden, kGates, record);
+#pragma unroll
+      for (int k = 0; k < kGates; ++k) cells.store(kept, k, hidden[k]);
     }
   }
   exchange.close();
@@ -284,11 +319,12 @@ __global__ void __launch_bounds__(kThreads)
   const C cells(p, plan);
   const int units = int(p.units);
   const int steps = int(p.steps);
+  const int units_shift = __ffs(plan.units) - 1;
   const int first_output = WarpWeights<T>::group(plan) * kWarpOutputs;
   const WarpWeights<T> weights(plan, [&](int quad, int i, int byte) {
     const int output = first_output + quad * kQuad + i;
-    const int gate = byte / sizeof(T) / plan.units;
-    const int unit = cells.block * plan.units + byte / sizeof(T) % plan.units;
+    const int gate = byte / int(sizeof(T)) >> units_shift;
+    const int unit = cells.block * plan.units + (byte / int(sizeof(T)) & (plan.units - 1));
     return gate < kGates && unit < units && output < units
                ? transposed + (output * kGates + gate) * units + unit
                : nullptr;
@@ -298,100 +334,121 @@ __global__ void __launch_bounds__(kThreads)
   const int own_source = cells.block * plan.parts + WarpWeights<T>::part(plan);
   const int source_floats = plan.rows * plan.sums_pitch;
   const auto inbox = [&](int turn, int source, int row) {
-    return shared_memory<float>(plan.sums_at) + ((turn & 1) * sources + source) * source_floats +
-           row * plan.sums_pitch;
+    return plan.sums_at +
+           (((turn & 1) * sources + source) * source_floats + row * plan.sums_pitch) * int(sizeof(float));
   };
   const int own_units = min(units - cells.block * plan.units, plan.units);
-  const int units_shift = __ffs(plan.units) - 1;
   char* const operand = shared_memory<char>(plan.operand_at);
+  const int operand_rows = min(plan.rows, plan.chunk_rows);
 
-  cells.take_carried(g.carried_h, g.carried_c);
+  for (int row = cells.row_in_chunk; row < cells.rows; row += plan.chunk_rows) {
+    cells.carry(row, 0, cells.first_state(g.carried_h, row));
+    cells.carry(row, 1, cells.first_state(g.carried_c, row));
+  }
   const Exchange exchange(plan);
-  auto given = cells.given_backward(g, steps - 1, cells.row_in_chunk);
-  unsigned cut_chunks = 0;  // in which the thread's row made no use of the weight, a step later
+  const int own_output = opaque(first_output + lane_id() / 4 * kQuad);
+  const auto output = [&](int half) { return own_output + half * kWarpOutputs / 2; };
+  const auto owner = [&](int half) {
+    return exchange.origin_of(min(output(half), units - 1) >> units_shift);
+  };
+  const uint32_t owners[] = {owner(0), owner(1)};
+  typename C::Given given{};
+  cells.request_backward(given, g, steps - 1, 0);
+  unsigned cut_chunks = ~0u;  // in which the thread's row made no use of the weight, a step later
 
   for (int turn = 0; turn < steps; ++turn) {
     const int step = steps - 1 - turn;
-    const int time = cells.time(step);
-    for (int chunk = 0, first = 0; first < cells.rows; ++chunk, first += plan.chunk_rows()) {
-      const int rows = min(cells.rows - first, plan.chunk_rows());
+
+    for (int chunk = 0, first = 0; first < cells.rows; ++chunk, first += plan.chunk_rows) {
+      const int rows = cells.rows_of_chunk(first);
       const int row = first + cells.row_in_chunk;
-      exchange.receive(turn - 1, chunk, sources * round_up(rows, kTileRows) * own_units * sizeof(float));
+      const int record = cells.record(step, row);
+      exchange.receive(turn - 1, chunk, sources * rows * own_units * sizeof(float));
+      __syncthreads();
 
       if (cells.is_real(row)) {
         Floats by_h = Floats::load(cells.carried(row, 0));
         Floats by_c = Floats::load(cells.carried(row, 1));
-        by_h.add(1, C::widened(given.grad_h));
-        if (turn > 0 && !(cut_chunks >> chunk & 1)) {
-          const float* from = inbox(turn - 1, 0, row) + cells.own_unit;
+        by_h.add(1, widened<T>(given.grad_h));
+        if (!(cut_chunks >> chunk & 1)) {
+          const float* from = shared_memory<float>(inbox(turn - 1, 0, row)) + cells.own_unit;
 #pragma unroll 4
           for (int source = 0; source < sources; ++source, from += source_floats)
             by_h.add(1, Floats::load(from));
         }
         cut_chunks = cut_chunks & ~(1 << chunk) | (given.idle || given.reset) << chunk;
-        Floats by_input[kGates];
-        Floats by_hidden[kGates];
-        const typename C::Transition transition{given.idle != 0, given.reset != 0};
-        cells.for_each_unit(given, given.hidden, C::widened(given.state),
-                            [&](int i, const auto& in, const auto& bias) {
-                              CellOutput<float> carry{by_h[i], by_c[i]};
-                              const CellInput<kKind, float> grads = transition.backward(in, bias, carry);
-                              by_h[i] = carry.h;
-                              by_c[i] = carry.c;
+        Floats by_input[kGates] = {};
+        Floats by_hidden[kGates] = {};
+        if (!given.idle) {
+          Floats hidden[kGates];
 #pragma unroll
-                              for (int k = 0; k < kGates; ++k) {
-                                by_input[k][i] = grads.input[k];
-                                by_hidden[k][i] = grads.hidden[k];
-                              }
-                            });
-        by_h.store(cells.carried(row, 0));
-        by_c.store(cells.carried(row, 1));
+          for (int k = 0; k < kGates; ++k) hidden[k] = widened<T>(given.hidden[k]);
+          const typename C::Transition transition{.idle = false, .reset = given.reset != 0};
+          cells.for_each_unit(given, hidden, widened<T>(given.state),
+                              [&](int i, const auto& in, const auto& bias) {
+                                CellOutput<float> carry{by_h[i], by_c[i]};
+                                const CellInput<kKind, float> grads = transition.backward(in, bias, carry);
+                                by_h[i] = carry.h;
+                                by_c[i] = carry.c;
+#pragma unroll
+                                for (int k = 0; k < kGates; ++k) {
+                                  by_input[k][i] = grads.input[k];
+                                  by_hidden[k][i] = grads.hidden[k];
+                                }
+                              });
+        }
+        cells.carry(row, 0, by_h);
+        cells.carry(row, 1, by_c);
+        T* const hidden_grads = cells.at(g.hidden, kGates, record);
+        T* const input_grads = cells.at(g.input, kGates, record);
 #pragma unroll
         for (int k = 0; k < kGates; ++k) {
-          const auto bits = operand_of<T>(by_hidden[k]);
-          char* const to = operand + cells.row_in_chunk * plan.operand_pitch +
-                           (k * plan.units + cells.own_unit) * sizeof(T);
-          *reinterpret_cast<std::decay_t<decltype(bits)>*>(to) = bits;
-          C::store(g.hidden, cells.in_gates(time, row) + k * units, by_hidden[k]);
-          if (kKind == Kind::Gru) C::store(g.input, cells.in_gates(time, row) + k * units, by_input[k]);
+          put<T>(operand + in_operand(operand_rows, cells.row_in_chunk,
+                                      (k * plan.units + cells.own_unit) * sizeof(T)),
+                 by_hidden[k]);
+          cells.store(hidden_grads, k, by_hidden[k]);
+          if (!C::kIsLstm) cells.store(input_grads, k, by_input[k]);
         }
-        if (step == 0) {
-          C::store(g.carried_h, cells.in_state(0, row), by_h);
-          C::store(g.carried_c, cells.in_state(0, row), by_c);
-        }
+        if (step == 0) cells.store(cells.at(g.carried_h, 1, cells.record(row)), 0, by_h);
+        if (step == 0 && C::kIsLstm) cells.store(cells.at(g.carried_c, 1, cells.record(row)), 0, by_c);
       }
 
-      const bool ends_step = first + rows == cells.rows;
+      const bool ends_step = first + plan.chunk_rows >= cells.rows;
       if (step > 0 || !ends_step)
-        given = cells.given_backward(g, step - ends_step,
-                                     ends_step ? cells.row_in_chunk : row + plan.chunk_rows());
+        cells.request_backward(given, g, step - ends_step, ends_step ? 0 : first + plan.chunk_rows);
       if (step == 0) continue;
       __syncthreads();
       if (first_output >= units) continue;
-      float* const outbox = inbox(turn, own_source, first);
-      weights.multiply(operand, plan.operand_pitch, rows, [&](int row, int half, float4 quad) {
-        const int output = first_output + (lane_id() / 4 + 8 * half) * kQuad;
-        if (output >= units) return;
-        exchange.send(turn, chunk, output >> units_shift,
-                      outbox + row * plan.sums_pitch + (output & (plan.units - 1)),
-                      std::bit_cast<uint4>(quad));
+      const int outbox = inbox(turn, own_source, first);
+      exchange.with_sender(turn, chunk, [&](auto send) {
+        weights.multiply(operand, operand_rows, rows, [&](int row, int half, float4 quad) {
+          const int column = output(half) & (plan.units - 1);
+          send(output(half) < units, owners[half], outbox + (row * plan.sums_pitch + column) * sizeof(float),
+               quad);
+        });
       });
     }
   }
   exchange.close();
 }
 
-// Gives the clusters equal tiles, in as few waves as shared memory allows.
+// Chooses the rows to a cluster. Each wave of clusters takes a turn at every chunk, full or not.
 template <class Kernel>
 Grid share_out(Cuda& device, const Sequence& p, Plan& plan, bool backward, Kernel kernel) {
   const Card& card = card_of(device);
-  plan.rows = kMostChunks * plan.chunk_rows();
-  while (lay_out(plan, backward) > card.shared_bytes) plan.rows -= kTileRows;
   Grid grid{.threads = kThreads, .cluster = plan.blocks > 1 ? plan.blocks : 0};
   const int64_t at_once =
       grid.cluster ? max(resident_clusters(device, kernel, grid), 1) : card.multiprocessors;
-  const int64_t waves = ceil_div(p.batch, at_once * plan.rows);
-  plan.rows = int(round_up(ceil_div(p.batch, waves * at_once), kTileRows));
+  // In the time that the products of one row take. A chunk's cells take about as long as its products.
+  const auto cost = [&](int rows) {
+    const int64_t waves = ceil_div(p.batch, at_once * rows);
+    return waves * (plan.chunk_rows / 2 + round_up(rows, plan.chunk_rows) + rows);
+  };
+  int best = kTileRows;
+  for (plan.rows = kTileRows; plan.rows <= kMostChunks * plan.chunk_rows; plan.rows += kTileRows) {
+    if (lay_out(plan, backward) <= card.shared_bytes && cost(plan.rows) < cost(best)) best = plan.rows;
+  }
+  plan.rows = best;
   grid.blocks = ceil_div(p.batch, plan.rows) * plan.blocks;
   grid.shared_bytes = lay_out(plan, backward);
   return grid;
@@ -409,7 +466,8 @@ bool accepts(const Card& card, const Sequence& p) {
     return false;
   const int blocks = plan_of(p, false).blocks;
   return blocks <= (card.has_clusters() ? min(kMostBlocks, card.multiprocessors) : 1) &&
-         persistent::has_small_steps(p) && are_aligned({p.input, p.hidden, p.h, p.c, p.first_c});
+         persistent::has_small_steps(p) && p.steps * p.batch >> 30 == 0 &&
+         are_aligned({p.input, p.hidden, p.h, p.c, p.first_c});
 }
 
 bool accepts_backward(const Card& card, const Sequence& p, const SequenceGrads& g) {

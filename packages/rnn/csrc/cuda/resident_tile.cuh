@@ -35,17 +35,30 @@ constexpr int kMostBlocks = persistent::kMostInCluster;
 static_assert(kWarpOutputs == 16 * kQuad);
 
 struct Plan {
-  int units;          // to a block
+  int units;          // to a block, a power of two
   int blocks;         // to a cluster
   int parts, pieces;  // of the inner axis: warps that share a sum, and what each has
+  int chunk_rows;
+  int operand_bytes;  // of a row, with its padding
+  int sums_pitch;     // in floats, so that four rows' pairs of quads lie in different banks
   int rows = 0;       // to a cluster
-  int operand_pitch;  // in bytes, so that two rows' pieces lie in different banks
-  int sums_pitch;     // in floats, so that four rows' pairs of quads do
   int operand_at = 0, sums_at = 0, states_at = 0;  // in shared memory
-
-  NEAROPS_HD int chunk_rows() const { return kChunkCells / units; }
-  NEAROPS_HD int chunks() const { return ceil_div(rows, chunk_rows()); }
 };
+
+// An operand of `rows` rows lies piece by piece, so that a block's part of it is contiguous and two rows'
+// pieces fill the banks.
+NEAROPS_D int in_operand(int rows, int row, unsigned byte) {
+  return (byte / kPieceBytes * rows + row) * kPieceBytes + byte % kPieceBytes;
+}
+
+// The compiler would split this store, rather than gather its registers.
+NEAROPS_D void store_whole(uint32_t address, const float4& v, bool real = true) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %5, 0; @p st.shared.v4.f32 [%0], {%1, %2, %3, %4};}" ::"r"(address),
+      "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(int(real))
+      : "memory");
+}
+NEAROPS_D void store_whole(void* shared, const float4& v) { store_whole(shared_address(shared), v); }
 
 // The start of shared memory.
 struct alignas(16) Header {
@@ -66,7 +79,9 @@ inline Plan plan_of(const Sequence& p, bool backward) {
   plan.blocks = int(ceil_div(p.units, plan.units));
   plan.parts = backward ? 4 * plan.units * size / kWarpBytes : kMostUnits / plan.units;
   plan.pieces = ceil_div(backward ? p.gates() * plan.units * size : row_bytes, plan.parts * kPieceBytes);
-  plan.operand_pitch = round_up(plan.parts * plan.pieces * kPieceBytes, 2 * kPieceBytes) + kPieceBytes;
+  plan.chunk_rows = kChunkCells / plan.units;
+  plan.operand_bytes =
+      max(plan.parts * plan.pieces * kPieceBytes, backward ? 0 : plan.blocks * plan.units * size);
   plan.sums_pitch = (backward ? 1 : 4) * plan.units + kQuad;
   return plan;
 }
@@ -75,12 +90,12 @@ inline Plan plan_of(const Sequence& p, bool backward) {
 // every row and for two steps. The rest is kept for one chunk.
 inline int lay_out(Plan& plan, bool backward) {
   const int exchanged_rows = 2 * plan.rows;
-  const int local_rows = min(plan.rows, plan.chunk_rows());
+  const int local_rows = min(plan.rows, plan.chunk_rows);
   const int sums_rows = plan.parts * (backward ? plan.blocks * exchanged_rows : local_rows);
   plan.operand_at = sizeof(Header);
-  plan.sums_at = plan.operand_at + (backward ? local_rows : exchanged_rows) * plan.operand_pitch;
+  plan.sums_at = plan.operand_at + (backward ? local_rows : exchanged_rows) * plan.operand_bytes;
   plan.states_at = plan.sums_at + sums_rows * plan.sums_pitch * sizeof(float);
-  return plan.states_at + 2 * plan.rows * plan.units * sizeof(float);
+  return plan.states_at + (backward ? 2 : 1) * plan.rows * plan.units * sizeof(float);
 }
 
 // Row m of instruction i makes output i of quad m, so that a lane ends up with whole quads.
@@ -90,13 +105,14 @@ class WarpWeights {
   // address(quad, i, byte of the inner axis) gives 16 bytes of the weights of that output, or null for zeros.
   template <class Address>
   NEAROPS_D WarpWeights(const Plan& plan, Address address)
-      : pieces_(plan.pieces), first_byte_(part(plan) * plan.pieces * kPieceBytes + lane_id() % 4 * 16) {
+      : pieces_(plan.pieces), first_piece_(part(plan) * plan.pieces) {
 #pragma unroll
     for (int n = 0; n < kMostPieces * kQuad * 2; ++n) {
       const int piece = n / (kQuad * 2);
       const int i = n / 2 % kQuad;
       const int half = n % 2;
-      const T* from = address(lane_id() / 4 + 8 * half, i, first_byte_ + piece * kPieceBytes);
+      const T* from =
+          address(lane_id() / 4 + 8 * half, i, (first_piece_ + piece) * kPieceBytes + lane_id() % 4 * 16);
       const uint4 w =
           as_operand<T>(from && piece < pieces_ ? *reinterpret_cast<const uint4*>(from) : uint4{});
       auto& pair = weights_[piece][i];
@@ -110,17 +126,18 @@ class WarpWeights {
   NEAROPS_D static int part(const Plan& plan) { return warp_id() & (plan.parts - 1); }
   NEAROPS_D static int group(const Plan& plan) { return warp_id() / plan.parts; }
 
-  // Multiplies `rows` rows in shared memory, rounded up to whole tiles, and calls take(row, half, sums) for
+  // Multiplies an operand's first `rows` rows, which are whole tiles, and calls take(row, half, sums) for
   // quad lane / 4 + 8 * half.
   template <class Take>
-  NEAROPS_D void multiply(const char* operand, int pitch, int rows, Take take) const {
-    operand += lane_id() / 4 * pitch + first_byte_;
+  NEAROPS_D void multiply(const char* operand, int all_rows, int rows, Take take) const {
+    const int piece_pitch = all_rows * kPieceBytes;
+    operand += first_piece_ * piece_pitch + lane_id() * 16;
 #pragma unroll 1
-    for (int first = 0; first < rows; first += kTileRows, operand += kTileRows * pitch) {
+    for (int first = 0; first < rows; first += kTileRows, operand += kTileRows * kPieceBytes) {
       uint4 b[kMostPieces];
 #pragma unroll
       for (int piece = 0; piece < kMostPieces; ++piece) {
-        if (piece < pieces_) b[piece] = *reinterpret_cast<const uint4*>(operand + piece * kPieceBytes);
+        if (piece < pieces_) b[piece] = *reinterpret_cast<const uint4*>(operand + piece * piece_pitch);
       }
       float sums[kQuad][4] = {};
 #pragma unroll
@@ -139,7 +156,7 @@ class WarpWeights {
   }
 
  private:
-  const int pieces_, first_byte_;
+  const int pieces_, first_piece_;
   uint32_t weights_[kMostPieces][kQuad][2][4];
 };
 
@@ -148,25 +165,51 @@ class WarpWeights {
 class Exchange {
  public:
   // Shared memory must be ready for the others' writes.
-  NEAROPS_D explicit Exchange(const Plan& plan) : is_cluster_(plan.blocks > 1) {
+  NEAROPS_D explicit Exchange(const Plan& plan) : blocks_(plan.blocks), is_cluster_(plan.blocks > 1) {
     if (is_cluster_ && threadIdx.x < 2 * kMostChunks)
       arrival(threadIdx.x / kMostChunks, threadIdx.x % kMostChunks).init();
     is_cluster_ ? sync_cluster() : __syncthreads();
   }
 
-  // `turn` counts the steps from 0.
-  NEAROPS_D void send(int turn, int chunk, int block, void* to, uint4 bytes) const {
-    if (is_cluster_) return arrival(turn, chunk).store_async(block, to, bytes);
-    *static_cast<uint4*>(to) = bytes;
+  // The address at which a block's shared memory starts.
+  NEAROPS_D uint32_t origin_of(int block) const {
+    const uint32_t own = shared_address(shared_memory<Header>());
+    return opaque(int(is_cluster_ ? address_in_block(block, own) : own));
   }
 
-  // Waits for what was sent in `turn`, if there was one, and for the whole block.
-  NEAROPS_D void receive(int turn, int chunk, int bytes) const {
-    if (is_cluster_ && turn >= 0) {
-      if (threadIdx.x == 0) arrival(turn, chunk).arrive_and_expect(bytes);
-      arrival(turn, chunk).wait(turn / 2);
+  // Calls f(send), where send(real, a block's origin, the byte there, numbers) takes no branch. `turn` counts
+  // the steps from 0.
+  template <class F>
+  NEAROPS_D void with_sender(int turn, int chunk, F f) const {
+    const int arrival_at = offsetof(Header, arrivals) + ((turn & 1) * kMostChunks + chunk) * sizeof(Mbarrier);
+    if (is_cluster_) {
+      f([&](bool real, uint32_t origin, int byte, const float4& numbers) {
+        Mbarrier::store_async_if(real, origin + byte, origin + arrival_at, numbers);
+      });
+    } else {
+      f([&](bool real, uint32_t origin, int byte, const float4& numbers) {
+        store_whole(origin + byte, numbers, real);
+      });
     }
+  }
+
+  // Waits for the whole block, and then copies what it has written to the same place in all the others.
+  NEAROPS_D void share(int turn, int chunk, int own_block, const void* from, int bytes) const {
+    if (is_cluster_) publish_to_copies();
     __syncthreads();
+    if (!is_cluster_ || lane_id() != 0) return;
+#pragma unroll 1
+    for (int distance = 1 + warp_id(); distance < blocks_; distance += kWarps) {
+      const int block = own_block + distance;
+      arrival(turn, chunk).copy_async(block < blocks_ ? block : block - blocks_, from, bytes);
+    }
+  }
+
+  // Waits for what was sent in `turn`, if there was one.
+  NEAROPS_D void receive(int turn, int chunk, int bytes) const {
+    if (!is_cluster_ || turn < 0) return;
+    if (threadIdx.x == 0) arrival(turn, chunk).arrive_and_expect(bytes);
+    arrival(turn, chunk).wait(turn / 2);
   }
 
   // No block may leave while another writes to it.
@@ -179,6 +222,7 @@ class Exchange {
     return shared_memory<Header>()->arrivals[turn & 1][chunk];
   }
 
+  const int blocks_;
   const bool is_cluster_;
 };
 

@@ -98,6 +98,20 @@ int64_t one_wave(Cuda& device, Kernel kernel, const Step& p, int packet) {
                1, p.batch);
 }
 
+// A thread sums a packet of every `parts`th row.
+template <class T, int N>
+__global__ void gate_sums_kernel(const __grid_constant__ GateSums p, int64_t parts, Acc<T>* partials) {
+  int64_t part = thread_item();
+  const int64_t column = int64_t(pop_coordinate(part, p.width / N)) * N;
+  if (part >= parts) return;
+  Packet<T, N> sums{};
+#pragma unroll 8
+  for (int64_t row = part; row < p.rows; row += parts)
+    sums.add(1, Packet<T, N>::load(p.grads, row * p.width + column));
+#pragma unroll
+  for (int i = 0; i < N; ++i) partials[part * p.width + column + i] = sums[i];
+}
+
 }  // namespace
 
 void step(Cuda& device, const Step& p) {
@@ -116,6 +130,19 @@ void step_backward(Cuda& device, const Step& p, const StepGrads& g) {
     launch(device, "step_grads/general", kernel, thread_per_item(parts * (p.units / N)), p, g, parts,
            partials);
     if (g.sums) sum_partials(device, partials, parts, p.bias_sums(), static_cast<T*>(g.sums));
+  });
+}
+
+void gate_sums(Cuda& device, const GateSums& p) {
+  constexpr int kFewestRows = 8;
+  constexpr int kThreadsPerMultiprocessor = 1024;
+  with_packets(p.dtype, p.width, {p.grads}, [&]<class T, int N>() {
+    const int64_t packets = p.width / N;
+    const int64_t parts = clamp(card_of(device).multiprocessors * kThreadsPerMultiprocessor / packets, 1,
+                                ceil_div(p.rows, kFewestRows));
+    Acc<T>* const partials = device.scratch<Acc<T>>(parts * p.width);
+    launch(device, "gate_sums", gate_sums_kernel<T, N>, thread_per_item(parts * packets), p, parts, partials);
+    sum_partials(device, partials, parts, p.width, static_cast<T*>(p.sums));
   });
 }
 

@@ -17,10 +17,20 @@ NEAROPS_D void sync_cluster() {
   NEAROPS_SM90(asm volatile("barrier.cluster.wait;" :: : "memory"));
 }
 
+// Lets bulk copies see what this thread has written to shared memory.
+NEAROPS_D void publish_to_copies() {
+  NEAROPS_SM90(asm volatile("fence.proxy.async.shared::cta;" :: : "memory"));
+}
+
 // The counterpart, in another block of the cluster, of something in shared memory.
 template <class T>
 NEAROPS_D const T* in_block(int block, const T* mine) {
   NEAROPS_SM90(asm("mapa.u64 %0, %0, %1;" : "+l"(mine) : "r"(block)));
+  return mine;
+}
+
+NEAROPS_D uint32_t address_in_block(int block, uint32_t mine) {
+  NEAROPS_SM90(asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(mine) : "r"(block)));
   return mine;
 }
 
@@ -59,6 +69,26 @@ class Mbarrier {
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [there], {%3,%4,%5,%6}, "
         "[mbar];}" ::"r"(shared_address(to)),
         "r"(shared_address(this)), "r"(block), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory"));
+  }
+
+  // The same, with the addresses in the other block worked out beforehand, and nothing done unless `real`.
+  NEAROPS_D static void store_async_if(bool real, uint32_t to, uint32_t mbarrier, const float4& v) {
+    NEAROPS_SM90(asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %6, 0;"
+        "@p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2,%3,%4,%5}, [%1];}" ::
+            "r"(to),
+        "r"(mbarrier), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(int(real)) : "memory"));
+  }
+
+  // The same for whole pieces of 16 bytes, which go from `from` to its counterpart. Those that wrote them
+  // must have called publish_to_copies(), and then met the caller at a barrier.
+  NEAROPS_D void copy_async(int block, const void* from, int bytes) {
+    NEAROPS_SM90(
+        asm volatile("{.reg .b32 there, mbar; mapa.shared::cluster.u32 there, %0, %2; "
+                     "mapa.shared::cluster.u32 mbar, %1, %2;"
+                     "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [there], [%0], "
+                     "%3, [mbar];}" ::"r"(shared_address(from)),
+                     "r"(shared_address(this)), "r"(block), "r"(bytes) : "memory"));
   }
 
  private:

@@ -11,12 +11,15 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn import functional as F
 
-from . import _checks, _ops
+from . import _checks, _edge_ops, _ops
 from ._relation_ops import GROUPED, MOMENTS, PER_POINT, Relation, relation_dot, relation_sum
+from ._runtime.operators import may_be_differentiated
 from ._runtime.recording import leaf
 
 Linear: TypeAlias = Sequence[Tensor]
 """A weight and a bias."""
+_FEW_GROUPS = 12
+"""Up to which each takes a product of its own: a batched one sums a weight's gradient in one block."""
 
 
 def linear_of(module: Any) -> Linear:
@@ -122,7 +125,10 @@ class _Terms:
     def attention_weights(self, logits: dict[str, Any], bias: Tensor, norm: Norm, last: Linear) -> Tensor:
         """A softmax ignores the last bias. It is taken in all the same, so that it has its gradient of 0."""
         hidden = _normed(self(bias.new_zeros(4, bias.shape[0]), **logits), bias, norm)
-        return self.dot(hidden, last[0].add(last[1][:, None], alpha=0)).softmax(1)
+        scores = self.dot(hidden, last[0].add(last[1][:, None], alpha=0))
+        offsets = torch.arange(scores.shape[0] + 1, device=scores.device) * scores.shape[1]
+        weights: Tensor = _edge_ops.softmax(scores.flatten(0, 1), offsets, None)
+        return weights.view_as(scores)
 
 
 def _linear(weight: Tensor) -> Tensor:
@@ -158,6 +164,8 @@ def _by_group(pooled: Tensor, weight: Tensor) -> Tensor:
     """Multiply each group's `(N, C)` by its own rows of a `(C, C)` weight. It gives `(N, groups, size)`."""
     groups, _, channels = pooled.shape
     blocks = weight.reshape(groups, -1, channels).transpose(1, 2)
+    if pooled.is_cuda and groups <= _FEW_GROUPS and may_be_differentiated(weight):
+        return torch.stack([rows @ block for rows, block in zip(pooled, blocks, strict=True)], 1)
     return torch.bmm(pooled, blocks).transpose(0, 1)
 
 

@@ -100,3 +100,11 @@ beside_backward: Operator = Operator(
     unsaved=("grad",),
     batched=("grad",),
 )
+transposed: Operator = Operator(
+    "transposed",
+    fake=lambda call: call.matrices.new_empty(call.matrices.mT.shape),
+    backward=lambda _, grad: [transposed(grad)],
+    linear=("matrices",),
+    unsaved=("matrices",),
+    batched=("matrices",),
+)

@@ -56,15 +56,26 @@ def _resize(x: Tensor, size: Sequence[int]) -> Tensor:
 
 
 @leaf
-def _shrunk(x: Tensor, factor: int) -> Tensor:
+def _for_convolutions(x: Tensor) -> Tensor:
+    """Put the channels last where cuDNN would do so for each convolution: if the planes are not aligned."""
+    if not x.is_cuda or is_recording() or x.stride(1) == 1 or x.stride(1) * x.element_size() % 16 == 0:
+        return x
+    pixels: Tensor = _ops.transposed(x.flatten(2))
+    return pixels.unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
+
+
+@leaf
+def _shrunk(x: Tensor, factor: int, like: Tensor) -> Tensor:
     height, width = x.shape[2:]
     if factor == 1:
-        return x
-    if not is_recording() and (height - 1) % factor == 0 and (width - 1) % factor == 0:
+        out = x
+    elif not is_recording() and (height - 1) % factor == 0 and (width - 1) % factor == 0:
         out = x[..., ::factor, ::factor]  # every sample falls on a pixel
     else:
         out = _resize(x, [(height - 1) // factor + 1, (width - 1) // factor + 1])
-    return out.contiguous(memory_format=torch.channels_last if x.stride(1) == 1 else torch.contiguous_format)
+    return out.contiguous(
+        memory_format=torch.channels_last if like.stride(1) == 1 else torch.contiguous_format
+    )
 
 
 @leaf
@@ -142,8 +153,8 @@ class PSA(nn.Module):
             self.reduce_p, self.attention_p = branch()
         self.proj = nn.Sequential(*_conv_norm_relu(inner * (2 if self.psa_type == 2 else 1), outer))
 
-    def _attend(self, x: Tensor, reduce: nn.Module, attention: nn.Module, psa_type: int) -> Tensor:
-        x = _shrunk(reduce(x), self.shrink_factor)
+    def _attend(self, x: Tensor, reduced: Tensor, attention: nn.Module, psa_type: int) -> Tensor:
+        x = _shrunk(reduced, self.shrink_factor, x)
         logits, factor, mask = attention(x), self.normalization_factor, (self.mask_h, self.mask_w)
         if self.compact:
             return _compact_attention(x, logits, psa_type, self.psa_softmax, factor)
@@ -154,7 +165,8 @@ class PSA(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """Map `(N, in_channels, H, W)` to `(N, 2 * in_channels, H, W)`."""
         x = checks.image("x", x)
-        result = self._attend(x, self.reduce, self.attention, self.psa_type % 2)
+        pixels = _for_convolutions(x)
+        result = self._attend(x, self.reduce(pixels), self.attention, self.psa_type % 2)
         if self.psa_type == 2:
-            result = torch.cat([result, self._attend(x, self.reduce_p, self.attention_p, 1)], 1)
+            result = torch.cat([result, self._attend(x, self.reduce_p(pixels), self.attention_p, 1)], 1)
         return _beside(x, self.proj(result), self.shrink_factor)

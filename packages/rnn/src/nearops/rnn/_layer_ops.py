@@ -41,7 +41,8 @@ def _fake(call: Call) -> tuple[Tensor, ...]:
 
 def _backward_fake(call: Call) -> tuple[Tensor, ...]:
     state, _, gates = _shapes(call)
-    return _empty(call.x, (not call.lstm, gates), (True, gates), (True, state), (call.lstm, state))
+    sums = [(call.need_sums and wanted, (gates[0], gates[3])) for wanted in (not call.lstm, True)]
+    return _empty(call.x, (not call.lstm, gates), (True, gates), (True, state), (call.lstm, state), *sums)
 
 
 def _composite(call: Call) -> tuple[Tensor, ...]:
@@ -63,7 +64,10 @@ def _backward(saved: Saved, *all_grads: Tensor | None) -> Sequence[Tensor | None
         assert layer.composite is not None
         return pull_back(layer.composite, (*inputs, lstm, tf32, False), needs, grads)
 
-    by_input, by_hidden, by_h, by_c = layer_backward(*inputs, *saved.outputs, *grads, lstm, tf32)
+    biases = any(wanted.input_bias or wanted.hidden_bias for wanted in _ways(needs))
+    by_input, by_hidden, by_h, by_c, *sums = layer_backward(
+        *inputs, *saved.outputs, *grads, lstm, tf32, biases
+    )
     product: Callable[[Tensor, Tensor], Tensor] = _ops.tf32_product if tf32 else torch.mm
     cuts = [flags[..., None] for flags in (inputs.reset, inputs.idle) if flags is not None]
     cut = functools.reduce(torch.logical_or, cuts) if cuts else None
@@ -75,14 +79,13 @@ def _backward(saved: Saved, *all_grads: Tensor | None) -> Sequence[Tensor | None
             part = product(rows, weights.input)
             by_x = part if by_x is None else by_x.add_(part)
         by_input_weight = product(rows.T, inputs.x.flatten(0, 1)) if wanted.input else None
-        by_input_bias = rows.sum(0) if wanted.input_bias else None
-        by_hidden_bias = by_input_bias
-        if wanted.hidden_bias and not (lstm and wanted.input_bias):
-            by_hidden_bias = hidden.sum((0, 1))
+        by_hidden_bias = sums[1][way] if biases else None
+        by_input_bias = sums[0][way] if biases and not lstm else by_hidden_bias
 
         # Steps that make no use of the hidden weight are cut out, since 0 times a NaN is not 0.
-        if cut is not None:
-            hidden.masked_fill_(cut, 0)
+        # Idle ones have no gradient to begin with.
+        if inputs.reset is not None:
+            hidden.masked_fill_(inputs.reset[..., None], 0)
         first_h = None if inputs.first_h is None else inputs.first_h[way]
         by_hidden_weight = None
         if wanted.hidden:
