@@ -73,6 +73,32 @@ def test_a_cloud_as_its_own_queries(device, kind):
     expected = reference.knn(xyz, xyz, 33, offset, offset)
     for k in (1, 11, 32, 33):
         assert_all_close(points.knn(xyz, xyz, k, offset, offset), [x[:, :k] for x in expected])
+    arguments = xyz, xyz, 0.1, 11, offset, offset
+    assert_all_close(
+        points.ball_query(*arguments, order="distance"), reference.ball_query(*arguments, order="distance")
+    )
+
+
+@pytest.mark.cuda
+@pytest.mark.kernels
+@pytest.mark.parametrize("kind", KINDS)
+def test_scans_match_the_cpu(kind, card):
+    """Clouds of queries end inside a warp, and between the two lanes of a pair."""
+    cloud = awkward_cloud(kind, 8400)
+
+    def run(device):
+        xyz, query = cloud[:1400].to(device), cloud.to(device)
+        offsets = ends(1100, 0, 7, 293, device=device), ends(4001, 3, 129, 4267, device=device)
+        found = (
+            *points.knn(xyz, query, 1, *offsets),
+            *points.ball_query(xyz, query, 0.1, 5, *offsets, order="index"),
+        )
+        return [x.cpu() for x in found]
+
+    with points.trace_kernels() as kernels:
+        actual = run("cuda")
+    assert (set(kernels) >= {"knn/scan", "ball/scan"}) == (card.architecture >= 80)
+    assert_all_close(actual, run("cpu"))
 
 
 @given(

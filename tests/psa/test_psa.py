@@ -103,7 +103,7 @@ def test_block_to_second_order(device):
 
 
 @pytest.mark.kernels
-@for_dtypes(torch.float32, torch.float64, torch.float16)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", [(2, 70, 131), (3, 1, 64), (1, 0, 5)], ids=str)
 def test_transposed(device, dtype, shape):
     x = torch.randn(shape, device=device).to(dtype).requires_grad_()
