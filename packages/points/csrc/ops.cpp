@@ -1,6 +1,7 @@
 // Turns tensors into the problems over neighbour lists, and registers every operator.
 #include "cloud_ops.h"
 #include "edge_ops.h"
+#include "fault_ops.h"
 #include "nearops/torch/library.h"
 #include "problems.h"
 #include "relation_ops.h"
@@ -170,6 +171,12 @@ void nearops::torch::register_operators(Library& library) {
       ", Tensor? weights, Tensor matrix, int form, bool need_position, bool need_slots, "
       "bool need_key, bool need_query, bool need_weights) -> (Tensor, Tensor, Tensor, Tensor, Tensor, "
       "Tensor)");
+  library.add<fold_op>(
+      "fold(Tensor sums, Tensor bias, Tensor weight, Tensor shift, SymInt count, float eps) -> (Tensor, "
+      "Tensor)");
+  library.add<fold_backward_op>(
+      "fold_backward(Tensor sums, Tensor weight, Tensor grad, SymInt count, float eps) -> (Tensor, Tensor)");
+  library.add<faults_op>("faults(Tensor values, Tensor? before, int rule, int least, int most) -> Tensor");
   library.add<gather_columns_op>("gather_columns(Tensor columns, Tensor index, Tensor? weight) -> Tensor");
   library.add<scatter_columns_op>(
       "scatter_columns(Tensor terms, Tensor index, Tensor? weight, SymInt count) -> Tensor");

@@ -112,4 +112,39 @@ inline std::array<Tensor, 6> relation_backward_op(const Tensor& affine, const Op
   return grads;
 }
 
+inline Fold make_fold(Arguments& in, const Tensor& sums, const Tensor& weight, int64_t count, double eps) {
+  require(count > 0, "the count must be positive");
+  return {.sums = in.take("the sums", sums, {2, weight.size(0)}, DType::Float64).data<double>(),
+          .weight = in.numbers("weight", weight, {-1}),
+          .channels = weight.size(0),
+          .count = double(count),
+          .eps = eps,
+          .dtype = weight.dtype()};
+}
+
+inline std::array<Tensor, 2> fold_op(const Tensor& sums, const Tensor& bias, const Tensor& weight,
+                                     const Tensor& shift, int64_t count, double eps) {
+  Arguments in(wide_floating(weight));
+  Fold p = make_fold(in, sums, weight, count, eps);
+  const std::array results{weight.new_empty({2, p.channels}), weight.new_empty({2, p.channels})};
+  p.bias = in.numbers("bias", bias, {p.channels});
+  p.shift = in.numbers("shift", shift, {p.channels});
+  p.norm = results[0].data();
+  p.statistics = results[1].data();
+  on_device_of(weight, [&](auto& device) { fold(device, p); });
+  return results;
+}
+
+inline std::array<Tensor, 2> fold_backward_op(const Tensor& sums, const Tensor& weight, const Tensor& grad,
+                                              int64_t count, double eps) {
+  Arguments in(wide_floating(weight));
+  Fold p = make_fold(in, sums, weight, count, eps);
+  const std::array grads{sums.new_empty({2, p.channels}), weight.new_empty({3, p.channels})};
+  p.grad_norm = in.numbers("grad", grad, {2, p.channels});
+  p.grad_sums = grads[0].data<double>();
+  p.grad_parameters = grads[1].data();
+  on_device_of(weight, [&](auto& device) { fold(device, p); });
+  return grads;
+}
+
 }  // namespace nearops::points

@@ -61,6 +61,10 @@ class Layer : DenseArguments {
     return out.strided(over_time(1), {p.units, p.batch * ways * p.units, ways * p.units, 1});
   }
 
+  void* first_column(const Tensor& out, int way) const {
+    return out.data<char>() + way * sizes().units * bytes_of(sizes().dtype);
+  }
+
   // Whether one kernel could do it all, and has.
   template <class SomeDevice>
   bool ran_as_lone_step(SomeDevice& device, const Tensor& out, const Tensor& last_h,
@@ -72,8 +76,8 @@ class Layer : DenseArguments {
                                   hidden_weights_[i].data(), x.size(2)};
         p.first_h = part_of(first_h_, i);
         p.first_c = part_of(first_c_, i);
-        p.h = out.data<char>() + i * p.units * bytes_of(p.dtype);
-        p.h_pitch = ways * p.units;
+        p.out = first_column(out, i);
+        p.out_pitch = out.size(2);
         p.last_h = part_of(last_h, i);
         p.c = part_of(last_c, i);
         if (p.steps > 1 || !takes_lone_step(device, p)) return false;
@@ -158,16 +162,20 @@ inline std::array<Tensor, 6> layer_op(
   const Tensor& kept = results[5];
   on_device_of(x, [&](auto& device) {
     if (!keeps && layer.ran_as_lone_step(device, out, last_h, last_c)) return;
-    const bool writes_out = !keeps && layer.ways == 1;
+    const bool h_is_out = !keeps && layer.ways == 1;
     const Tensor gates = keeps ? results[3] : x.new_empty(layer.over_time(p.gates()));
-    const Tensor h = keeps        ? results[4]
-                     : writes_out ? layer.by_direction(out)
-                                  : x.new_empty(layer.over_time(1));
+    const Tensor h = keeps      ? results[4]
+                     : h_is_out ? layer.by_direction(out)
+                                : x.new_empty(layer.over_time(1));
     const Tensor c = !lstm ? Tensor() : keeps ? kept : last_c;
     const Tensor hidden = !keeps ? Tensor() : lstm ? gates : kept;
     layer.multiply_input(gates);
-    sequence(device, layer.directions(gates, h, c, hidden, hidden,
-                                      [&](Direction& way, int) { way.p.keeps_c = keeps; }));
+    const Directions directions = layer.directions(gates, h, c, hidden, hidden, [&](Direction& way, int i) {
+      way.p.keeps_c = keeps;
+      way.p.out = h_is_out ? nullptr : layer.first_column(out, i);
+      way.p.out_pitch = out.size(2);
+    });
+    sequence(device, directions);
 
     // One view has both directions' last steps: the end of the first, and the start of the second.
     const int64_t step = p.batch * p.units;
@@ -176,7 +184,7 @@ inline std::array<Tensor, 6> layer_op(
     };
     last_h.copy_from(last(h));
     if (lstm && keeps) last_c.copy_from(last(c));
-    if (!writes_out) layer.by_direction(out).copy_from(h);
+    if (!h_is_out && !writes_out(device, directions)) layer.by_direction(out).copy_from(h);
   });
   return results;
 }

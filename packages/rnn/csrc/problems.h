@@ -87,8 +87,10 @@ struct Sequence : Sizes {
   // The recurrent product, for the backward pass. An LSTM may have each summed_gate() written over its input
   // instead, by naming that array here. It then passes null to the backward pass.
   void* hidden;
-  void *h, *c;          // after each step
-  bool keeps_c = true;  // or else `c` has room for one step, and ends up with the last
+  void *h, *c;            // after each step
+  bool keeps_c = true;    // or else `c` has room for one step, and ends up with the last
+  void* out = nullptr;    // ? a copy of h, which is made only where writes_out() holds
+  int64_t out_pitch = 0;  // between its rows
 
   NEAROPS_HD bool sums_gates() const { return hidden == input; }
   bool keeps_product() const { return hidden && !sums_gates(); }
@@ -128,10 +130,10 @@ struct Direction {
 using Directions = std::span<const Direction>;
 
 // A sequence of one step, from the layer's input and with nothing kept for a backward pass. Null states are
-// zeros.
+// zeros. It writes `out`, and no `h`.
 struct LoneStep : Sequence {
   const void *x, *input_weight, *hidden_weight;
-  int64_t inputs, h_pitch;
+  int64_t inputs;
   void* last_h;
 };
 bool takes_lone_step(Cuda&, const LoneStep&);
@@ -151,6 +153,7 @@ struct GateSums {
   void norm_step(Device&, const NormStep&);                                \
   void norm_step_backward(Device&, const NormStep&, const NormStepGrads&); \
   void gate_sums(Device&, const GateSums&);                                \
+  bool writes_out(Device&, Directions);                                    \
   void sequence(Device&, Directions);                                      \
   void sequence_backward(Device&, Directions);
 NEAROPS_LAUNCHERS(Cpu)

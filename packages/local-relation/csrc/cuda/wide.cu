@@ -252,20 +252,17 @@ __global__ void __launch_bounds__(kMostThreads, 2)
       },
       [](const Terms& query) { return query; });
   const Column weights(0, 2);
-  const Column grads(1, 2);  // of the weights less delta, and then of the logits
+  const Column grads(1, 2);  // of the weights, and then of the logits
 
   pairs.compare(p.key, p.query, weights);
   const float saliency = saliency_term(p, pending_saliency[0]);
 #pragma unroll 2
   for (int run = 0; run < pairs.runs; ++run) {
     const Run sums = weights.get(run);
-    Run by_weight;
     weights.put(run, pairs.template map_run<Terms>(run, [&](int i, float prior, const Terms& query) {
-      by_weight[i] = -query.delta;
       const float weight = query.norm.weight(logit_of(p, sums[i], prior, saliency));
       return is_absent(query.norm.normaliser) || run * kRun + i >= side.taps ? kAbsent : weight;
     }));
-    grads.put(run, by_weight);
   }
 
   float grad_saliency[1] = {};
@@ -281,17 +278,19 @@ __global__ void __launch_bounds__(kMostThreads, 2)
 #pragma unroll 2
     for (int run = 0; run < pairs.runs; ++run) {
       const Run weight = weights.get(run);
-      Run sums = grads.get(run);
+      Run sums = first > 0 ? grads.get(run) : Run{};
       pairs.for_each_partner(run, [&](int i, int c, float grad_out) {
         sums[i] += grad_out * value[c];
         grad_value[c] += weight[i] * grad_out;
       });
+      // Delta goes in last. It was summed in the same order, so it cancels exactly for a query's only key.
       if (is_last) {
-#pragma unroll
-        for (int i = 0; i < kRun; ++i) {
-          sums[i] = is_absent(weight[i]) ? kAbsent : present_product(weight[i], sums[i]);
-          grad_saliency[0] += sums[i];
-        }
+        sums = pairs.template map_run<Terms>(run, [&](int i, float, const Terms& query) {
+          const float grad =
+              is_absent(weight[i]) ? kAbsent : present_product(weight[i], sums[i] - query.delta);
+          grad_saliency[0] += grad;
+          return grad;
+        });
       }
       grads.put(run, sums);
     }

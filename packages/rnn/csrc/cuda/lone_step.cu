@@ -46,6 +46,14 @@ __global__ void __launch_bounds__(kThreads, 2) lone_step_kernel(const __grid_con
   constexpr int kStride = kWarpsPerProduct * kPieceBytes / sizeof(T);
   const int unit = first_unit + lane_id() / 4;
   const int own_inner = (warp_id() % kWarpsPerProduct * kPieceBytes + lane_id() % 4 * 16) / sizeof(T);
+  // L2 fetches the later turns' weights during the first. A lane asks for a line of its unit at a time.
+  constexpr int kLine = 128 / sizeof(T);
+  for (int inner = kInFlight * kStride + (warp_id() % kWarpsPerProduct * 4 + lane_id() % 4) * kLine;
+       inner < length && unit < units; inner += kWarpsPerProduct * 4 * kLine) {
+#pragma unroll
+    for (int gate = 0; gate < kGates; ++gate)
+      prefetch_to_l2(weight + int64_t(gate * units + unit) * length + inner);
+  }
   float products[kTiles][2][4] = {};  // by tile of rows, and by pair of gates
   for (int first = 0; first < length; first += kInFlight * kStride) {
     uint4 a[kInFlight][4];
@@ -93,7 +101,7 @@ __global__ void __launch_bounds__(kThreads, 2) lone_step_kernel(const __grid_con
     to[3] += part.w;
   }
   const CellOutput<float> after = thread.forward(given.transition(), gates[0], gates[1], before);
-  thread.write(p.h, int64_t(thread.row) * p.h_pitch + thread.unit, after.h);
+  thread.write(p.out, int64_t(thread.row) * p.out_pitch + thread.unit, after.h);
   thread.write(p.last_h, thread.in_state(0), after.h);
   thread.write(p.c, thread.in_state(0), after.c);
 }

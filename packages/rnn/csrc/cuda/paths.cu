@@ -58,14 +58,23 @@ bool run_at_once(Cuda& device, Directions directions, IsOneKernel is_one_kernel)
          std::ranges::all_of(directions, [&](const Direction& way) { return is_one_kernel(half, way); });
 }
 
+bool is_one_forward_kernel(const Card& card, const Direction& way) {
+  return kForwardPaths.is_tuned(card, way.p, *way.weight);
+}
+
 }  // namespace
+
+bool writes_out(Cuda& device, Directions directions) {
+  const bool at_once = run_at_once(device, directions, is_one_forward_kernel);
+  const Card card = at_once ? cuda::half_of(card_of(device)) : card_of(device);
+  return std::ranges::all_of(directions, [&](const Direction& way) {
+    return kForwardPaths.choose(card, way.p, *way.weight).run == resident::forward;
+  });
+}
 
 void sequence(Cuda& device, Directions directions) {
   const auto run = [&](int i) { kForwardPaths.run(device, directions[i].p, *directions[i].weight); };
-  const auto is_one_kernel = [](const Card& card, const Direction& way) {
-    return kForwardPaths.is_tuned(card, way.p, *way.weight);
-  };
-  if (run_at_once(device, directions, is_one_kernel)) return cuda::run_side_by_side(device, run);
+  if (run_at_once(device, directions, is_one_forward_kernel)) return cuda::run_side_by_side(device, run);
   for (size_t i = 0; i < directions.size(); ++i) run(i);
 }
 

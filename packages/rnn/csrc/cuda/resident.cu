@@ -290,6 +290,7 @@ __global__ void __launch_bounds__(kThreads)
       if (!real) continue;
       cells.carry(row, 0, state);
       cells.store(cells.at(p.h, 1, record), 0, h);
+      if (p.out) cells.store(step_from(cells.at(p.out, 1, 0), record, int(p.out_pitch) * sizeof(T)), 0, h);
       if (C::kIsLstm && (p.keeps_c || step + 1 == steps))
         cells.store(cells.at(p.c, 1, p.keeps_c ? record : cells.record(row)), 0, state);
       if (!p.hidden) continue;
@@ -467,16 +468,22 @@ bool accepts(const Card& card, const Sequence& p) {
   const int blocks = plan_of(p, false).blocks;
   return blocks <= (card.has_clusters() ? min(kMostBlocks, card.multiprocessors) : 1) &&
          persistent::has_small_steps(p) && p.steps * p.batch >> 30 == 0 &&
-         are_aligned({p.input, p.hidden, p.h, p.c, p.first_c});
+         are_aligned({p.input, p.hidden, p.h, p.out, p.c, p.first_c});
 }
 
 bool accepts_backward(const Card& card, const Sequence& p, const SequenceGrads& g) {
   return accepts(card, p) && are_aligned({g.h});
 }
 
-// For a batch that the persistent kernel takes in one turn of narrow tiles, its shorter steps win.
+// Measured on an H100. For a batch that the persistent kernel takes in one turn, its shorter steps win. With
+// the most units, the library's products win once a step outlasts their launches.
 bool pays(const Card& card, const Sequence& p) {
-  return p.batch * ceil_div(p.units, persistent::kUnits) > kTileRows * card.multiprocessors;
+  constexpr int kRowsOfOneTurn = 16;
+  constexpr int kMostQuickUnits = 256;
+  constexpr int64_t kProductsOfALaunch = 3 << 19;  // to a multiprocessor and gate
+  const bool is_long =
+      p.units > kMostQuickUnits && p.batch * p.units * p.units > kProductsOfALaunch * card.multiprocessors;
+  return p.batch * ceil_div(p.units, persistent::kUnits) > kRowsOfOneTurn * card.multiprocessors && !is_long;
 }
 
 void forward(Cuda& device, const Sequence& p, const RecurrentWeight& weight) {

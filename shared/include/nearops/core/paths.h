@@ -40,7 +40,6 @@ class PathTable {
     return &choose(card, problem...) != &paths_.back();
   }
 
- private:
   const Entry& choose(const Card& card, const Problem&... problem) const {
     const auto holds = [&](auto condition) { return !condition || condition(card, problem...); };
     const Entry* forced = nullptr;
@@ -56,6 +55,7 @@ class PathTable {
     throw std::invalid_argument(std::string("nearops: no path accepts this call of ") + job_);
   }
 
+ private:
   const char* job_;
   std::vector<Entry> paths_;
 };

@@ -10,12 +10,18 @@ from torch import Tensor
 
 from ._runtime import checks
 from ._runtime.checks import Int, TensorLike
+from ._runtime.operators import Operator
 from ._runtime.recording import read_size
 
 FEATURES = ("N", "heads", "d")
 WIDE = torch.float32, torch.float64
 MOST_POINTS = 2**31 - 257
 _MAY_WAIT = os.environ.get("NEAROPS_CHECK") != "0"
+_NO_LIMIT = 2**63 - 1
+FINITE, WITHIN, RISING, ENDS, OFFSETS = range(5)
+"""The rules of csrc/problems/faults.h."""
+
+_breaks = Operator("faults", fake=lambda call: call.values.new_empty((), dtype=torch.bool))
 
 
 def count(name: str, value: Int, least: int = 0) -> int:
@@ -43,24 +49,29 @@ class Inspection:
     def __init__(self, name: str, anchor: Tensor, enabled: bool) -> None:
         self.like = name, anchor
         self.enabled = checks.flag("check", enabled) and _MAY_WAIT and checks.can_read_values(anchor)
+        # Each verdict is true if that test or an earlier one has failed.
         self._faults: list[tuple[Tensor, Callable[[], Exception]]] = []
 
     def fail_if(self, wrong: Tensor, error: Callable[[], Exception]) -> None:
         """Have `finish` raise if any element of `wrong` is true."""
-        self._faults.append((wrong.any(), error))
+        self._faults.append((wrong.any() | self._faults[-1][0] if self._faults else wrong.any(), error))
+
+    def require(
+        self, value: Tensor, rule: int, error: Callable[[], Exception], least: int = 0, most: int = _NO_LIMIT
+    ) -> None:
+        """Have `finish` raise if `value` breaks a rule."""
+        before = self._faults[-1][0] if self._faults else None
+        self._faults.append((_breaks(value, before, rule, least, most), error))
 
     def finish(self, question: Tensor | None = None) -> int | None:
         """Raise the first fault. The same wait answers `question`, a count that is not negative."""
-        if not self.enabled or (not self._faults and question is None):
-            return None
-        answer = (
-            torch.zeros((), dtype=torch.int64, device=self.like[1].device) if question is None else question
-        )
-        if self._faults:
-            answer = torch.where(torch.stack([wrong for wrong, _ in self._faults]).any(), -1, answer)
-        if (result := int(answer)) < 0:
+        if not self.enabled or not self._faults:
+            return int(question) if self.enabled and question is not None else None
+        failed = self._faults[-1][0]
+        answer = -int(failed) if question is None else int(question.masked_fill(failed, -1))
+        if answer < 0:
             raise next(error() for wrong, error in self._faults if wrong)
-        return result
+        return answer
 
     def finish_with_size(self, size: Tensor, name: str, promised: Int | None) -> int:
         """Do `finish`, and give an output's size. That takes a wait, unless the caller has `promised` it."""
@@ -95,14 +106,16 @@ class Inspection:
         value = self.integers(name, value, axes)
         if axes is not None and count is not None and value.shape[0] != count:
             raise ValueError(f"{name} must have {axes[0]} = {count} entries, got {value.shape[0]}")
-        if self.enabled and value.numel() > 0:
-            low, high = torch.aminmax(value)
-            self.fail_if(
-                low < least if limit is None else (low < least) | (high >= min(limit, MOST_POINTS)),
+        if self.enabled:
+            self.require(
+                value,
+                WITHIN,
                 lambda: IndexError(
                     f"{name} must be in [{least}, {'inf' if limit is None else limit}),"
-                    f" got {int(low)} to {int(high)}"
+                    f" got {int(value.min())} to {int(value.max())}"
                 ),
+                least,
+                _NO_LIMIT if limit is None else min(limit, MOST_POINTS) - 1,
             )
         return value
 
@@ -126,15 +139,15 @@ class Inspection:
         if clouds is not None:
             self.same_clouds(name, value, clouds)
         if self.enabled:
-            bounds = torch.nn.functional.pad(value, (1, 0))
-            wrong = (bounds.diff() < 0).any()
             goal = "" if total is None else f" up to {total}"
-            self.fail_if(
-                wrong if total is None else wrong | (bounds[-1] != total),
+            self.require(
+                value,
+                RISING if total is None else ENDS,
                 lambda: ValueError(
                     f"{name} must hold each cloud's end, rising{goal}{_mistake(value, total)};"
                     f" got {_sample(value)}"
                 ),
+                most=_NO_LIMIT if total is None else total,
             )
         return value
 
@@ -145,11 +158,13 @@ class Inspection:
             wanted = "" if queries is None else f" = {queries + 1}"
             raise ValueError(f"{name} must have N + 1{wanted} entries, got {value.shape[0]}")
         if self.enabled:
-            self.fail_if(
-                (value.diff() < 0).any() | (value[0] != 0) | (value[-1] != edges),
+            self.require(
+                value,
+                OFFSETS,
                 lambda: ValueError(
                     f"{name} must rise from 0 to the number of edges, {edges}, got {_sample(value)}"
                 ),
+                most=edges,
             )
         return value
 
@@ -163,15 +178,16 @@ class Inspection:
             expected = *first.shape[:-2], value.shape[-2], first.shape[-1]
             checks.shape(name, value, expected, f"{first_name}'s clouds and coordinates")
             checks.same_device(name, value, first_name, first)
+        value = wide(value)
         if self.enabled:
-            wrong = ~value.isfinite()
-            self.fail_if(
-                wrong,
+            self.require(
+                value.detach(),
+                FINITE,
                 lambda: ValueError(
-                    f"{name} must be finite, got {int(wrong.sum())} NaN or infinite coordinates"
+                    f"{name} must be finite, got {int((~value.isfinite()).sum())} NaN or infinite coordinates"
                 ),
             )
-        return wide(value)
+        return value
 
 
 def in_space(name: str, value: Tensor) -> Tensor:

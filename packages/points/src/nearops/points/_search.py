@@ -10,6 +10,7 @@ from . import _checks, _ops
 from ._checks import Inspection
 from ._runtime import checks
 from ._runtime.checks import Int, TensorLike
+from ._runtime.recording import is_recording
 
 
 @dataclasses.dataclass
@@ -53,12 +54,21 @@ class Clouds:
 
     def within_clouds(self, index: Tensor) -> Tensor:
         """Count a batch's `(B, M, k)` indices from each cloud's first point. Padding stays -1."""
+        if _is_plainly_many(self.shape[1]):
+            return index.fmod(self.shape[1])
         firsts = torch.arange(self.shape[0], dtype=index.dtype, device=index.device) * self.shape[1]
         return (index - firsts[:, None, None]).clamp(min=-1)
 
 
+def _is_plainly_many(size: int) -> bool:
+    """Tell whether a form with fewer launches may rely on a size above 1, which a recorded graph may not."""
+    return not is_recording() and size > 1
+
+
 def equal_ends(clouds: int, size: int, device: torch.device) -> Tensor:
     """Give the ends of clouds of one size."""
+    if _is_plainly_many(size):
+        return torch.arange(size, (clouds + 1) * size, size, device=device)
     return torch.arange(1, clouds + 1, device=device) * size
 
 

@@ -12,7 +12,9 @@ from torch import Tensor, distributed, nn
 from torch.nn import functional as F
 
 from . import _checks, _edge_ops, _ops
+from ._fold_ops import fold, scale_and_shift
 from ._relation_ops import GROUPED, MOMENTS, PER_POINT, Relation, relation_dot, relation_sum
+from ._runtime.checks import cast_to
 from ._runtime.operators import may_be_differentiated
 from ._runtime.recording import leaf
 
@@ -60,44 +62,45 @@ class Norm(NamedTuple):
         )
 
 
-def _batch_statistics(terms: Relation, bias: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-    """Give the terms' mean and variance in float64, and update the running ones, which count the bias."""
-    sums, count = relation_sum(*terms, None, MOMENTS), math.prod(terms.neighbors.shape)
+def _batch_norm(terms: Relation, bias: Tensor, norm: Norm) -> Tensor:
+    """Give the scale and the shift under the batch's statistics, and update the running ones."""
+    sums, dtype = relation_sum(*terms, None, MOMENTS), terms.affine.dtype
+    count: Any = math.prod(terms.neighbors.shape)
     if norm.is_shared and distributed.is_initialized():
         from torch.distributed.nn.functional import all_reduce  # which takes long to import
 
         sums, counts = all_reduce(F.pad(sums, (0, 0, 0, 1), value=count), group=norm.process_group).split(2)
         count = counts[0].detach()
+        sums, divisor, is_empty = sums / count, 1, False
     elif count == 1:
         raise ValueError("a batch norm needs more than one neighbour in all to train on, got 1")
-    elif count == 0:
-        return sums[0], sums[1]
-    mean, square = (sums / count).unbind()
-    variance = torch.addcmul(square, mean, mean, value=-1).clamp(min=0)
-    if (
-        norm.running_mean is not None
-        and norm.running_var is not None
-        and norm.num_batches_tracked is not None
-    ):
-        dtype, batches = norm.running_mean.dtype, norm.num_batches_tracked.add_(1)
-        rate: Any = 1 / batches.to(dtype) if norm.momentum is None else norm.momentum
-        norm.running_mean.lerp_((mean + bias).detach().to(dtype), rate)
-        norm.running_var.lerp_((variance.detach() * (count / (count - 1))).to(dtype), rate)
-    return mean, variance
+    else:
+        is_empty = count == 0
+        divisor = 1 if is_empty else count
+    parameters = [cast_to(x, dtype) for x in (bias, norm.weight, norm.bias)]
+    folded: tuple[Tensor, Tensor] = fold(sums, *parameters, divisor, norm.eps)
+    if not is_empty:
+        _update(norm, folded[1].detach(), count)
+    return folded[0]
+
+
+def _update(norm: Norm, statistics: Tensor, count: Tensor | int) -> None:
+    if norm.running_mean is None or norm.running_var is None or norm.num_batches_tracked is None:
+        return
+    dtype, batches = norm.running_mean.dtype, norm.num_batches_tracked.add_(1)
+    rate: Any = 1 / batches.to(dtype) if norm.momentum is None else norm.momentum
+    mean, variance = statistics.unbind()
+    norm.running_mean.lerp_(cast_to(mean, dtype), rate)
+    norm.running_var.lerp_(cast_to(variance * (count / (count - 1)), dtype), rate)
 
 
 def _normed(terms: Relation, bias: Tensor, norm: Norm) -> Relation:
-    """Put a bias, a batch norm and a ReLU behind the terms.
-
-    The bias stays out of the sums, where it would cost digits: relative positions are small beside it.
-    """
+    """Put a bias, a batch norm and a ReLU behind the terms."""
     if norm.training or norm.running_mean is None or norm.running_var is None:
-        mean, variance = _batch_statistics(terms, bias, norm)
-        mean = mean.add(bias, alpha=0)  # which gives the bias its gradient of 0
-    else:
-        mean, variance = _checks.wide(norm.running_mean) - bias, _checks.wide(norm.running_var)
-    scale = norm.weight * (variance + norm.eps).rsqrt()
-    return terms._replace(norm=torch.stack([scale, norm.bias - mean * scale]).to(terms.affine.dtype))
+        return terms._replace(norm=_batch_norm(terms, bias, norm))
+    mean, variance = _checks.wide(norm.running_mean) - bias, _checks.wide(norm.running_var)
+    folded = scale_and_shift(mean, variance, norm.weight, norm.bias, norm.eps)
+    return terms._replace(norm=cast_to(folded, terms.affine.dtype))
 
 
 class _Terms:
@@ -111,11 +114,11 @@ class _Terms:
 
     def __call__(self, affine: Tensor, position: Tensor | None = None, **others: Tensor | None) -> Relation:
         given = [affine, position, *(others.get(name) for name in ("slots", "key", "query"))]
-        cast: Any = [None if x is None else x.to(self.dtype) for x in given]
+        cast: Any = [None if x is None else cast_to(x, self.dtype) for x in given]
         return Relation(*cast, None, self.index)
 
     def dot(self, terms: Relation, matrix: Tensor) -> Tensor:
-        dots: Tensor = relation_dot(*terms, matrix.to(self.dtype))
+        dots: Tensor = relation_dot(*terms, cast_to(matrix, self.dtype))
         return dots
 
     def encoded(self, embed: Linear, norm: Norm) -> Relation:

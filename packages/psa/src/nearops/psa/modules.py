@@ -70,7 +70,9 @@ def _shrunk(x: Tensor, factor: int, like: Tensor) -> Tensor:
     if factor == 1:
         out = x
     elif not is_recording() and (height - 1) % factor == 0 and (width - 1) % factor == 0:
-        out = x[..., ::factor, ::factor]  # every sample falls on a pixel
+        # Every sample falls on a pixel. A slice's gradient is dense in the order of its axes.
+        is_last = x.stride(1) == 1
+        out = x.movedim(1, 3)[:, ::factor, ::factor].movedim(3, 1) if is_last else x[..., ::factor, ::factor]
     else:
         out = _resize(x, [(height - 1) // factor + 1, (width - 1) // factor + 1])
     return out.contiguous(

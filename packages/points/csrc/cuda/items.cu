@@ -1,6 +1,6 @@
-// Stratified Transformer's pairs on CUDA, with a thread to an item.
+// The problems whose items are independent, on CUDA: a thread to each.
 #include "nearops/cuda/launch.cuh"
-#include "problems/windows.h"
+#include "problems.h"
 
 namespace nearops::points {
 namespace {
@@ -25,6 +25,14 @@ void run_members(Cuda& device, const RunMembers& p) { compute_items<void>(device
 
 void table_rows(Cuda& device, const TableRows& p) {
   with_accumulator(p.dtype, [&]<class A>() { compute_items<A>(device, "table_rows/general", p); });
+}
+
+void find_faults(Cuda& device, const Faults& p) {
+  with_accumulator(p.dtype, [&]<class A>() { compute_items<A>(device, "faults", p); });
+}
+
+void fold(Cuda& device, const Fold& p) {
+  with_accumulator(p.dtype, [&]<class A>() { compute_items<A>(device, "fold", p); });
 }
 
 }  // namespace nearops::points

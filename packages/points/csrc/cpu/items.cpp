@@ -1,7 +1,6 @@
-// Stratified Transformer's pairs on the CPU.
-#include "problems/windows.h"
-
+// The problems whose items are independent, on the CPU.
 #include "nearops/cpu/launch.h"
+#include "problems.h"
 
 namespace nearops::points {
 namespace {
@@ -22,6 +21,14 @@ void run_members(Cpu& device, const RunMembers& p) { compute_items<void>(device,
 
 void table_rows(Cpu& device, const TableRows& p) {
   with_accumulator(p.dtype, [&]<class A>() { compute_items<A>(device, "table_rows", p); });
+}
+
+void find_faults(Cpu& device, const Faults& p) {
+  with_accumulator(p.dtype, [&]<class A>() { compute_items<A>(device, "faults", p); });
+}
+
+void fold(Cpu& device, const Fold& p) {
+  with_accumulator(p.dtype, [&]<class A>() { compute_items<A>(device, "fold", p); });
 }
 
 }  // namespace nearops::points
