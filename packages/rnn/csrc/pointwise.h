@@ -2,8 +2,9 @@
 //
 // `Units` moves them between memory and a Block, which holds kCount values of the cell's V: load(array,
 // index) gives zeros for a null array, and store(array, index, block) passes over one. It also is the cell's
-// Math. load_once() is for what no kernel reads again soon. With kHasWide, load_wide() and store_wide() take
-// an array of float32.
+// Math. load_once() is for an array that is there, and that no kernel reads again soon. With kHasWide,
+// load_wide() and store_wide() take an array of float32. With kMaySum, an LSTM's step may keep its gates
+// summed.
 #pragma once
 
 #include "problems.h"
@@ -14,6 +15,8 @@ template <Kind kKind, class Units>
 class Pointwise {
  public:
   static constexpr int kGates = gates_of(kKind);
+  static constexpr bool kMaySum = Units::kMaySum && kKind == Kind::Lstm;
+
   NEAROPS_HD Pointwise(const Step& p, Units units, int64_t row, int64_t unit)
       : p_(p),
         units_(units),
@@ -24,7 +27,7 @@ class Pointwise {
     NEAROPS_UNROLL
     for (int k = 0; k < kGates; ++k) {
       in_.input[k] = units.load_once(p.input, in_gates_ + k * p.units);
-      in_.hidden[k] = units.load_once(p.hidden, in_gates_ + k * p.units);
+      in_.hidden[k] = units.load_once(has_hidden() ? p.hidden : p.input, in_gates_ + k * p.units);
       input_bias_[k] = units.load(p.input_bias, unit + k * p.units);
       hidden_bias_[k] = units.load(p.hidden_bias, unit + k * p.units);
     }
@@ -34,12 +37,12 @@ class Pointwise {
   NEAROPS_HD void forward() const {
     Block h = units_.load(transition_.idle ? p_.old_h : nullptr, in_state_);
     Block c;
+    if (kMaySum && p_.summed) store_summed_gates();
     for_each_value([&](int i, const auto& in, const auto& bias) {
       const CellOutput<V> out = transition_.forward(in, bias, h[i]);
       h[i] = kKind == Kind::Gru && transition_.idle ? in.state : out.h;
       c[i] = out.c;
     });
-    if (kKind == Kind::Lstm && p_.summed) store_summed_gates();
     store_wide(p_.wide_state, kKind == Kind::Lstm ? c : h);
     units_.store(p_.h, in_state_, h);
     units_.store(p_.c, in_state_, c);
@@ -56,7 +59,10 @@ class Pointwise {
     Block c = load_carried(g.c, kKind == Kind::Lstm && !g.is_last ? g.wide_carry : nullptr);
     Block input[kGates];
     Block hidden[kGates];
-    for_each_value([&](int i, const auto& in, const auto& bias) {
+    for_each_value([&](int i, auto in, const auto& bias) {
+      // Summed gates have no hidden part. It was read all the same, since a branch would hold up the loads.
+      NEAROPS_UNROLL
+      for (int k = 0; k < kGates; ++k) in.hidden[k] = has_hidden() ? in.hidden[k] : V{};
       CellOutput<V> carry{h[i] + carried[i] + recurrent[i], c[i]};
       const CellInput<kKind, V> grads = transition_.backward(in, bias, carry);
       NEAROPS_UNROLL
@@ -82,6 +88,8 @@ class Pointwise {
  private:
   using V = typename Units::V;
   using Block = typename Units::Block;
+
+  NEAROPS_HD bool has_hidden() const { return !kMaySum || p_.hidden; }
 
   NEAROPS_HD void store_summed_gates() const {
     NEAROPS_UNROLL

@@ -93,14 +93,18 @@ struct Keys {
       Pending<T, 1> key, saliency;
       bool inside;
     };
+    const auto value_plane = tile.plane(p.value).kept();
+    const auto key_plane = tile.plane(p.key).kept();
+    const int top = opaque(p.y.key_under(tile.top, 0));
+    const int left = opaque(p.x.key_under(tile.left, 0));
     tile.for_each_slot(
         tiling,
         [&](int row, int column) {
-          const int y = p.y.key_under(tile.top, 0) + row;
-          const int x = p.x.key_under(tile.left, 0) + column;
+          const int y = top + row;
+          const int x = left + column;
           const bool inside = p.y.has_key(y) && p.x.has_key(x);
-          return Loaded{tile.template request<Channels>(p.value, y, x, inside),
-                        tile.template request<1>(p.key, y, x, inside),
+          return Loaded{value_plane.template request<Channels>(y, x, inside),
+                        key_plane.template request<1>(y, x, inside),
                         p.saliency ? tile.template request<1>(p.saliency, y, x, inside) : Pending<T, 1>{},
                         inside};
         },
@@ -311,16 +315,20 @@ __global__ void __launch_bounds__(kMostThreads, blocks_per_multiprocessor(Channe
     Pending<T, 1> query;
     Pending<float, 1> lse, delta;
   };
+  const auto grad_plane = tile.plane(g.out).kept();
+  const auto query_plane = tile.plane(p.query).kept();
+  const auto lse_plane = tile.template plane<float>(p.lse).kept();
+  const auto delta_plane = tile.template plane<float>(terms.deltas).kept();
   tile.for_each_slot(
       tiling,
       [&](int row, int column) {
         const int qy = top + row;
         const int qx = left + column;
         const bool inside = Span{0, p.y.queries}.contains(qy) && Span{0, p.x.queries}.contains(qx);
-        return Loaded{tile.template request<Channels>(g.out, qy, qx, inside),
-                      tile.template request<1>(p.query, qy, qx, inside),
-                      tile.template request<1, float>(p.lse, qy, qx, inside),
-                      tile.template request<1, float>(terms.deltas, qy, qx, inside)};
+        return Loaded{grad_plane.template request<Channels>(qy, qx, inside),
+                      query_plane.template request<1>(qy, qx, inside),
+                      lse_plane.template request<1>(qy, qx, inside),
+                      delta_plane.template request<1>(qy, qx, inside)};
       },
       [&](int row, int column, const Loaded& loaded) {
         Norm norm = Norm::from_lse(loaded.lse[0]);

@@ -63,6 +63,32 @@ struct Pending {
   NEAROPS_D float operator[](int c) const { return widen<T>(bits[c]); }
 };
 
+// One image and group of a map.
+template <class T>
+struct Plane {
+  const Map& map;
+  T* origin;
+
+  // For a halo, where the compiler would find the origin anew for each slot.
+  NEAROPS_D Plane kept() const { return {map, opaque(origin)}; }
+
+  NEAROPS_D T* at(int row, int column) const {
+    return step_from(origin, row * int(map.stride[kY]) + column * int(map.stride[kX]), sizeof(T));
+  }
+
+  // Takes N channels from `first` on. Absent ones read as 0. Nothing waits for the loads until the result is
+  // used.
+  template <int N>
+  NEAROPS_D Pending<T, N> request(int row, int column, bool inside, int first = 0) const {
+    const T* from = at(row, column) + first * map.stride[kChannel];
+    const int count = inside && map ? int(map.size[kChannel]) - first : 0;
+    Pending<T, N> result{};
+#pragma unroll
+    for (int c = 0; c < N; ++c) load_if(result.bits[c], from, c, int(map.stride[kChannel]), c < count);
+    return result;
+  }
+};
+
 template <class T>
 struct Tile {
   int batch, group, top, left;
@@ -78,23 +104,20 @@ struct Tile {
     if (!real) y = x = 0;
   }
 
-  template <class U>
-  NEAROPS_D U* at(const Map& map, int row, int column) const {
-    U* plane = map.at<U>(unsigned(batch), 0, 0, unsigned(group));
-    return step_from(plane, row * int(map.stride[kY]) + column * int(map.stride[kX]), sizeof(U));
+  template <class U = T>
+  NEAROPS_D Plane<U> plane(const Map& map) const {
+    return {map, map.at<U>(unsigned(batch), 0, 0, unsigned(group))};
   }
 
-  // Takes N channels from `first` on. Absent ones read as 0. Nothing waits for the loads until the result is
-  // used.
+  template <class U>
+  NEAROPS_D U* at(const Map& map, int row, int column) const {
+    return plane<U>(map).at(row, column);
+  }
+
   template <int N, class U = T>
   NEAROPS_D Pending<U, N> request(const Map& map, int row, int column, bool inside = true,
                                   int first = 0) const {
-    const U* from = at<U>(map, row, column) + first * map.stride[kChannel];
-    const int count = inside && map ? int(map.size[kChannel]) - first : 0;
-    Pending<U, N> result{};
-#pragma unroll
-    for (int c = 0; c < N; ++c) load_if(result.bits[c], from, c, int(map.stride[kChannel]), c < count);
-    return result;
+    return plane<U>(map).template request<N>(row, column, inside, first);
   }
 
   template <int N>

@@ -18,6 +18,7 @@ struct Units {
   static constexpr int kCount = Count;
   static constexpr int kLanes = cpu::kLanes<Number, Bytes>;
   static constexpr bool kHasWide = sizeof(T) == 2;
+  static constexpr bool kMaySum = true;
   int64_t lanes = kLanes;
 
   static V exp(V x) { return cpu::exp(x); }

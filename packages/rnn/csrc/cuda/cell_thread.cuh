@@ -85,19 +85,16 @@ struct CellThread {
   struct StepInput {
     CellInput<kKind, T> in;
     T grad_h;
-    unsigned char idle, reset;
+    unsigned idle, reset;  // whole registers, since packing bytes would wait for them
 
     NEAROPS_D Transition<kKind, GpuMath<float>, float> transition() const { return {idle != 0, reset != 0}; }
   };
 
   NEAROPS_D StepInput flags(int time) const {
-    const auto flag = [&](const bool* flags) {
-      return real && flags ? reinterpret_cast<const unsigned char*>(flags)[int64_t(time) * int(p.batch) + row]
-                           : 0;
-    };
+    const int64_t record = int64_t(time) * int(p.batch) + row;
     StepInput result{};
-    result.idle = flag(p.idle);
-    result.reset = flag(p.reset);
+    if (real && p.idle) result.idle = reinterpret_cast<const unsigned char*>(p.idle)[record];
+    if (real && p.reset) result.reset = reinterpret_cast<const unsigned char*>(p.reset)[record];
     return result;
   }
 

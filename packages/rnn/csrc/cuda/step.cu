@@ -10,16 +10,18 @@ namespace {
 
 using namespace cuda;
 
-template <class T, int N, bool kWide>
+// A lone cell has a variant without the options of a sequence's step, which would cost it a third.
+template <class T, int N, bool kInSequence>
 struct Units : GpuMath<Acc<T>> {
   using V = Acc<T>;
   using Block = Packet<T, N>;
   static constexpr int kCount = N;
-  static constexpr bool kHasWide = kWide;  // a variant, since the choice would cost a lone cell 10%
+  static constexpr bool kHasWide = kInSequence && sizeof(T) == 2;
+  static constexpr bool kMaySum = kInSequence;
 
   NEAROPS_D Block load(const void* array, int64_t i) const { return array ? Block::load(array, i) : Block{}; }
   NEAROPS_D Block load_once(const void* array, int64_t i) const {
-    return array ? Block::template load<Reuse::Never>(array, i) : Block{};
+    return Block::template load<Reuse::Never>(array, i);
   }
   NEAROPS_D void store(void* array, int64_t i, const Block& block) const {
     if (array) block.store(array, i);
@@ -32,11 +34,12 @@ struct Units : GpuMath<Acc<T>> {
   }
 };
 
-template <class T, int N, Kind kKind, bool kWide>
-__global__ void __launch_bounds__(kItemThreads, 3) step_kernel(const __grid_constant__ Step p) {
+template <class T, int N, Kind kKind, bool kInSequence>
+__global__ void __launch_bounds__(kItemThreads, sizeof(T) == 2 ? 4 : 3)
+    step_kernel(const __grid_constant__ Step p) {
   int64_t row = thread_item();
   const int unit = pop_coordinate(row, p.units / N) * N;
-  if (row < p.batch) Pointwise<kKind, Units<T, N, kWide>>(p, {}, row, unit).forward();
+  if (row < p.batch) Pointwise<kKind, Units<T, N, kInSequence>>(p, {}, row, unit).forward();
 }
 
 // Few warps of the backward kernel fit beside their many registers, so each asks for its next row ahead.
@@ -44,9 +47,8 @@ template <class T, Kind kKind>
 NEAROPS_D void prefetch(const Step& p, const StepGrads& g, int64_t row, int64_t unit) {
   if (row >= p.batch || unit * sizeof(T) % 32 != 0) return;
   for (int k = 0; k < gates_of(kKind); ++k) {
-    for (const void* gates : {p.input, p.hidden}) {
-      if (gates) prefetch_to_l2(static_cast<const T*>(gates) + (row * gates_of(kKind) + k) * p.units + unit);
-    }
+    for (const void* gates : {p.input, p.hidden ? p.hidden : p.input})
+      prefetch_to_l2(static_cast<const T*>(gates) + (row * gates_of(kKind) + k) * p.units + unit);
   }
   for (const void* array : {p.state, g.h, g.c}) {
     if (array) prefetch_to_l2(static_cast<const T*>(array) + row * p.units + unit);
@@ -54,7 +56,7 @@ NEAROPS_D void prefetch(const Step& p, const StepGrads& g, int64_t row, int64_t 
 }
 
 // With `partials`, each of the batch's `parts` leaves its sums there.
-template <class T, int N, Kind kKind, bool kWide>
+template <class T, int N, Kind kKind, bool kInSequence>
 __global__ void __launch_bounds__(kItemThreads, 2)
     grads_kernel(const __grid_constant__ Step p, const __grid_constant__ StepGrads g, int64_t parts,
                  Acc<T>* partials) {
@@ -66,9 +68,8 @@ __global__ void __launch_bounds__(kItemThreads, 2)
 #pragma unroll 1
   for (int64_t row = part; row < p.batch; row += parts) {
     prefetch<T, kKind>(p, g, row + parts, unit);
-    Pointwise<kKind, Units<T, N, kWide>>(p, {}, row, unit).backward(g, [&](int k, const auto& gradient) {
-      sums[k].add(1, gradient);
-    });
+    Pointwise<kKind, Units<T, N, kInSequence>>(p, {}, row, unit)
+        .backward(g, [&](int k, const auto& gradient) { sums[k].add(1, gradient); });
   }
   if (!partials) return;
 #pragma unroll
@@ -83,8 +84,9 @@ void with_units(const Step& p, const StepGrads& g, F f) {
                   {p.input, p.hidden, p.input_bias, p.hidden_bias, p.state, p.old_h, g.h, g.c},
                   [&]<class T, int N>() {
                     with_kind(p.kind, [&]<Kind kKind>() {
-                      if (p.wide_state || g.wide_carry)
-                        return f.template operator()<T, N, kKind, sizeof(T) == 2>();
+                      constexpr bool kHasOptions = sizeof(T) == 2 || kKind == Kind::Lstm;
+                      if (p.wide_state || g.wide_carry || p.summed || !p.hidden)
+                        return f.template operator()<T, N, kKind, kHasOptions>();
                       f.template operator()<T, N, kKind, false>();
                     });
                   });
@@ -116,15 +118,15 @@ __global__ void gate_sums_kernel(const __grid_constant__ GateSums p, int64_t par
 
 void step(Cuda& device, const Step& p) {
   if (p.batch * p.units == 0) return;
-  with_units(p, {}, [&]<class T, int N, Kind kKind, bool kWide>() {
-    launch(device, "step/general", step_kernel<T, N, kKind, kWide>, thread_per_item(p.batch * (p.units / N)),
-           p);
+  with_units(p, {}, [&]<class T, int N, Kind kKind, bool kInSequence>() {
+    launch(device, "step/general", step_kernel<T, N, kKind, kInSequence>,
+           thread_per_item(p.batch * (p.units / N)), p);
   });
 }
 
 void step_backward(Cuda& device, const Step& p, const StepGrads& g) {
-  with_units(p, g, [&]<class T, int N, Kind kKind, bool kWide>() {
-    const auto kernel = grads_kernel<T, N, kKind, kWide>;
+  with_units(p, g, [&]<class T, int N, Kind kKind, bool kInSequence>() {
+    const auto kernel = grads_kernel<T, N, kKind, kInSequence>;
     const int64_t parts = g.sums ? one_wave(device, kernel, p, N) : p.batch;
     Acc<T>* partials = g.sums ? device.scratch<Acc<T>>(parts * p.bias_sums()) : nullptr;
     launch(device, "step_grads/general", kernel, thread_per_item(parts * (p.units / N)), p, g, parts,
