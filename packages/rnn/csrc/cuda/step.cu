@@ -35,8 +35,7 @@ struct Units : GpuMath<Acc<T>> {
 };
 
 template <class T, int N, Kind kKind, bool kInSequence>
-__global__ void __launch_bounds__(kItemThreads, sizeof(T) == 2 ? 4 : 3)
-    step_kernel(const __grid_constant__ Step p) {
+__global__ void __launch_bounds__(kItemThreads, 3) step_kernel(const __grid_constant__ Step p) {
   int64_t row = thread_item();
   const int unit = pop_coordinate(row, p.units / N) * N;
   if (row < p.batch) Pointwise<kKind, Units<T, N, kInSequence>>(p, {}, row, unit).forward();

@@ -104,12 +104,14 @@ struct WarpSoftmax {
   NEAROPS_D void store(const Problem& p, const Loop& loop) {
     row_sum[0] = warp_sum<4>(row_sum[0]);
     row_sum[1] = warp_sum<4>(row_sum[1]);
-    const bool lower = patch_column() == 1;  // two of the four lanes store an owner's lse each
+    // Two of the four lanes store an owner's lse each. Under a bias, no register is left to remember which.
+    const int column = kVariant == Variant::Biased ? fresh_thread_id() % kSide : patch_column();
+    const bool lower = column == 1;
     const OwnerRows lse = loop.own_pixels(p.lse);
     const float lse_base2 = (lower ? row_max[1] : row_max[0]) + fast_log2(lower ? row_sum[1] : row_sum[0]);
     store_if(reinterpret_cast<float*>(lower ? lse.row[1] : lse.row[0]),
              kVariant == Variant::Plain ? lse_base2 * kLn2 : Base2::to_natural(lse_base2),
-             patch_column() < 2 && loop.owns(lower));
+             column < 2 && loop.owns(lower));
     out.scale(fast_softmax_scale(row_sum[0]), fast_softmax_scale(row_sum[1]));
     if (kPlanes && p.out.plane) return store_planes(out, loop, p.out);
     out.store(loop.own_pixels(p.out));
