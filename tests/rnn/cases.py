@@ -161,7 +161,7 @@ CASES = [
     *sequences("both-ways", 6, 5, 72, lengths=True, bidirectional=True),
     *sequences("projected", 5, 3, 80, reset=True, proj_size=8),
     *sequences("two-tiles-of-rows", 4, 43, 264),
-    *sequences("many-rows", 4, 451, 72, reset=True, lengths=True, paths=RESIDENT, flags=LARGE),
+    *sequences("many-rows", 4, 551, 72, reset=True, lengths=True, paths=RESIDENT, flags=LARGE),
     *sequences("many-rows-both-ways", 3, 301, 128, paths=RESIDENT, bidirectional=True),
     *sequences("several-turns", 3, 37, 768, bias=False),
     *sequences("padded", 9, 3, 69, reset=True),
