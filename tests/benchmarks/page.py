@@ -96,9 +96,21 @@ def host_table():
     return table(["operator", "without gradients", "with"], lines)
 
 
+def models_table():
+    def figures(result):
+        return f"{times([result['ms']])} ms, {result['megabytes'] / 1000:.1f} GB"
+
+    def line(name, nearops, **others):
+        beside = [f"{way} {figures(x)} ({ratios([x['ms']], [nearops['ms']])}x)" for way, x in others.items()]
+        return [name, figures(nearops), "; ".join(beside)]
+
+    return table(["model", "nearops", "other formulations"], [line(**row) for row in load("models")["rows"]])
+
+
 def filled(text):
     """Gives the page with a fresh table between each pair of markers."""
     tables = {"losses": losses_table, "cpu": cpu_table, "host": host_table, "dense": dense_table}
+    tables |= {"models": models_table}
     tables |= {card: functools.partial(gpu_table, card) for card in ("h100", "further")}
     return re.sub(
         r"(<!-- (\w+) -->\n).*?(<!-- end -->)",

@@ -37,12 +37,12 @@ class Pointwise {
   NEAROPS_HD void forward() const {
     Block h = units_.load(transition_.idle ? p_.old_h : nullptr, in_state_);
     Block c;
-    if (kMaySum && p_.summed) store_summed_gates();
     for_each_value([&](int i, const auto& in, const auto& bias) {
       const CellOutput<V> out = transition_.forward(in, bias, h[i]);
       h[i] = kKind == Kind::Gru && transition_.idle ? in.state : out.h;
       c[i] = out.c;
     });
+    if (kMaySum && p_.summed) store_summed_gates();
     store_wide(p_.wide_state, kKind == Kind::Lstm ? c : h);
     units_.store(p_.h, in_state_, h);
     units_.store(p_.c, in_state_, c);

@@ -50,7 +50,8 @@ def _sum_composite(call: Call) -> Tensor:
     if call.form == PER_POINT:
         sums: Tensor = (call.weights.transpose(1, 2) @ y).transpose(0, 1).contiguous()
         return sums
-    return (y * call.weights[..., torch.arange(y.shape[2], device=y.device) % call.weights.shape[2]]).sum(1)
+    weights: Tensor = call.weights[..., torch.arange(y.shape[2], device=y.device) % call.weights.shape[2]]
+    return (y * weights).sum(1)
 
 
 def _shapes(call: Call) -> dict[str, tuple[int, ...]]:
@@ -77,8 +78,8 @@ def _backward_fake(call: Call) -> tuple[Tensor, ...]:
 def _backward_composite(call: Call) -> tuple[Tensor, ...]:
     def total(call: Call) -> Tensor:
         if call.form == SHARED:
-            return (_dot_composite(call) * call.weights).sum()
-        return (_sum_composite(call).to(call.matrix.dtype) * call.matrix).sum()
+            return torch.sum(_dot_composite(call) * call.weights)
+        return torch.sum(_sum_composite(call).to(call.matrix.dtype) * call.matrix)
 
     needs, shapes = needs_of(call), _shapes(call)
     absent = [name for name, need in needs.items() if need and getattr(call, name) is None]

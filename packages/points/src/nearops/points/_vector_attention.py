@@ -115,7 +115,7 @@ class _Terms:
     def __call__(self, affine: Tensor, position: Tensor | None = None, **others: Tensor | None) -> Relation:
         given = [affine, position, *(others.get(name) for name in ("slots", "key", "query"))]
         cast: Any = [None if x is None else cast_to(x, self.dtype) for x in given]
-        return Relation(*cast, None, self.index)
+        return Relation._make([*cast, None, self.index])
 
     def dot(self, terms: Relation, matrix: Tensor) -> Tensor:
         dots: Tensor = relation_dot(*terms, cast_to(matrix, self.dtype))

@@ -61,7 +61,7 @@ def _for_convolutions(x: Tensor) -> Tensor:
     if not x.is_cuda or is_recording() or x.stride(1) == 1 or x.stride(1) * x.element_size() % 16 == 0:
         return x
     pixels: Tensor = _ops.transposed(x.flatten(2))
-    return pixels.unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
+    return pixels.view(x.shape[0], *x.shape[2:], x.shape[1]).permute(0, 3, 1, 2)
 
 
 @leaf

@@ -12,7 +12,7 @@ from ._settings import Weights
 _STEPS_WORTH_PADDING = 8
 """With fewer, copying the weights costs more launches than the general path."""
 _PRODUCT_WORTH_PADDING = 2**31
-"""The multiplications from which the input's product gains more by alignment than the copies cost."""
+"""The multiplications from which a product gains more by alignment than the copies cost."""
 
 
 def run(
@@ -25,14 +25,15 @@ def run(
 ) -> tuple[Tensor, list[Tensor]]:
     """Give the output and the last states. States are (direction, B, H), and none at all stand for zeros."""
     if checks.under_autocast(x):
-        ways = [way._make(None if weight is None else weight.to(x.dtype) for weight in way) for way in ways]  # type: ignore[arg-type]
+        ways = [_cast(way, x.dtype) for way in ways]
     tf32, units, extra = _direction.uses_tf32(x), ways[0].hidden.shape[1], 0
     if tf32 or (x.is_cuda and x.element_size() == 2):
         extra_inputs = -x.shape[2] % (16 // x.element_size())
         if extra_inputs and not is_recording() and x.numel() * len(ways[0].input) > _PRODUCT_WORTH_PADDING:
             x = F.pad(x, (0, extra_inputs))
             ways = [way._replace(input=F.pad(way.input, (0, extra_inputs))) for way in ways]
-        if is_recording() or x.shape[0] >= _STEPS_WORTH_PADDING:
+        recurrent = x.shape[0] * x.shape[1] * ways[0].hidden.numel()
+        if is_recording() or x.shape[0] >= _STEPS_WORTH_PADDING or recurrent > _PRODUCT_WORTH_PADDING:
             extra = _direction.extra_units(units, x)
     if extra:
         ways, states = [_widened(way, extra) for way in ways], [F.pad(state, (0, extra)) for state in states]
@@ -48,6 +49,10 @@ def run(
         out = out.unflatten(2, (len(ways), -1))[..., :units].contiguous().flatten(2)
         lasts = [last[..., :units].contiguous() for last in lasts]
     return out, lasts
+
+
+def _cast(weights: Weights, dtype: torch.dtype) -> Weights:
+    return Weights._make(None if weight is None else weight.to(dtype) for weight in weights)
 
 
 def _widened(weights: Weights, extra: int) -> Weights:

@@ -70,6 +70,7 @@ __global__ void NEAROPS_MAX_REGISTERS(Tuning::registers(HeadDim, Owner::Query, k
   query.request(loop.own_pixels(p.query));
   grad_out.request(loop.own_pixels(g.out));
   out.request(loop.owner_rows(p.out));
+  loop.park();
   const ExtraTokens extra(p, loop);
   const Window::Frame first_frame = loop.frame(0);
   auto ring = start_keys(p, loop, first_frame);
@@ -147,7 +148,11 @@ __global__ void NEAROPS_MAX_REGISTERS(Tuning::registers(HeadDim, Owner::Query, k
     grad_query.add(scores, patch.for_sums());
   });
   grad_query.scale(p.scale, p.scale);
-  grad_query.store(loop.owner_rows(g.query));
+  if constexpr (!loop.kFull) {  // finding the place anew costs less than keeping it through the loop
+    grad_query.store(Mainloop<HeadDim, Owner::Query, kVariant>(plan, p.window).owner_rows(g.query));
+  } else {
+    grad_query.store(loop.owner_rows(g.query));
+  }
 }
 
 // A warp's keys and values, and their gradients so far.

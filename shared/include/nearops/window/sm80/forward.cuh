@@ -104,8 +104,10 @@ struct WarpSoftmax {
   NEAROPS_D void store(const Problem& p, const Loop& loop) {
     row_sum[0] = warp_sum<4>(row_sum[0]);
     row_sum[1] = warp_sum<4>(row_sum[1]);
-    // Two of the four lanes store an owner's lse each. Under a bias, no register is left to remember which.
-    const int column = kVariant == Variant::Biased ? fresh_thread_id() % kSide : patch_column();
+    // Two of the four lanes store an owner's lse each. Under a bias, a block that loops over batches has no
+    // register left to remember which.
+    constexpr bool kAsksAgain = kVariant == Variant::Biased && HeadDim <= Tuning::kMostLoopingHeadDim;
+    const int column = kAsksAgain ? fresh_thread_id() % kSide : patch_column();
     const bool lower = column == 1;
     const OwnerRows lse = loop.own_pixels(p.lse);
     const float lse_base2 = (lower ? row_max[1] : row_max[0]) + fast_log2(lower ? row_sum[1] : row_sum[0]);

@@ -104,10 +104,13 @@ struct Mainloop {
         packed_rows[o] =
             opaque((rows[o].begin - y.warp_halo.begin) & 0xffff | (rows[o].end - y.warp_halo.begin) << 16);
     }
-    if constexpr (kParks) {  // half a warp has the same rows
-      if (x.owner >= x.owners) columns.end = columns.begin;
-      if (lane_id() % 16 == 0) *parked_rows() = {rows[0].begin, rows[0].end, rows[1].begin, rows[1].end};
-    }
+    if (kParks && x.owner >= x.owners) columns.end = columns.begin;
+  }
+
+  // For Keeping::Parked, once the first loads are under way. Half a warp has the same rows.
+  NEAROPS_D void park() const {
+    if (kParks && lane_id() % 16 == 0)
+      *parked_rows() = {rows[0].begin, rows[0].end, rows[1].begin, rows[1].end};
   }
 
   NEAROPS_D Axis axis_y() const { return kFull ? plan.y : plan.y.simplified(); }
@@ -258,7 +261,7 @@ struct Mainloop {
   NEAROPS_D int wrap(int row) const { return min(unsigned(row), row - plan.ring_rows); }
 
   NEAROPS_D int4* parked_rows() const {
-    return shared_memory<int4>(plan.parked_offset) + pixel_chunks(HeadDim) + fresh_thread_id() / 16;
+    return shared_memory<int4>(plan.parked_offset) + pixel_chunks(HeadDim) + 1 + fresh_thread_id() / 16;
   }
 
   NEAROPS_D unsigned step_bits(int skip_first, int skip_last) const {

@@ -130,7 +130,8 @@ inline int64_t ring_row_bytes(int64_t pixels, int head_dim) {
   return round_up(pixels * pixel_bytes(head_dim) - 64, 128) + 64;
 }
 
-// Keeping::Parked takes so much for each chunk of a pixel, and then for each half of a warp.
+// Keeping::Parked takes so much for each chunk of a pixel, for the ring's bounds, and for each half of a
+// warp.
 constexpr int kParkedBytes = 16;
 
 // Masked scores look the bias up at most 2 * (kSide - 1) rows and columns outside the table, or on a folded
@@ -214,7 +215,7 @@ Plan<kOwner> make_plan(const WindowAttention& p, Demand demand, Tuning::BlockSha
   const int ring_rows = kSide * min(lead + 2, ceil_div(y.longest_halo, kSide));
   const int64_t row_bytes = ring_row_bytes(x.longest_halo, demand.head_dim);
   const int64_t parked_offset = row_bytes * ring_rows;
-  const int parked = pixel_chunks(demand.head_dim) + (2 * shape.warps_y << shape.log_warps_x);
+  const int parked = pixel_chunks(demand.head_dim) + 1 + (2 * shape.warps_y << shape.log_warps_x);
   const int64_t tokens_offset =
       parked_offset + (kOwnsQueries && demand.variant != Variant::Full ? parked * kParkedBytes : 0);
   const int tokens = kOwnsQueries ? round_up(min(p.extra_tokens(), Tuning::kMostTokens), kSide * kSide) : 0;

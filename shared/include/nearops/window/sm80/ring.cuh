@@ -43,6 +43,7 @@ class Ring {
       if (real_columns_ == 0) from_ = nullptr;
       real_columns_ = kOwner == Owner::Key ? ~0u : keys_x;
       if (threadIdx.x < kChunks) *parked() = {from_, row_stride_, column_stride_};
+      if (threadIdx.x == 0) *parked_bounds() = {rows_.end, real_end_, halo_x_.begin, halo_x_.end};
     }
     terms_ = source.terms;
     lse_ = source.lse;
@@ -78,6 +79,10 @@ class Ring {
     from_ = found.from;
     row_stride_ = found.row_stride;
     column_stride_ = found.column_stride;
+    const int4 bounds = *parked_bounds();
+    rows_.end = bounds.x;
+    real_end_ = bounds.y;
+    halo_x_ = {bounds.z, bounds.w};
   }
 
  private:
@@ -89,6 +94,8 @@ class Ring {
   NEAROPS_D Parked* parked() const {
     return shared_memory<Parked>(plan_->parked_offset) + fresh_thread_id() % kChunks;
   }
+  NEAROPS_D int4* parked_bounds() const { return shared_memory<int4>(plan_->parked_offset) + kChunks; }
+
   // `Parts` threads copy `Bytes` each for a pixel.
   template <int Bytes, int Parts>
   NEAROPS_D void fetch_terms(const ByteMap& map, uint32_t rows) const {
