@@ -17,8 +17,9 @@ LAYERS = {
     "v1-wide": lambda: points.PointTransformerLayer(5, 532, 28, 9),
     "v2": lambda: points.GroupedVectorAttention(6, 2),
     "v2-wide": lambda: points.GroupedVectorAttention(261, 9),
-    "v2-multiplier": lambda: points.GroupedVectorAttention(12, 3, pe_multiplier=True),
-    "v2-multiplier-alone": lambda: points.GroupedVectorAttention(12, 3, pe_multiplier=True, pe_bias=False),
+    # With 12 channels, the spare threads of torch's own sum read its scratch, which initcheck reports.
+    "v2-multiplier": lambda: points.GroupedVectorAttention(16, 4, pe_multiplier=True),
+    "v2-multiplier-alone": lambda: points.GroupedVectorAttention(16, 4, pe_multiplier=True, pe_bias=False),
     "v2-bare": lambda: points.GroupedVectorAttention(12, 12, qkv_bias=False, pe_bias=False),
 }
 every_layer = pytest.mark.parametrize("name", LAYERS)
