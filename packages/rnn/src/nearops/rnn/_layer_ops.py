@@ -3,7 +3,6 @@
 `layer` gives the output, the last h and c, and, if it `keeps` them, three more for `layer_backward` alone.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -69,8 +68,7 @@ def _backward(saved: Saved, *all_grads: Tensor | None) -> Sequence[Tensor | None
         *inputs, *saved.outputs, *grads, lstm, tf32, biases
     )
     product: Callable[[Tensor, Tensor], Tensor] = _ops.tf32_product if tf32 else torch.mm
-    cuts = [flags[..., None] for flags in (inputs.reset, inputs.idle) if flags is not None]
-    cut = functools.reduce(torch.logical_or, cuts) if cuts else None
+    cut = _ops.cut_steps(inputs.reset, inputs.idle)
     by_x, by_weights = None, []
     for way, (weights, wanted) in enumerate(zip(_ways(inputs), _ways(needs), strict=False)):
         hidden = by_hidden[way]
@@ -109,7 +107,7 @@ def _hidden_weight_grad(
     """Multiply each step's gradient by the state that entered it."""
     if first_h is None:
         first_h = h.new_zeros(h.shape[1:])
-    entering = torch.cat([h[1:], first_h[None]] if reverse else [first_h[None], h[:-1]])
+    entering = _ops.entering_states(first_h, h, bool(reverse))
     if cut is not None:
         entering.masked_fill_(cut, 0)
     return product(by_hidden.flatten(0, 1).T, entering.flatten(0, 1))

@@ -163,6 +163,17 @@ def first_steps(like: Tensor, idle: Tensor | None, reverse: bool) -> Tensor:
     return live & (live.cumsum(0) == (live.sum(0) if reverse else 1))
 
 
+def entering_states(first_h: Tensor, h: Tensor, reverse: bool) -> Tensor:
+    """Give the h that enters each step, from the one that leaves it."""
+    return torch.cat([h[1:], first_h[None]] if reverse else [first_h[None], h[:-1]])
+
+
+def cut_steps(*flags: Tensor | None) -> Tensor | None:
+    """Join (T, B) marks of the steps that make no use of the hidden weight into one (T, B, 1), if any."""
+    given = [marks for marks in flags if marks is not None]
+    return functools.reduce(torch.logical_or, given)[..., None] if given else None
+
+
 def _sequence_backward(
     from_nothing: bool,
     saved: Saved,
@@ -184,12 +195,9 @@ def _sequence_backward(
 
     by_weight = None
     if needs.weight:
-        entering = torch.cat([h[1:], first_h[None]] if reverse else [first_h[None], h[:-1]])
+        entering = entering_states(first_h, h, reverse)
         # Steps that make no use of the weight are cut out, since 0 times a NaN is not 0.
-        cuts = [
-            x for x in (reset, idle, first_steps(h, idle, reverse) if from_nothing else None) if x is not None
-        ]
-        unused = functools.reduce(torch.logical_or, cuts)[..., None] if cuts else None
+        unused = cut_steps(reset, idle, first_steps(h, idle, reverse) if from_nothing else None)
         factors = [x if unused is None else torch.where(unused, 0, x) for x in (by_hidden, entering)]
         by_weight = product(factors[0].flatten(0, 1).T, factors[1].flatten(0, 1))
     if needs.first_h:
