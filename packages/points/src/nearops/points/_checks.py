@@ -54,7 +54,8 @@ class Inspection:
 
     def fail_if(self, wrong: Tensor, error: Callable[[], Exception]) -> None:
         """Have `finish` raise if any element of `wrong` is true."""
-        self._faults.append((wrong.any() | self._faults[-1][0] if self._faults else wrong.any(), error))
+        verdict = wrong.any()
+        self._faults.append((verdict | self._faults[-1][0] if self._faults else verdict, error))
 
     def require(
         self, value: Tensor, rule: int, error: Callable[[], Exception], least: int = 0, most: int = _NO_LIMIT
@@ -65,8 +66,10 @@ class Inspection:
 
     def finish(self, question: Tensor | None = None) -> int | None:
         """Raise the first fault. The same wait answers `question`, a count that is not negative."""
-        if not self.enabled or not self._faults:
-            return int(question) if self.enabled and question is not None else None
+        if not self.enabled:
+            return None
+        if not self._faults:
+            return None if question is None else int(question)
         failed = self._faults[-1][0]
         answer = -int(failed) if question is None else int(question.masked_fill(failed, -1))
         if answer < 0:

@@ -35,7 +35,9 @@ def offsets(batch: TensorLike, num_clouds: Int | None = None, *, check: bool = T
     count = None if num_clouds is None else _checks.count("num_clouds", num_clouds)
     batch = given.index("batch", batch, ("N",), count)
     if given.enabled:
-        given.fail_if(batch.diff() < 0, lambda: ValueError("batch must ascend: sort the points by cloud"))
+        given.require(
+            batch, _checks.RISING, lambda: ValueError("batch must ascend: sort the points by cloud")
+        )
     if count is None:
         count = given.finish_with_size((batch[-1:] + 1).sum().clamp(min=0), "num_clouds", None)
     else:
