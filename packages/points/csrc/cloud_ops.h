@@ -5,13 +5,16 @@
 
 namespace nearops::points {
 
+// Takes concatenated clouds with their ends, one cloud, or a batch of (cloud, point, axis).
 inline Clouds make_clouds(Arguments& in, const Tensor& xyz, int64_t dims, const Tensor& ends, int64_t count) {
-  require(ends || count == 1, "both sets of points need offsets, or neither");
+  const bool is_batch = !ends && xyz.rank() == 3;
+  require(ends || is_batch || count == 1, "both sets of points need offsets, or neither");
   require(dims >= 3, "the points must have at least three coordinates, got ", dims);
-  return {.xyz = in.numbers("the coordinates", xyz, {-1, dims}),
-          .points = count_of(xyz.size(0)),
+  return {.xyz = in.numbers("the coordinates", xyz, is_batch ? Shape{count, -1, dims} : Shape{-1, dims}),
+          .points = count_of(xyz.numel() / dims),
           .count = count_of(count),
           .ends = in.indices("an offset", ends, {count}),
+          .size = count_of(xyz.size(is_batch)),
           .dims = count_of(dims)};
 }
 
@@ -29,6 +32,7 @@ inline Tensor sample_op(const Tensor& xyz, const Tensor& ends, const Tensor& sam
   return out;
 }
 
+// The results have a row for each query, and count the points over all the clouds, in a batch too.
 struct SearchArguments : Arguments {
   const Tensor& xyz;
   Search p;
@@ -36,9 +40,11 @@ struct SearchArguments : Arguments {
   SearchArguments(const Tensor& xyz, const Tensor& query_xyz, const Tensor& ends, const Tensor& query_ends,
                   Wanted wanted, double radius)
       : Arguments(wide_floating(xyz)), xyz(xyz), p{.dtype = xyz.dtype(), .wanted = wanted, .radius = radius} {
-    const int64_t count = ends ? ends.size(0) : 1;
-    p.clouds = make_clouds(*this, xyz, xyz.size(1), ends, count);
-    p.queries = make_clouds(*this, query_xyz, xyz.size(1), query_ends, count);
+    const bool is_batch = xyz.rank() == 3;
+    const int64_t count = ends ? ends.size(0) : is_batch ? xyz.size(0) : 1;
+    const int64_t dims = xyz.size(1 + is_batch);
+    p.clouds = make_clouds(*this, xyz, dims, ends, count);
+    p.queries = make_clouds(*this, query_xyz, dims, query_ends, count);
     require(count > 0 || p.queries.points == 0, "there are queries but no clouds");
     require(radius > 0, "the radius must be positive");
   }

@@ -176,7 +176,7 @@ void nearops::torch::register_operators(Library& library) {
       "Tensor)");
   library.add<fold_backward_op>(
       "fold_backward(Tensor sums, Tensor weight, Tensor grad, SymInt count, float eps) -> (Tensor, Tensor)");
-  library.add<faults_op>("faults(Tensor values, Tensor? before, int rule, int least, int most) -> Tensor");
+  library.add<faults_op>("faults(Tensor first, Tensor[] others, int[] rules) -> Tensor");
   library.add<gather_columns_op>("gather_columns(Tensor columns, Tensor index, Tensor? weight) -> Tensor");
   library.add<scatter_columns_op>(
       "scatter_columns(Tensor terms, Tensor index, Tensor? weight, SymInt count) -> Tensor");

@@ -10,11 +10,12 @@ namespace nearops::points {
 struct Clouds {
   const void* xyz;
   int points, count;
-  Indices ends;  // absent for a single cloud
-  int dims;      // at least 3: zeros fill up fewer coordinates, which changes no distance
+  Indices ends;  // if absent, each cloud has `size` points
+  int size;
+  int dims;  // at least 3: zeros fill up fewer coordinates, which changes no distance
 
   NEAROPS_HD int end(int cloud) const {
-    return cloud < 0 ? 0 : ends ? int(clamp(ends[cloud], 0, points)) : points;
+    return cloud < 0 ? 0 : ends ? int(clamp(ends[cloud], 0, points)) : (cloud + 1) * size;
   }
   NEAROPS_HD Span span(int cloud) const { return {end(cloud - 1), end(cloud)}; }
 

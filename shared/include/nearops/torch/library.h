@@ -18,15 +18,18 @@ T unbox(uint64_t slot) {
     return T(box ? reinterpret_cast<AtenTensorOpaque*>(*box) : nullptr);
   } else if constexpr (std::is_same_v<T, Tensor>) {
     return T(reinterpret_cast<AtenTensorOpaque*>(slot));
-  } else if constexpr (std::is_same_v<T, Integers>) {
+  } else if constexpr (std::is_same_v<T, Integers> || std::is_same_v<T, Tensors>) {
     auto* list = reinterpret_cast<StableListOpaque*>(slot);
     size_t count;
     check(torch_list_size(list, &count));
-    Integers integers(count);
-    for (size_t i = 0; i < count; ++i)
-      check(torch_list_get_item(list, i, reinterpret_cast<uint64_t*>(&integers[i])));
+    T items(count);
+    for (size_t i = 0; i < count; ++i) {
+      uint64_t item;
+      check(torch_list_get_item(list, i, &item));
+      items[i] = unbox<typename T::value_type>(item);
+    }
     check(torch_delete_list(list));
-    return integers;
+    return items;
   } else if constexpr (std::is_same_v<T, bool>) {
     return (slot & 0xff) != 0;
   } else {
@@ -47,6 +50,8 @@ void require_same_device(const Tensor& first, const T& argument) {
     require(!argument || (argument.on_cpu() == first.on_cpu() &&
                           (first.on_cpu() || argument.device_index() == first.device_index())),
             "all tensors must be on the same device");
+  } else if constexpr (std::is_same_v<T, Tensors>) {
+    for (const Tensor& item : argument) require_same_device(first, item);
   }
 }
 

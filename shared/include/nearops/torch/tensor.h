@@ -188,4 +188,7 @@ struct OptionalTensor : Tensor {
   using Tensor::Tensor;
 };
 
+// And of one that it calls `Tensor[]`, which no derivative reaches.
+using Tensors = std::vector<Tensor>;
+
 }  // namespace nearops::torch

@@ -1,5 +1,6 @@
 """Checks of indices, offsets and coordinates, whose values are on the device."""
 
+import functools
 import math
 import os
 from collections.abc import Callable
@@ -21,7 +22,18 @@ _NO_LIMIT = 2**63 - 1
 FINITE, WITHIN, RISING, ENDS, OFFSETS = range(5)
 """The rules of csrc/problems/faults.h."""
 
-_breaks = Operator("faults", fake=lambda call: call.values.new_empty((), dtype=torch.bool))
+_breaks = Operator("faults", fake=lambda call: call.first.new_empty((), dtype=torch.bool))
+
+_Test = tuple[Tensor, tuple[int, int, int] | None, Callable[[], Exception]]
+"""Values with their rule and its bounds, or else truth values of which none may be true. Then the error."""
+
+
+def _any_fails(tests: list[_Test]) -> Tensor:
+    values = [value for value, rule, _ in tests if rule]
+    rules = [number for _, rule, _ in tests if rule for number in rule]
+    verdicts = [_breaks(values[0], values[1:], rules)] if values else []
+    verdicts += [wrong.any() for wrong, rule, _ in tests if not rule]
+    return functools.reduce(torch.logical_or, verdicts)
 
 
 def count(name: str, value: Int, least: int = 0) -> int:
@@ -49,31 +61,28 @@ class Inspection:
     def __init__(self, name: str, anchor: Tensor, enabled: bool) -> None:
         self.like = name, anchor
         self.enabled = checks.flag("check", enabled) and _MAY_WAIT and checks.can_read_values(anchor)
-        # Each verdict is true if that test or an earlier one has failed.
-        self._faults: list[tuple[Tensor, Callable[[], Exception]]] = []
+        self._tests: list[_Test] = []
 
     def fail_if(self, wrong: Tensor, error: Callable[[], Exception]) -> None:
         """Have `finish` raise if any element of `wrong` is true."""
-        verdict = wrong.any()
-        self._faults.append((verdict | self._faults[-1][0] if self._faults else verdict, error))
+        self._tests.append((wrong, None, error))
 
     def require(
         self, value: Tensor, rule: int, error: Callable[[], Exception], least: int = 0, most: int = _NO_LIMIT
     ) -> None:
         """Have `finish` raise if `value` breaks a rule."""
-        before = self._faults[-1][0] if self._faults else None
-        self._faults.append((_breaks(value, before, rule, least, most), error))
+        self._tests.append((value, (rule, least, most), error))
 
     def finish(self, question: Tensor | None = None) -> int | None:
         """Raise the first fault. The same wait answers `question`, a count that is not negative."""
         if not self.enabled:
             return None
-        if not self._faults:
+        if not self._tests:
             return None if question is None else int(question)
-        failed = self._faults[-1][0]
+        failed = _any_fails(self._tests)
         answer = -int(failed) if question is None else int(question.masked_fill(failed, -1))
         if answer < 0:
-            raise next(error() for wrong, error in self._faults if wrong)
+            raise next(test[2]() for test in self._tests if _any_fails([test]))
         return answer
 
     def finish_with_size(self, size: Tensor, name: str, promised: Int | None) -> int:

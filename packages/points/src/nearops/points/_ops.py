@@ -1,5 +1,7 @@
 """The registered operators over coordinates and neighbour lists. csrc/ops.cpp has their schemas."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -17,8 +19,13 @@ sample = Operator(
 )
 
 
+def _queries(call: Call) -> int:
+    count: int = math.prod(call.query_xyz.shape[:-1])
+    return count
+
+
 def _fake_lists(call: Call) -> tuple[Tensor, Tensor]:
-    shape = call.query_xyz.shape[0], call.k
+    shape = _queries(call), call.k
     return call.xyz.new_empty(shape, dtype=torch.int32), call.xyz.new_empty(shape)
 
 
@@ -26,7 +33,7 @@ knn = Operator("knn", fake=_fake_lists, portable=_portable.knn)
 ball = Operator("ball", fake=_fake_lists, portable=_portable.ball)
 ball_counts = Operator(
     "ball_counts",
-    fake=lambda call: call.xyz.new_empty(call.query_xyz.shape[0], dtype=torch.int64),
+    fake=lambda call: call.xyz.new_empty(_queries(call), dtype=torch.int64),
     portable=_portable.ball_counts,
 )
 ball_members = Operator(

@@ -15,13 +15,11 @@ from ._runtime.recording import is_recording
 
 @dataclasses.dataclass
 class Clouds:
-    """Concatenated clouds."""
+    """One cloud, concatenated clouds, or a batch."""
 
-    xyz: Tensor
-    ends: Tensor | None
-    """None for one cloud."""
-    shape: tuple[int, ...]
-    """Of the caller's points, without the coordinates: `(N,)` or `(B, N)`."""
+    coordinates: Tensor
+    """`(N, D)` or `(B, N, D)`."""
+    offset: Tensor | None
 
     @classmethod
     def take(
@@ -29,28 +27,45 @@ class Clouds:
     ) -> "Clouds":
         """Take `(N, D)` points with or without their offset, or a `(B, N, D)` batch."""
         xyz = given.coordinates(name, xyz)
-        shape = tuple(xyz.shape[:-1])
-        if xyz.dim() == 2:
-            return cls(xyz, None if offset is None else given.ends(offset_name, offset, shape[0]), shape)
-        if offset is not None:
+        if offset is not None and xyz.dim() == 3:
             raise ValueError(f"{offset_name} must be None, since {name} is a batch: {tuple(xyz.shape)}")
-        return cls(xyz.flatten(0, 1), equal_ends(shape[0], shape[1], xyz.device), shape)
+        return cls(xyz, None if offset is None else given.ends(offset_name, offset, xyz.shape[0]))
 
     @property
     def is_batch(self) -> bool:
         """Whether the caller gave `(B, N, D)`."""
-        return len(self.shape) == 2
+        return self.coordinates.dim() == 3
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the caller's points, without the coordinates."""
+        return tuple(self.coordinates.shape[:-1])
+
+    @property
+    def xyz(self) -> Tensor:
+        """The points, concatenated."""
+        return self.coordinates.flatten(0, 1) if self.is_batch else self.coordinates
+
+    @property
+    def ends(self) -> Tensor | None:
+        """Where each cloud ends among those. None for one cloud."""
+        return (
+            equal_ends(self.shape[0], self.shape[1], self.coordinates.device)
+            if self.is_batch
+            else self.offset
+        )
 
     def bounds(self) -> Tensor:
         """Give where each cloud begins, and where the last one ends, in int64."""
-        if self.ends is None:
-            return torch.arange(2, device=self.xyz.device) * self.xyz.shape[0]
-        return F.pad(self.ends.long(), (1, 0))
+        ends = self.ends
+        if ends is None:
+            return torch.arange(2, device=self.coordinates.device) * self.shape[0]
+        return F.pad(ends.long(), (1, 0))
 
-    def for_kernels(self, dtype: torch.dtype) -> Tensor:
+    def for_kernels(self, dtype: torch.dtype, batched: bool = False) -> Tensor:
         """Give the points with zeros for missing coordinates, which changes no distance."""
-        xyz = checks.cast_to(self.xyz.detach(), dtype)
-        return xyz if xyz.shape[1] >= 3 else F.pad(xyz, (0, 3 - xyz.shape[1]))
+        xyz = checks.cast_to((self.coordinates if batched else self.xyz).detach(), dtype)
+        return xyz if xyz.shape[-1] >= 3 else F.pad(xyz, (0, 3 - xyz.shape[-1]))
 
     def within_clouds(self, index: Tensor) -> Tensor:
         """Count a batch's `(B, M, k)` indices from each cloud's first point. Padding stays -1."""
@@ -100,16 +115,18 @@ class Search:
         queries = Clouds.take(given, names[1], query, names[3], query_offset)
         if (offset is None) != (query_offset is None):
             raise ValueError(f"{names[2]} and {names[3]} must both be given or both be None")
-        if points.ends is not None and queries.ends is not None:
-            given.same_clouds(names[3], queries.ends, points.ends.shape[0])
+        if points.offset is not None and queries.offset is not None:
+            given.same_clouds(names[3], queries.offset, points.offset.shape[0])
         return cls(given, points, queries)
 
     def operands(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         """Give the first arguments of each operator that searches."""
-        dtype = torch.promote_types(self.points.xyz.dtype, self.queries.xyz.dtype)
-        xyz = self.points.for_kernels(dtype)
-        query = xyz if self.queries.xyz is self.points.xyz else self.queries.for_kernels(dtype)
-        return xyz, query, self.points.ends, self.queries.ends
+        points, queries = self.points, self.queries
+        dtype = torch.promote_types(points.coordinates.dtype, queries.coordinates.dtype)
+        batched = points.is_batch and not is_recording()  # spares two launches, but has no ONNX form
+        xyz = points.for_kernels(dtype, batched)
+        query = xyz if queries.coordinates is points.coordinates else queries.for_kernels(dtype, batched)
+        return (xyz, query, None, None) if batched else (xyz, query, points.ends, queries.ends)
 
     def as_given(self, index: Tensor, squared: Tensor) -> tuple[Tensor, Tensor]:
         """Lay an operator's results out as the queries came."""

@@ -78,7 +78,8 @@ def farthest_point_sample(
     count = None if num_samples is None else _checks.count("num_samples", num_samples)
     if (offset is None) != (new_offset is None):
         raise ValueError("offset and new_offset must both be given or both be None")
-    ends = clouds.bounds()[1:] if clouds.ends is None else clouds.ends
+    ends = clouds.ends
+    ends = clouds.bounds()[1:] if ends is None else ends
     if new_offset is not None:
         sample_ends, total = _take_sample_ends(given, ends, new_offset, count), count
     elif count is None:
@@ -227,7 +228,7 @@ def chamfer_distance(
 
 def _to_nearest(search: Search) -> Tensor:
     index, squared = _ops.knn(*search.operands(), 1)
-    if not may_be_differentiated(search.points.xyz, search.queries.xyz):
+    if not may_be_differentiated(search.points.coordinates, search.queries.coordinates):
         return cast(Tensor, squared.view(search.queries.shape))
     gaps: Tensor = search.queries.xyz - _ops.gather(search.points.xyz, index)[:, 0]
     return (gaps * gaps).sum(1).masked_fill(index[:, 0] < 0, torch.inf).view(search.queries.shape)
