@@ -190,7 +190,8 @@ class Operator:
         ctx.set_materialize_grads(False)
         ctx.shapes = {}
         for argument, i in self._unsaved.items():
-            ctx.shapes[argument] = tensors[i].shape
+            if tensors[i] is not None:
+                ctx.shapes[argument] = tensors[i].shape
             tensors[i] = None
         if self._saved_outputs:
             tensors += (result if isinstance(result, tuple) else (result,))[self._saved_outputs]

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from nearops.psa import PSA, PSAMask, _ops, psa_mask, psa_softmax
+from nearops.psa.modules import _Fork
 from tests.contract.case import DTYPES, output_grad
 from tests.contract.compare import assert_all_close, assert_close, assert_correct
 
@@ -107,6 +108,23 @@ def test_block_to_second_order(device):
 @pytest.mark.parametrize("shape", [(2, 70, 131), (3, 1, 64), (1, 0, 5)], ids=str)
 def test_transposed(device, dtype, shape):
     x = torch.randn(shape, device=device).to(dtype).requires_grad_()
-    out = _ops.transposed(x)
+    out = _ops.transposed(x, None, None)
     assert out.is_contiguous() and torch.equal(out, x.mT)
     assert torch.equal(torch.autograd.grad(out, x, out)[0], x)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("used", [(0, 1, 2), (0, 1), (1, 2), (2,), (0,)], ids=str)
+def test_the_gradients_of_the_forked_input_are_added(device, dtype, used):
+    x = torch.randn(2, 70, 9, 15).to(device, dtype).requires_grad_()
+    forks = _Fork.apply(x)
+    assert all(torch.equal(fork, x) for fork in forks) and forks[1].stride(1) == 1
+    grads = torch.randint(-9, 9, (2, 3, 70, 9, 15)).to(device, dtype).unbind(1)
+    (actual,) = torch.autograd.grad([forks[i] for i in used], x, [grads[i] for i in used])
+    assert torch.equal(actual, sum(grads[i] for i in used))
+
+
+def test_the_forked_input_to_second_order(device):
+    x = torch.randn(2, 3, 2, 5, device=device).double().requires_grad_()
+    assert torch.autograd.gradgradcheck(_Fork.apply, [x])

@@ -91,24 +91,26 @@ Tensor beside_backward_op(const Tensor& grad, int64_t height, int64_t width) {
   return small;
 }
 
-Tensor transposed_op(const Tensor& any) {
+Tensor transposed_op(const Tensor& any, const torch::OptionalTensor& any_more,
+                     const torch::OptionalTensor& any_onto) {
   any.expect("the matrices", {-1, -1, -1}, any.floating("the matrices"));
   const Tensor in = any.contiguous();
   const Tensor out = in.new_empty({in.size(0), in.size(2), in.size(1)});
+  any_more.expect("the other matrices", in.shape(), in.dtype());
+  any_onto.expect("what they are added to", out.shape(), in.dtype());
+  const Tensor more = any_more.contiguous();
+  const bool has_dense_matrices = any_onto && any_onto.stride(2) == 1 && any_onto.stride(1) == out.size(2);
+  const Tensor onto = has_dense_matrices ? Tensor(any_onto) : any_onto.contiguous();
   const Transposition p{.in = in.data(),
+                        .more = more.data(),
+                        .onto = onto.data(),
+                        .onto_pitch = onto ? onto.stride(0) : 0,
                         .out = out.data(),
                         .dtype = in.dtype(),
                         .count = in.size(0),
                         .rows = in.size(1),
                         .columns = in.size(2)};
-  if (!p.in) return out;
-  torch::on_device_of(in, [&]<class Device>(Device& device) {
-    if constexpr (std::is_base_of_v<Cuda, Device>) {
-      transpose(device, p);
-    } else {
-      out.copy_from(in.strided(out.shape(), {p.rows * p.columns, 1, p.columns}));
-    }
-  });
+  if (p.in) torch::on_device_of(in, [&](auto& device) { transpose(device, p); });
   return out;
 }
 
@@ -120,7 +122,7 @@ void nearops::torch::register_operators(Library& library) {
       "to_matrix(Tensor masks, bool distribute, SymInt mask_height, SymInt mask_width) -> Tensor");
   library.add<psa::beside_op>("beside(Tensor input, Tensor small) -> Tensor");
   library.add<psa::beside_backward_op>("beside_backward(Tensor grad, SymInt height, SymInt width) -> Tensor");
-  library.add<psa::transposed_op>("transposed(Tensor matrices) -> Tensor");
+  library.add<psa::transposed_op>("transposed(Tensor matrices, Tensor? more, Tensor? onto) -> Tensor");
   library.add<psa::to_masks_op>(
       "to_masks(Tensor matrix, bool distribute, SymInt mask_height, SymInt mask_width) -> Tensor");
   library.add<psa::to_matrix_op<true>>(

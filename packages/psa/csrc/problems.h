@@ -39,13 +39,16 @@ NEAROPS_LAUNCHERS(Cpu)
 NEAROPS_LAUNCHERS(Cuda)
 #undef NEAROPS_LAUNCHERS
 
-// Dense matrices of (rows, columns), to dense ones of (columns, rows).
+// Dense matrices of (rows, columns), to dense ones of (columns, rows): out = transposed(in + more) + onto.
 struct Transposition {
   const void* in;
+  const void *more, *onto;  // may be null
+  int64_t onto_pitch;       // between its matrices
   void* out;
   DType dtype;
   int64_t count, rows, columns;
 };
+void transpose(Cpu&, const Transposition&);
 void transpose(Cuda&, const Transposition&);
 
 }  // namespace nearops::psa

@@ -100,11 +100,19 @@ beside_backward: Operator = Operator(
     unsaved=("grad",),
     batched=("grad",),
 )
+
+
+def _transposed_grads(saved: Saved, grad: Tensor) -> list[Tensor | None]:
+    back = transposed(grad, None, None) if saved.needs.matrices or saved.needs.more else None
+    return [back, back, grad]
+
+
+# It gives `(matrices + more).mT + onto`.
 transposed: Operator = Operator(
     "transposed",
     fake=lambda call: call.matrices.new_empty(call.matrices.mT.shape),
-    backward=lambda _, grad: [transposed(grad)],
-    linear=("matrices",),
-    unsaved=("matrices",),
-    batched=("matrices",),
+    backward=_transposed_grads,
+    linear=(("matrices", "more", "onto"),),
+    unsaved=("matrices", "more", "onto"),
+    batched=lambda call: [name for name, x in call._asdict().items() if x is not None],
 )

@@ -1,6 +1,7 @@
 """The mask as a module, and PSANet's block."""
 
 from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from . import _checks, _ops, functional
 from ._runtime import checks
 from ._runtime.checks import Int, IntOrPair
 from ._runtime.recording import in_onnx_export, is_recording, leaf
+from ._runtime.torch_internals import in_forward_mode, transforms_active
 
 
 class PSAMask(nn.Module):
@@ -55,13 +57,42 @@ def _resize(x: Tensor, size: Sequence[int]) -> Tensor:
     return out
 
 
-@leaf
-def _for_convolutions(x: Tensor) -> Tensor:
-    """Put the channels last where cuDNN would do so for each convolution: if the planes are not aligned."""
-    if not x.is_cuda or is_recording() or x.stride(1) == 1 or x.stride(1) * x.element_size() % 16 == 0:
-        return x
-    pixels: Tensor = _ops.transposed(x.flatten(2))
+def _channels_last(x: Tensor) -> Tensor:
+    pixels: Tensor = _ops.transposed(x.flatten(2), None, None)
     return pixels.view(x.shape[0], *x.shape[2:], x.shape[1]).permute(0, 3, 1, 2)
+
+
+class _Fork(torch.autograd.Function):
+    """Gives `x`, and twice its copy with the channels last. One pass then adds up the three gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
+        pixels = _channels_last(x)
+        return x.view_as(x), pixels, pixels.view_as(pixels)
+
+    @staticmethod
+    def backward(ctx: Any, direct: Tensor | None, *branches: Tensor | None) -> Tensor | None:
+        given = [grad for grad in branches if grad is not None]
+        if not given:
+            return direct
+        first, second, *_ = *(grad.movedim(1, 3).flatten(1, 2) for grad in given), None
+        planes: Tensor = _ops.transposed(first, second, None if direct is None else direct.flatten(2))
+        return planes.view(given[0].shape)
+
+
+@leaf
+def _forked(x: Tensor) -> Sequence[Tensor]:
+    """Give the input for the output, and for each branch.
+
+    The branches get the channels last where cuDNN would copy them so for each convolution: if the planes are
+    not aligned.
+    """
+    if not x.is_cuda or is_recording() or x.stride(1) == 1 or x.stride(1) * x.element_size() % 16 == 0:
+        return x, x, x
+    if transforms_active() or in_forward_mode():
+        return x, *[_channels_last(x)] * 2
+    return cast(Sequence[Tensor], _Fork.apply(x))  # type: ignore[no-untyped-call]
 
 
 @leaf
@@ -166,9 +197,9 @@ class PSA(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Map `(N, in_channels, H, W)` to `(N, 2 * in_channels, H, W)`."""
-        x = checks.image("x", x)
-        pixels = _for_convolutions(x)
-        result = self._attend(x, self.reduce(pixels), self.attention, self.psa_type % 2)
+        forks = _forked(checks.image("x", x))
+        x = forks[0]
+        result = self._attend(x, self.reduce(forks[1]), self.attention, self.psa_type % 2)
         if self.psa_type == 2:
-            result = torch.cat([result, self._attend(x, self.reduce_p(pixels), self.attention_p, 1)], 1)
+            result = torch.cat([result, self._attend(x, self.reduce_p(forks[2]), self.attention_p, 1)], 1)
         return _beside(x, self.proj(result), self.shrink_factor)
