@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from nearops import local_attention, local_relation, psa
-from nearops.local_relation import reference as relation_reference
 from nearops.psa import reference as psa_reference
+from tests.local_relation.benchmarks import unfold_relation
 
 WINDOW, HEAD_DIM = 7, 32
 
@@ -165,11 +165,19 @@ def psa_head():
     return nn.Sequential(psa.PSA(), *convolution(4096, 512, 3), nn.Conv2d(512, 150, 1))
 
 
+def plain_relation(query, key, value, prior, size, groups, stride, dilation, sim_method):
+    """The definition has a term for each tap, and takes many minutes to compile. This has views."""
+    assert dilation == (1, 1)
+    return unfold_relation(
+        query, key, value, prior.view(groups, *size), size[0], groups, stride[0], 1.0, sim_method
+    )
+
+
 def compiled_plain(model):
-    """Compiles the model over the operators' definitions."""
+    """Compiles the model over plain forms of the operators."""
     compiled = torch.compile(model.forward)
     replacements = {
-        "nearops.local_relation.modules.local_relation": relation_reference.local_relation,
+        "nearops.local_relation.modules.local_relation": plain_relation,
         "nearops.psa.functional.psa_attention": psa_reference.psa_attention,
     }
 
