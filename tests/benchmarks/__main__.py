@@ -82,6 +82,7 @@ def run_row(row, device, peer_names):
             timers += [timer] * (device == "cpu")
         except (ImportError, RuntimeError) as error:
             progress(f"{row.name}: {name} left out: {str(error).splitlines()[0][:100]}")
+        torch.backends.cuda.matmul.allow_tf32 = False
     if device == "cpu":
         best_of_rounds(timers, [result["ours"], *result["peers"].values()])
     return result

@@ -59,6 +59,21 @@ class Outputs(nn.Module):
         return torch.stack(outputs)
 
 
+class Triton(nn.Module):
+    """TorchRL's LSTM kernel, alone and in its own layout, with every product in TF32."""
+
+    def __init__(self, module, reset):
+        from torchrl.modules.tensordict_module._rnn_triton import lstm_triton
+
+        super().__init__()
+        self.module, self.reset, self.run = module, reset.T.contiguous(), lstm_triton
+        self.zeros = module.weight_hh_l0.new_zeros(*self.reset.shape, module.hidden_size)
+
+    def forward(self, x):
+        torch.backends.cuda.matmul.allow_tf32 = True  # for the backward pass too: run_row() puts it back
+        return self.run(x, self.zeros, self.zeros, *self.module.parameters(), self.reset)[0]
+
+
 def sequence(kind, steps, batch, units, dtype=torch.bfloat16, resets=0.0, inputs=None, **layers):
     def make(device):
         rows, options = (
@@ -74,6 +89,8 @@ def sequence(kind, steps, batch, units, dtype=torch.bfloat16, resets=0.0, inputs
         peers = {"torch.nn": lambda: theirs}
         if resets:
             peers["torch.nn, no resets"] = lambda: Outputs(theirs.module, None)
+            if device == "cuda" and dtype == torch.float32:
+                peers["TorchRL"] = lambda: (Triton(theirs.module, reset), [x.transpose(0, 1).contiguous()])
         elif device == "cuda" and dtype == torch.bfloat16:
             peers["cuDNN float16"] = lambda: (copy.deepcopy(theirs).half(), [x.half()])
         limit = 3e-3 if device == "cuda" and dtype == torch.float32 else None  # TF32

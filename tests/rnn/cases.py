@@ -8,6 +8,7 @@ from tests.contract.case import Bad, Case
 PERSISTENT = {torch.float16: "persistent", torch.bfloat16: "persistent"}
 IN_WARPS = PERSISTENT | {torch.float32: "persistent"}
 RESIDENT = dict.fromkeys(PERSISTENT, "resident")
+SLICED = dict.fromkeys(PERSISTENT, "sliced")
 QUADS = dict.fromkeys(IN_WARPS, "quads")
 RANDOM = torch.Generator().manual_seed(0)
 
@@ -163,6 +164,8 @@ CASES = [
     *sequences("two-tiles-of-rows", 4, 43, 264),
     *sequences("many-rows", 4, 551, 72, reset=True, lengths=True, paths=RESIDENT, flags=LARGE),
     *sequences("many-rows-both-ways", 3, 301, 128, paths=RESIDENT, bidirectional=True),
+    *sequences("most-rows", 3, 1601, 136, reset=True, lengths=True, paths=SLICED),
+    *sequences("most-rows-both-ways", 3, 451, 136, lengths=True, paths=SLICED, bidirectional=True),
     *sequences("several-turns", 3, 37, 768, bias=False),
     *sequences("padded", 9, 3, 69, reset=True),
     *sequences("one-step", 1, 2, 72),

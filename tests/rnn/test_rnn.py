@@ -1,4 +1,5 @@
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -144,7 +145,7 @@ def test_tf32_follows_the_switch(monkeypatch, kind, batch, units, card):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     with rnn.trace_kernels() as kernels:
         actual = with_gradients(ours, ours(x))
-    in_one_kernel = [name.endswith(("/persistent", "/resident")) for name in kernels]
+    in_one_kernel = [name.endswith(("/persistent", "/resident", "/sliced")) for name in kernels]
     assert in_one_kernel.count(True) == 2 * is_persistent(card, batch, units)
     for results in zip(actual, expected, with_gradients(theirs, theirs.float()(x)), strict=True):
         assert_as_good(*results, eps=2**-10)
@@ -153,8 +154,9 @@ def test_tf32_follows_the_switch(monkeypatch, kind, batch, units, card):
 @pytest.mark.cuda
 @every_kind
 def test_per_step_path_uses_tf32_under_the_switch(monkeypatch, kind):
-    ours, theirs = twins(kind, 70, 1030, device="cuda")
-    x = torch.randn(6, 33, 70, device="cuda")
+    """In two directions, which run on two streams."""
+    ours, theirs = twins(kind, 70, 1030, bidirectional=True, device="cuda")
+    x = torch.randn(6, 133, 70, device="cuda")
     expected, exact = with_gradients(theirs, theirs.double()(x.double())), ours(x)[0]
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     actual = with_gradients(ours, ours(x))
@@ -207,9 +209,11 @@ def test_tf32_product(device, sizes):
         torch.library.opcheck(product, leaves)
 
 
-def is_resident(card, units, dtype):
-    """Whether that path can take it, by the rule of docs/limits.md."""
-    return card.architecture >= 80 and units * dtype.itemsize <= (1024 if card.architecture >= 90 else 256)
+def is_taken(path, card, units, dtype):
+    """Whether a path can take a sequence, by the rules of docs/limits.md."""
+    most_bytes = {"resident": 1024 if card.architecture >= 90 else 256, "sliced": card.shared_bytes // 72}
+    fits = units * dtype.itemsize <= most_bytes.get(path, math.inf) and units <= 16 * card.multiprocessors
+    return card.architecture >= 80 and fits
 
 
 @pytest.mark.cuda
@@ -219,7 +223,9 @@ def is_resident(card, units, dtype):
     ("path", "batch", "units"),
     [("in_warps", *sizes) for sizes in [(3, 13), (5, 32), (11, 40), (3, 64), (300, 40)]]
     + [("persistent", *sizes) for sizes in [(11, 72), (75, 264), (37, 512)]]
-    + [("resident", *sizes) for sizes in [(11, 40), (2500, 64), (300, 136), (1100, 256), (75, 392)]],
+    + [("wide", *sizes) for sizes in [(3, 72), (21, 1000), (9, 1832)]]
+    + [("resident", *sizes) for sizes in [(11, 40), (2500, 64), (300, 136), (1100, 256), (75, 392)]]
+    + [("sliced", *sizes) for sizes in [(11, 40), (300, 136), (2100, 200), (7000, 376)]],
 )
 @pytest.mark.parametrize("gates", [3, 4])
 def test_whole_sequence_kernels_match_the_cpu(gates, path, batch, units, dtype, card):
@@ -246,8 +252,7 @@ def test_whole_sequence_kernels_match_the_cpu(gates, path, batch, units, dtype, 
         grads = torch.ops.nearops_rnn.sequence_backward(*given, *saved, grad_h, None, None, False, True)
         return [x.cpu().float() for x in (h, *grads)]
 
-    is_taken = is_resident(card, units, dtype) if path == "resident" else is_persistent(card, batch, units)
-    with rnn.force_path(path if is_taken else "general"):
+    with rnn.force_path(path if is_taken(path, card, units, dtype) else "general"):
         actual = run("cuda", dtype)
     torch.testing.assert_close(actual, run("cpu", torch.float32), rtol=0.01, atol=0.02)
 
@@ -275,6 +280,25 @@ def test_a_lone_step_is_one_kernel(monkeypatch, kind, batch, inputs, units, ways
     torch.testing.assert_close(actual, two_steps("cpu", torch.float32), rtol=0.01, atol=0.02)
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"bias": False}, {"bidirectional": True}, {"batch_first": True}], ids=str
+)
+@every_kind
+def test_a_lone_step_of_several_layers(device, kind, options):
+    ours, theirs = twins(kind, 5, 8, 3, device=device, **options)
+    x, states = torch.randn((4, 1, 5) if "batch_first" in options else (1, 4, 5), device=device), [None] * 2
+    with torch.no_grad():
+        for _ in range(2):
+            results = [module(x, state) for module, state in zip((ours, theirs), states, strict=True)]
+            assert_all_close(*map(tree_leaves, results))
+            states = [state for _, state in results]
+        if not options:
+            reset = torch.tensor([[True, False, False, True]], device=device)
+            kept = torch.utils._pytree.tree_map(lambda state: state * ~reset[..., None], states[1])
+            assert_all_close(tree_leaves(ours(x, states[0], reset=reset)), tree_leaves(theirs(x, kept)))
+    assert all(state._base is None for state in tree_leaves(states[0]))
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize(
     ("batch", "units", "both_ways"),
@@ -283,8 +307,11 @@ def test_a_lone_step_is_one_kernel(monkeypatch, kind, batch, inputs, units, ways
         (16, 64, True),
         (16, 256, False),
         (128, 256, False),
+        (200, 256, True),
         (600, 256, True),
         (16, 1024, False),
+        (5, 1536, False),
+        (300, 1024, True),
     ],
 )
 @every_kind

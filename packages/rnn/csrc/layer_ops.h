@@ -136,26 +136,12 @@ class Layer : DenseArguments {
   Direction directions_[2] = {};
 };
 
-// Gives the output and the last h and c. If it `keeps`, it also gives the gates, h, and one more for the
-// backward pass.
-inline std::array<Tensor, 6> layer_op(
-    const Tensor& x, const Tensor& input_weight, const Tensor& hidden_weight,
-    const OptionalTensor& input_bias, const OptionalTensor& hidden_bias,
-    const OptionalTensor& reverse_input_weight, const OptionalTensor& reverse_hidden_weight,
-    const OptionalTensor& reverse_input_bias, const OptionalTensor& reverse_hidden_bias,
-    const OptionalTensor& first_h, const OptionalTensor& first_c, const OptionalTensor& idle,
-    const OptionalTensor& reset, bool lstm, bool allow_tf32, bool keeps) {
-  Layer layer(x,
-              {LayerWeights{&input_weight, &hidden_weight, &input_bias, &hidden_bias},
-               LayerWeights{&reverse_input_weight, &reverse_hidden_weight, &reverse_input_bias,
-                            &reverse_hidden_bias}},
-              first_h, first_c, idle, reset, lstm, allow_tf32);
+// Fills the results of layer_op(). Unless it `keeps`, the last three may be absent.
+inline void run_layer(Layer& layer, bool keeps, const std::array<Tensor, 6>& results) {
   const Sequence& p = layer.sizes();
-  const auto result = [&](bool wanted, const Shape& shape) { return x.new_empty(wanted ? shape : Shape{0}); };
-  const std::array results{result(true, layer.out_shape()),   result(true, layer.state_shape()),
-                           result(lstm, layer.state_shape()), result(keeps, layer.over_time(p.gates())),
-                           result(keeps, layer.over_time(1)), result(keeps, layer.kept_shape())};
-  if (p.batch == 0) return results;
+  const Tensor& x = layer.x;
+  const bool lstm = p.is_lstm();
+  if (p.batch == 0) return;
   const Tensor& out = results[0];
   const Tensor& last_h = results[1];
   const Tensor& last_c = results[2];
@@ -186,7 +172,65 @@ inline std::array<Tensor, 6> layer_op(
     if (lstm && keeps) last_c.copy_from(last(c));
     if (!h_is_out && !writes_out(device, directions)) layer.by_direction(out).copy_from(h);
   });
+}
+
+// Gives the output and the last h and c. If it `keeps`, it also gives the gates, h, and one more for the
+// backward pass.
+inline std::array<Tensor, 6> layer_op(
+    const Tensor& x, const Tensor& input_weight, const Tensor& hidden_weight,
+    const OptionalTensor& input_bias, const OptionalTensor& hidden_bias,
+    const OptionalTensor& reverse_input_weight, const OptionalTensor& reverse_hidden_weight,
+    const OptionalTensor& reverse_input_bias, const OptionalTensor& reverse_hidden_bias,
+    const OptionalTensor& first_h, const OptionalTensor& first_c, const OptionalTensor& idle,
+    const OptionalTensor& reset, bool lstm, bool allow_tf32, bool keeps) {
+  Layer layer(x,
+              {LayerWeights{&input_weight, &hidden_weight, &input_bias, &hidden_bias},
+               LayerWeights{&reverse_input_weight, &reverse_hidden_weight, &reverse_input_bias,
+                            &reverse_hidden_bias}},
+              first_h, first_c, idle, reset, lstm, allow_tf32);
+  const Sequence& p = layer.sizes();
+  const auto result = [&](bool wanted, const Shape& shape) { return x.new_empty(wanted ? shape : Shape{0}); };
+  const std::array results{result(true, layer.out_shape()),   result(true, layer.state_shape()),
+                           result(lstm, layer.state_shape()), result(keeps, layer.over_time(p.gates())),
+                           result(keeps, layer.over_time(1)), result(keeps, layer.kept_shape())};
+  run_layer(layer, keeps, results);
   return results;
+}
+
+// All the layers of a module, with nothing kept. Each writes its own part of the last states, which spares a
+// lone step the launches that would join them. `weights` has two or four for each layer and direction.
+inline std::array<Tensor, 3> stack_op(const Tensor& input, const OptionalTensor& any_h,
+                                      const OptionalTensor& any_c, const OptionalTensor& reset,
+                                      const torch::Tensors& weights, int64_t layers, bool bidirectional,
+                                      bool lstm, bool allow_tf32) {
+  const int ways = 1 + bidirectional;
+  const int64_t count = weights.size();
+  require(layers > 0 && layers <= count && (count == 2 * layers * ways || count == 4 * layers * ways),
+          "each layer and direction needs two weights, and may have two biases");
+  const int64_t each = count / (layers * ways);
+  const Shape states{layers * ways, input.size(1), weights[1].size(1)};
+  for (const Tensor* state : {&any_h, &any_c}) state->expect("the state", states, input.dtype());
+  const Tensor first_h = any_h.contiguous();
+  const Tensor first_c = any_c.contiguous();
+  const Tensor last_h = input.new_empty(states);
+  const Tensor last_c = input.new_empty(lstm ? states : Shape{0});
+  const Tensor none;
+  Tensor x = input;
+  for (int64_t i = 0; i < layers; ++i) {
+    const auto own = [&](const Tensor& all) {
+      const int64_t step = states[1] * states[2];
+      return all ? all.strided({ways, states[1], states[2]}, {step, states[2], 1}, i * ways * step) : none;
+    };
+    std::array<LayerWeights, 2> named;
+    for (int n = 0; n < 8; ++n)
+      named[n / 4][n % 4] =
+          n / 4 < ways && n % 4 < each ? &weights[(i * ways + n / 4) * each + n % 4] : &none;
+    require(named[0][1]->size(1) == states[2], "all layers must have the same units");
+    Layer layer(x, named, own(first_h), own(first_c), none, reset, lstm, allow_tf32);
+    x = input.new_empty(layer.out_shape());
+    run_layer(layer, false, {x, own(last_h), own(lstm ? last_c : none)});
+  }
+  return {x, last_h, last_c};
 }
 
 // Gives the gradients of the two products, of which the LSTM has only the second, and those of the first h
@@ -211,7 +255,7 @@ inline std::array<Tensor, 6> layer_backward_op(
   const Tensor& dense_h = in.take("h", h, layer.over_time(1), p.dtype);
   const Tensor& dense_kept = in.take("what was kept", kept, layer.kept_shape(), p.dtype);
   const Tensor& dense_grad = in.take("grad_out", grad_out, layer.out_shape(), p.dtype);
-  const Tensor grad_h = grad_out ? layer.by_direction(dense_grad).contiguous() : Tensor();
+  Tensor grad_h = layer.ways == 1 ? dense_grad : Tensor();  // with the direction first
   const int64_t width = p.gates() * p.units;
   const auto sums = [&](bool wanted) { return x.new_empty(wanted ? Shape{layer.ways, width} : Shape{0}); };
   const std::array grads{gates.empty_like(!lstm),
@@ -225,17 +269,23 @@ inline std::array<Tensor, 6> layer_backward_op(
     return grads;
   }
   const auto add_grads = [&](Direction& way, int i) {
-    way.grads = {.h = layer.part_of(grad_h, i),
+    const bool is_pitched = grad_out && !grad_h;
+    way.grads = {.h = is_pitched ? layer.first_column(dense_grad, i) : layer.part_of(grad_h, i),
                  .input = layer.part_of(grads[lstm], i),
                  .hidden = layer.part_of(grads[1], i),
                  .carried_h = layer.part_of(grads[2], i),
-                 .carried_c = layer.part_of(grads[3], i)};
+                 .carried_c = layer.part_of(grads[3], i),
+                 .h_pitch = is_pitched ? dense_grad.size(2) : 0};
   };
   const Tensor none;
-  const Directions directions = layer.directions(dense_gates, dense_h, lstm ? dense_kept : none,
-                                                 lstm ? none : dense_kept, grads[1], add_grads);
+  const auto directions = [&] {
+    return layer.directions(dense_gates, dense_h, lstm ? dense_kept : none, lstm ? none : dense_kept,
+                            grads[1], add_grads);
+  };
   on_device_of(x, [&](auto& device) {
-    sequence_backward(device, directions);
+    if (grad_out && !grad_h && !reads_pitched_grads(device, directions()))
+      grad_h = layer.by_direction(dense_grad).contiguous();
+    sequence_backward(device, directions());
     for (int which = lstm; need_sums && which < 2; ++which) {
       for (int way = 0; way < layer.ways; ++way) {
         gate_sums(device, {.grads = layer.part_of(grads[which], way),

@@ -37,6 +37,9 @@ void nearops::torch::register_operators(Library& library) {
   library.add<rnn::layer_op>(
       "layer(" + layer +
       ", bool lstm, bool allow_tf32, bool keeps) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+  library.add<rnn::stack_op>(
+      "stack(Tensor x, Tensor? first_h, Tensor? first_c, Tensor? reset, Tensor[] weights, int layers, bool "
+      "bidirectional, bool lstm, bool allow_tf32) -> (Tensor, Tensor, Tensor)");
   library.add<rnn::layer_backward_op>(
       "layer_backward(" + layer +
       ", Tensor gates, Tensor h, Tensor kept, Tensor? grad_out, Tensor? grad_last_h, Tensor? grad_last_c, "

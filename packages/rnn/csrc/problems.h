@@ -102,6 +102,8 @@ struct SequenceGrads {
   const void* h;  // ?
   void *input, *hidden;
   void *carried_h, *carried_c;  // in: of the last state; out: of the first
+  int64_t h_pitch =
+      0;  // between the rows of h if they are apart, as they may be where reads_pitched_grads() holds
 };
 
 // A sequence's recurrent weight. Large matrix products are the host's to make, as is any copy in another
@@ -110,6 +112,11 @@ class RecurrentWeight {
  public:
   virtual const void* dense() const = 0;       // (gates * units, units), aligned to 16 bytes
   virtual const void* transposed() const = 0;  // (units, gates * units), alike
+
+  // Whether the products below can run on a stream that torch does not know. On a GPU, use_stream_of() comes
+  // before the first.
+  virtual bool takes_any_stream() const = 0;
+  virtual void use_stream_of(const Cuda&) const = 0;
 
   // Gives the state before a step, times the transposed weight: in Sequence::hidden, if that keeps it.
   // Otherwise it lasts until the next call.
@@ -154,6 +161,7 @@ struct GateSums {
   void norm_step_backward(Device&, const NormStep&, const NormStepGrads&); \
   void gate_sums(Device&, const GateSums&);                                \
   bool writes_out(Device&, Directions);                                    \
+  bool reads_pitched_grads(Device&, Directions);                           \
   void sequence(Device&, Directions);                                      \
   void sequence_backward(Device&, Directions);
 NEAROPS_LAUNCHERS(Cpu)

@@ -76,26 +76,57 @@ class TorchWeight final : public RecurrentWeight {
     return transposed_.data();
   }
 
+  bool takes_any_stream() const override {
+    return torch::cublas::takes(weight_, {p_.batch, p_.gates() * p_.units});
+  }
+  void use_stream_of(const Cuda& device) const override {
+    if (takes_any_stream()) multiplier_.emplace(device, p_.dtype, p_.allow_tf32);
+  }
+
   const void* multiply_state(int64_t step) const override {
-    if (p_.keeps_product()) product_ = at(gates_, step);
-    if (!product_) product_ = first_h_.new_empty({p_.batch, p_.gates() * p_.units});
-    set_to_product(product_, step == 0 ? first_h_ : at(h_, step - 1), torch::transposed(weight_),
-                   p_.allow_tf32);
-    return product_.data();
+    const int64_t width = p_.gates() * p_.units;
+    if (!p_.keeps_product() && !product_) product_ = first_h_.new_empty({p_.batch, width});
+    const Rows state = step == 0 ? Rows{first_h_, 0} : Rows{h_, p_.time(step - 1)};
+    return multiply(p_.keeps_product() ? Rows{gates_, p_.time(step)} : Rows{product_, 0}, state, true);
   }
 
   const void* multiply_grads(int64_t step) const override {
     if (!product_) product_ = first_h_.empty_like();
-    set_to_product(product_, at(gates_, step), weight_, p_.allow_tf32);
-    return product_.data();
+    return multiply({product_, 0}, {gates_, p_.time(step)}, false);
   }
 
  private:
-  Tensor at(const Tensor& over_time, int64_t step) const { return slice_of(over_time, p_.time(step)); }
+  // One batch of rows, among those of a dense tensor.
+  struct Rows {
+    const Tensor& all;
+    int64_t batch;
+  };
+
+  // By the weight, or by its transpose.
+  const void* multiply(Rows out, Rows in, bool is_forward) const {
+    const int64_t width = p_.gates() * p_.units;
+    const int64_t inner = is_forward ? p_.units : width;
+    const int64_t outer = is_forward ? width : p_.units;
+    const auto address = [&](Rows rows, int64_t columns) {
+      return rows.all.data<char>() + rows.batch * p_.batch * columns * bytes_of(p_.dtype);
+    };
+    const auto view = [&](Rows rows, int64_t columns) {
+      return rows.all.strided({p_.batch, columns}, {columns, 1}, rows.batch * p_.batch * columns);
+    };
+    if (multiplier_) {
+      const torch::cublas::Matrix weight{weight_.data(), width, p_.units};
+      multiplier_->multiply(address(out, outer), {address(in, inner), p_.batch, inner},
+                            is_forward ? weight.transposed() : weight);
+    } else {
+      view(out, outer).set_to_product(view(in, inner), is_forward ? torch::transposed(weight_) : weight_);
+    }
+    return address(out, outer);
+  }
 
   const Sequence p_;
   const Tensor weight_, first_h_, h_, gates_;
   mutable Tensor transposed_, product_;
+  mutable std::optional<torch::cublas::Multiplier> multiplier_;
 };
 
 // What a backward pass carries from step to step. It starts as the last state's gradient.

@@ -65,6 +65,7 @@ const PathTable<Cpu, Sequence, SequenceGrads, RecurrentWeight> kBackwardPaths(
 }  // namespace
 
 bool writes_out(Cpu&, Directions) { return false; }
+bool reads_pitched_grads(Cpu&, Directions) { return false; }
 
 void sequence(Cpu& device, Directions directions) {
   for (const Direction& way : directions) kForwardPaths.run(device, way.p, *way.weight);

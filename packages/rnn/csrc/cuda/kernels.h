@@ -13,15 +13,27 @@ void with_tuned_cell(const Sizes& p, F f) {
   });
 }
 
+inline bool are_aligned(std::initializer_list<const void*> arrays) {
+  return std::ranges::all_of(arrays, [](const void* array) { return uintptr_t(array) % 16 == 0; });
+}
+
 // On the tensor cores, with the units shared out among blocks.
 namespace persistent {
 bool accepts(const Card&, const Sequence&);
-bool pays(const Card&, const Sequence&);
+bool pays(const Card&, const Sequence&, bool backward);
 void forward(Cuda&, const Sequence&, const RecurrentWeight&);
 void backward(Cuda&, const Sequence&, const SequenceGrads&, const RecurrentWeight&);
 }  // namespace persistent
 
-// The same for a large batch, with the rows shared out among clusters.
+// The same for more weights than the registers hold.
+namespace persistent::wide {
+bool accepts(const Card&, const Sequence&);
+bool pays(const Card&, const Sequence&, bool backward);
+void forward(Cuda&, const Sequence&, const RecurrentWeight&);
+void backward(Cuda&, const Sequence&, const SequenceGrads&, const RecurrentWeight&);
+}  // namespace persistent::wide
+
+// The same for a larger batch, with the rows shared out among clusters.
 namespace resident {
 bool accepts(const Card&, const Sequence&);
 bool accepts_backward(const Card&, const Sequence&, const SequenceGrads&);
@@ -29,6 +41,15 @@ bool pays(const Card&, const Sequence&);
 void forward(Cuda&, const Sequence&, const RecurrentWeight&);
 void backward(Cuda&, const Sequence&, const SequenceGrads&, const RecurrentWeight&);
 }  // namespace resident
+
+// The same for the largest batches, with a warp to each tile of rows.
+namespace sliced {
+bool accepts(const Card&, const Sequence&);
+bool accepts_backward(const Card&, const Sequence&, const SequenceGrads&);
+bool pays(const Card&, const Sequence&, bool backward);
+void forward(Cuda&, const Sequence&, const RecurrentWeight&);
+void backward(Cuda&, const Sequence&, const SequenceGrads&, const RecurrentWeight&);
+}  // namespace sliced
 
 // Few units, with a block to each row of the batch.
 namespace persistent::in_warps {

@@ -29,11 +29,6 @@ __global__ void __launch_bounds__(kThreads, 2) lone_step_kernel(const __grid_con
   const int first_unit = blockIdx.x / row_tiles * kUnits;
   const int first_row = blockIdx.x % row_tiles * kRows;
 
-  const persistent::CellThread<T, kKind> thread(p, first_unit + threadIdx.x % kUnits, first_row,
-                                                threadIdx.x / kUnits, kRows);
-  auto given = thread.flags(0);
-  const CellOutput<float> before = thread.read_state(p.first_h, p.first_c);
-
   const bool of_state = warp_id() >= kWarpsPerProduct;
   const int length = of_state ? units : int(p.inputs);
   const T* const weight = static_cast<const T*>(of_state ? p.hidden_weight : p.input_weight);
@@ -46,14 +41,22 @@ __global__ void __launch_bounds__(kThreads, 2) lone_step_kernel(const __grid_con
   constexpr int kStride = kWarpsPerProduct * kPieceBytes / sizeof(T);
   const int unit = first_unit + lane_id() / 4;
   const int own_inner = (warp_id() % kWarpsPerProduct * kPieceBytes + lane_id() % 4 * 16) / sizeof(T);
-  // L2 fetches the later turns' weights during the first. A lane asks for a line of its unit at a time.
+  // L2 fetches the weights while the layer before is still at work. A lane asks for a line of its unit at a
+  // time.
   constexpr int kLine = 128 / sizeof(T);
-  for (int inner = kInFlight * kStride + (warp_id() % kWarpsPerProduct * 4 + lane_id() % 4) * kLine;
-       inner < length && unit < units; inner += kWarpsPerProduct * 4 * kLine) {
+  for (int inner = (warp_id() % kWarpsPerProduct * 4 + lane_id() % 4) * kLine; inner < length && unit < units;
+       inner += kWarpsPerProduct * 4 * kLine) {
 #pragma unroll
     for (int gate = 0; gate < kGates; ++gate)
       prefetch_to_l2(weight + int64_t(gate * units + unit) * length + inner);
   }
+  await_earlier_kernels();
+
+  const persistent::CellThread<T, kKind> thread(p, first_unit + threadIdx.x % kUnits, first_row,
+                                                threadIdx.x / kUnits, kRows);
+  auto given = thread.flags(0);
+  const CellOutput<float> before = thread.read_state(p.first_h, p.first_c);
+
   float products[kTiles][2][4] = {};  // by tile of rows, and by pair of gates
   for (int first = 0; first < length; first += kInFlight * kStride) {
     uint4 a[kInFlight][4];
@@ -121,7 +124,10 @@ bool takes_lone_step(Cuda& device, const LoneStep& p) {
 void lone_step(Cuda& device, const LoneStep& p) {
   with_tuned_cell(p, [&]<class T, Kind kKind>() {
     launch(device, "layer/lone_step", lone_step_kernel<T, kKind>,
-           Grid{.blocks = ceil_div(p.units, kUnits) * ceil_div(p.batch, kRows), .threads = kThreads}, p);
+           Grid{.blocks = ceil_div(p.units, kUnits) * ceil_div(p.batch, kRows),
+                .threads = kThreads,
+                .starts_early = true},
+           p);
   });
 }
 

@@ -7,11 +7,33 @@ namespace nearops::rnn {
 namespace {
 
 namespace in_warps = persistent::in_warps;
+namespace wide = persistent::wide;
 
-// Both passes choose by the sequence alone.
+// These make a table's condition from one that reads less.
 template <bool (*kCondition)(const Card&, const Sequence&), class... Rest>
 bool by_sequence(const Card& card, const Sequence& p, const Rest&...) {
   return kCondition(card, p);
+}
+
+template <bool (*kCondition)(const Card&, const Sequence&, bool backward), class... Rest>
+bool by_pass(const Card& card, const Sequence& p, const Rest&...) {
+  return kCondition(card, p, (std::is_same_v<Rest, SequenceGrads> || ...));
+}
+
+template <bool (*kCondition)(const Card&, const Sequence&, const SequenceGrads&)>
+bool by_grads(const Card& card, const Sequence& p, const SequenceGrads& g, const RecurrentWeight&) {
+  return kCondition(card, p, g);
+}
+
+void forward_by_steps(Cuda& device, const Sequence& p, const RecurrentWeight& weight) {
+  weight.use_stream_of(device);
+  sequence_by_steps(device, p, weight);
+}
+
+void backward_by_steps(Cuda& device, const Sequence& p, const SequenceGrads& g,
+                       const RecurrentWeight& weight) {
+  weight.use_stream_of(device);
+  sequence_backward_by_steps(device, p, g, weight);
 }
 
 const PathTable<Cuda, Sequence, RecurrentWeight> kForwardPaths(
@@ -20,55 +42,91 @@ const PathTable<Cuda, Sequence, RecurrentWeight> kForwardPaths(
                      .accepts = by_sequence<in_warps::accepts>,
                      .pays = by_sequence<in_warps::pays>,
                      .run = in_warps::forward},
+                    {.name = "sliced",
+                     .accepts = by_sequence<sliced::accepts>,
+                     .pays = by_pass<sliced::pays>,
+                     .run = sliced::forward},
                     {.name = "resident",
                      .accepts = by_sequence<resident::accepts>,
                      .pays = by_sequence<resident::pays>,
                      .run = resident::forward},
                     {.name = "persistent",
                      .accepts = by_sequence<persistent::accepts>,
-                     .pays = by_sequence<persistent::pays>,
+                     .pays = by_pass<persistent::pays>,
                      .run = persistent::forward},
-                    {.name = "general", .run = sequence_by_steps<Cuda>},
+                    {.name = "wide",
+                     .accepts = by_sequence<wide::accepts>,
+                     .pays = by_pass<wide::pays>,
+                     .run = wide::forward},
+                    {.name = "general", .run = forward_by_steps},
                 });
 
 const PathTable<Cuda, Sequence, SequenceGrads, RecurrentWeight> kBackwardPaths(
-    "sequence_backward",
-    {
-        {.name = "in_warps",
-         .accepts = by_sequence<in_warps::accepts>,
-         .pays = by_sequence<in_warps::pays>,
-         .run = in_warps::backward},
-        {.name = "resident",
-         .accepts = [](const Card& card, const Sequence& p, const SequenceGrads& g,
-                       const RecurrentWeight&) { return resident::accepts_backward(card, p, g); },
-         .pays = by_sequence<resident::pays>,
-         .run = resident::backward},
-        {.name = "persistent",
-         .accepts = by_sequence<persistent::accepts>,
-         .pays = by_sequence<persistent::pays>,
-         .run = persistent::backward},
-        {.name = "general", .run = sequence_backward_by_steps<Cuda>},
-    });
+    "sequence_backward", {
+                             {.name = "in_warps",
+                              .accepts = by_sequence<in_warps::accepts>,
+                              .pays = by_sequence<in_warps::pays>,
+                              .run = in_warps::backward},
+                             {.name = "sliced",
+                              .accepts = by_grads<sliced::accepts_backward>,
+                              .pays = by_pass<sliced::pays>,
+                              .run = sliced::backward},
+                             {.name = "resident",
+                              .accepts = by_grads<resident::accepts_backward>,
+                              .pays = by_sequence<resident::pays>,
+                              .run = resident::backward},
+                             {.name = "persistent",
+                              .accepts = by_sequence<persistent::accepts>,
+                              .pays = by_pass<persistent::pays>,
+                              .run = persistent::backward},
+                             {.name = "wide",
+                              .accepts = by_sequence<wide::accepts>,
+                              .pays = by_pass<wide::pays>,
+                              .run = wide::backward},
+                             {.name = "general", .run = backward_by_steps},
+                         });
 
-// Two directions run at once where half of the card gives each one kernel. The general path calls torch.
+// Two directions run at once where half of the card gives each one kernel, or where all of it gives neither
+// one.
 template <class IsOneKernel>
 bool run_at_once(Cuda& device, Directions directions, IsOneKernel is_one_kernel) {
-  const Card half = cuda::half_of(card_of(device));
-  return directions.size() == 2 && !switches.forced_path &&
-         std::ranges::all_of(directions, [&](const Direction& way) { return is_one_kernel(half, way); });
+  if (directions.size() != 2 || switches.forced_path) return false;
+  const Card& whole = card_of(device);
+  const auto fits_half = [&](const Direction& way) { return is_one_kernel(cuda::half_of(whole), way); };
+  const auto goes_by_steps = [&](const Direction& way) {
+    return !is_one_kernel(whole, way) && way.weight->takes_any_stream();
+  };
+  return std::ranges::all_of(directions, fits_half) || std::ranges::all_of(directions, goes_by_steps);
 }
 
 bool is_one_forward_kernel(const Card& card, const Direction& way) {
   return kForwardPaths.is_tuned(card, way.p, *way.weight);
 }
 
+bool is_one_backward_kernel(const Card& card, const Direction& way) {
+  return kBackwardPaths.is_tuned(card, way.p, way.grads, *way.weight);
+}
+
+// What each direction has of the card.
+template <class IsOneKernel>
+Card share_of(Cuda& device, Directions directions, IsOneKernel is_one_kernel) {
+  return run_at_once(device, directions, is_one_kernel) ? cuda::half_of(card_of(device)) : card_of(device);
+}
+
 }  // namespace
 
 bool writes_out(Cuda& device, Directions directions) {
-  const bool at_once = run_at_once(device, directions, is_one_forward_kernel);
-  const Card card = at_once ? cuda::half_of(card_of(device)) : card_of(device);
+  const Card card = share_of(device, directions, is_one_forward_kernel);
   return std::ranges::all_of(directions, [&](const Direction& way) {
-    return kForwardPaths.choose(card, way.p, *way.weight).run == resident::forward;
+    const auto run = kForwardPaths.choose(card, way.p, *way.weight).run;
+    return run == resident::forward || run == sliced::forward;
+  });
+}
+
+bool reads_pitched_grads(Cuda& device, Directions directions) {
+  const Card card = share_of(device, directions, is_one_backward_kernel);
+  return std::ranges::all_of(directions, [&](const Direction& way) {
+    return kBackwardPaths.choose(card, way.p, way.grads, *way.weight).run == sliced::backward;
   });
 }
 
@@ -82,11 +140,11 @@ void sequence_backward(Cuda& device, Directions directions) {
   const auto run = [&](int i) {
     kBackwardPaths.run(device, directions[i].p, directions[i].grads, *directions[i].weight);
   };
-  const auto is_one_kernel = [](const Card& card, const Direction& way) {
-    return kBackwardPaths.is_tuned(card, way.p, way.grads, *way.weight);
-  };
-  if (run_at_once(device, directions, is_one_kernel)) {
-    for (const Direction& way : directions) way.weight->transposed();  // which torch makes, on its own stream
+  if (run_at_once(device, directions, is_one_backward_kernel)) {
+    for (const Direction& way : directions) {
+      // Torch makes it, on its own stream.
+      if (is_one_backward_kernel(cuda::half_of(card_of(device)), way)) way.weight->transposed();
+    }
     return cuda::run_side_by_side(device, run);
   }
   for (size_t i = 0; i < directions.size(); ++i) run(i);

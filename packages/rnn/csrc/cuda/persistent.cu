@@ -1,7 +1,7 @@
 // A whole sequence in one kernel, on the tensor cores. See recurrent_tile.cuh.
 #include "cuda/cell_thread.cuh"
 #include "cuda/kernels.h"
-#include "cuda/recurrent_tile.cuh"
+#include "cuda/wide_tile.cuh"
 #include "nearops/cuda/launch.cuh"
 
 namespace nearops::rnn::persistent {
@@ -15,11 +15,18 @@ constexpr int kResultsAhead = 2;
 // The blocks form `groups`, each with all the units, which take turns at tiles of `rows` rows.
 struct Plan {
   int blocks_per_group, groups, rows;
+  int held_chunks = 0;  // by a WideTile
 
   Plan(const Card& card, const Sequence& p) : blocks_per_group(int(ceil_div(p.units, kUnits))) {
     const int most = card.multiprocessors / blocks_per_group;
-    rows = p.batch <= kTileRows * most ? kTileRows : kMostRows;
+    const int64_t turns = max(ceil_div(p.batch, kMostRows * most), 1);
+    rows = int(max(ceil_div(p.batch, turns * most), kTileRows));
     groups = int(min(ceil_div(p.batch, rows), most));
+  }
+
+  int64_t tiles_to_a_group(const Sequence& p) const { return ceil_div(p.batch, groups * rows); }
+  Grid grid() const {
+    return {.blocks = groups * blocks_per_group, .threads = kThreads, .cooperative = true};
   }
 };
 
@@ -30,13 +37,17 @@ NEAROPS_D CellThread<T, kKind> thread_in_tile(const Sequence& p, const Plan& pla
 }
 
 // With kCluster, each group is a cluster and has a single tile of rows.
-template <class T, Kind kKind, int Chunks, bool kCluster>
+template <class T, Kind kKind, class Tile, bool kCluster>
 __global__ void __launch_bounds__(kThreads)
     forward_kernel(const __grid_constant__ Sequence p, Plan plan, const T* weight) {
   const int units = int(p.units);
   const int steps = int(p.steps);
-  const RecurrentTile<T, kKind, Chunks> tile(weight, units, blockIdx.x % plan.blocks_per_group * kUnits,
-                                             p.units * p.units, p.units);
+  const Tile tile({.all = weight,
+                   .units = units,
+                   .first_unit = int(blockIdx.x % plan.blocks_per_group * kUnits),
+                   .gate_stride = p.units * p.units,
+                   .unit_stride = p.units},
+                  plan.held_chunks);
   ClusterBuffer<T>& buffer = *shared_memory<ClusterBuffer<T>>();
   if constexpr (kCluster) buffer.open();
   T* const h = static_cast<T*>(p.h);
@@ -44,9 +55,9 @@ __global__ void __launch_bounds__(kThreads)
        first += plan.groups * plan.rows) {
     const auto thread = thread_in_tile<T, kKind>(p, plan, first);
     CellOutput<float> state = thread.read_state(p.first_h, p.first_c);
-    uint4 operands[2][Chunks];
-    fetch_present(operands,
-                  tile.pieces(static_cast<const T*>(p.first_h) + first * units, units, thread.rows));
+    typename Tile::State operands;
+    tile.template take_state<false>(operands, static_cast<const T*>(p.first_h) + first * units, units,
+                                    thread.rows);
     auto given = thread.given(0, nullptr);
     for (int step = 0;; ++step) {
       const int time = thread.time(step);
@@ -69,23 +80,27 @@ __global__ void __launch_bounds__(kThreads)
       thread.write_gates(p.hidden, time, kept.gates);
       if (step + 1 == steps) break;
       if constexpr (kCluster) {
-        fetch_present(operands,
-                      tile.pieces(buffer.receive(step, thread.rows * units), buffer.kPitch, thread.rows));
+        tile.template take_state<false>(operands, buffer.receive(step, thread.rows * units), buffer.kPitch,
+                                        thread.rows);
       } else {
-        fetch_published(operands, tile.pieces(h + (int64_t(time) * thread.state_step + first * units), units,
-                                              thread.rows));
+        tile.template take_state<true>(operands, h + (int64_t(time) * thread.state_step + first * units),
+                                       units, thread.rows);
       }
     }
   }
   if constexpr (kCluster) sync_cluster();
 }
 
-template <class T, Kind kKind, int Chunks>
+template <class T, Kind kKind, class Tile>
 __global__ void __launch_bounds__(kThreads)
     backward_kernel(const __grid_constant__ Sequence p, const __grid_constant__ SequenceGrads g, Plan plan,
                     const T* weight) {
-  const RecurrentTile<T, kKind, Chunks> tile(
-      weight, int(p.units), blockIdx.x % plan.blocks_per_group * kUnits, p.units, gates_of(kKind) * p.units);
+  const Tile tile({.all = weight,
+                   .units = int(p.units),
+                   .first_unit = int(blockIdx.x % plan.blocks_per_group * kUnits),
+                   .gate_stride = p.units,
+                   .unit_stride = gates_of(kKind) * p.units},
+                  plan.held_chunks);
   T* const grad_hidden = static_cast<T*>(g.hidden);
   for (int first = blockIdx.x / plan.blocks_per_group * plan.rows; first < p.batch;
        first += plan.groups * plan.rows) {
@@ -116,60 +131,109 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-int chunks_of(const Sequence& p) { return int(ceil_div(p.units * bytes_of(p.dtype), kWarps * kChunkBytes)); }
+template <class T, Kind kKind, class Tile>
+void launch_forward(Cuda& device, const char* name, const Sequence& p, const Plan& plan, const Grid& grid,
+                    const RecurrentWeight& weight) {
+  fill_bytes(device, p.h, kUnwritten & 0xff, p.steps * p.batch * p.units * bytes_of(p.dtype));
+  launch(device, name, forward_kernel<T, kKind, Tile, false>, grid, p, plan,
+         static_cast<const T*>(weight.dense()));
+}
 
-// Calls f.operator()<T, kKind, Chunks>(plan, grid).
+template <class T, Kind kKind, class Tile>
+void launch_backward(Cuda& device, const char* name, const Sequence& p, const SequenceGrads& g,
+                     const Plan& plan, const Grid& grid, const RecurrentWeight& weight) {
+  fill_bytes(device, g.hidden, kUnwritten & 0xff,
+             p.steps * p.batch * p.gates() * p.units * bytes_of(p.dtype));
+  launch(device, name, backward_kernel<T, kKind, Tile>, grid, p, g, plan,
+         static_cast<const T*>(weight.transposed()));
+}
+
+// Calls f.operator()<T, kKind, Chunks>(plan).
 template <class F>
-void with_tile(Cuda& device, const Sequence& p, F f) {
+void with_register_tile(Cuda& device, const Sequence& p, F f) {
   const Plan plan(card_of(device), p);
-  const Grid grid{.blocks = plan.groups * plan.blocks_per_group, .threads = kThreads, .cooperative = true};
   with_tuned_cell(p, [&]<class T, Kind kKind>() {
     with_ceiling<1, 2, 3, 4, kMostChunks>(
-        chunks_of(p), [&](auto chunks) { f.template operator()<T, kKind, chunks>(plan, grid); });
+        chunks_of(p), [&](auto chunks) { f.template operator()<T, kKind, chunks>(plan); });
   });
+}
+
+// Calls f.operator()<T, kKind>(plan, grid).
+template <class F>
+void with_wide_tile(Cuda& device, const Sequence& p, F f) {
+  const Card& card = card_of(device);
+  const int chunk_bytes = p.gates() * kGateChunkBytes;
+  Plan plan(card, p);
+  plan.held_chunks = min(chunks_of(p), (card.shared_bytes - int(sizeof(StatePartials))) / chunk_bytes);
+  Grid grid = plan.grid();
+  grid.shared_bytes = plan.held_chunks * chunk_bytes;
+  with_tuned_cell(p, [&]<class T, Kind kKind>() { f.template operator()<T, kKind>(plan, grid); });
 }
 
 }  // namespace
 
-// All the blocks of a group must be resident at once.
 bool accepts(const Card& card, const Sequence& p) {
-  return has_tensor_cores(card, p) && chunks_of(p) <= kMostChunks &&
-         ceil_div(p.units, kUnits) <= card.multiprocessors && has_small_steps(p);
+  return wide::accepts(card, p) && chunks_of(p) <= kMostChunks;
 }
 
-bool pays(const Card& card, const Sequence& p) {
-  constexpr int kMostTiles = 4;  // to a group. Beyond that, a matrix product per step is quicker.
+// Measured on an H100. Beyond these, a matrix product per step is quicker.
+bool pays(const Card& card, const Sequence& p, bool backward) {
+  constexpr int kMostTiles = 4;              // to a group
+  constexpr int kMostRowBytes = 5 << 10;     // times those tiles
+  constexpr int kMostGradBytes = 176 << 10;  // that a block reads in a backward step
   const Plan plan(card, p);
-  return p.batch <= int64_t(kMostTiles) * plan.groups * plan.rows;
+  const int64_t tiles = plan.tiles_to_a_group(p);
+  const int64_t row_bytes = p.units * bytes_of(p.dtype);
+  if (backward)
+    return tiles <= kMostTiles && tiles * min(plan.rows, p.batch) * p.gates() * row_bytes <= kMostGradBytes;
+  return tiles <= kMostTiles && (tiles <= 1 || tiles * row_bytes <= kMostRowBytes);
 }
 
 void forward(Cuda& device, const Sequence& p, const RecurrentWeight& weight) {
-  with_tile(device, p, [&]<class T, Kind kKind, int Chunks>(Plan plan, const Grid& grid) {
+  with_register_tile(device, p, [&]<class T, Kind kKind, int Chunks>(const Plan& plan) {
+    using Tile = RegisterTile<T, kKind, Chunks>;
     if constexpr (Chunks * kWarps * kChunkBytes <= kMostInCluster * kUnits * sizeof(T)) {
-      const auto kernel = forward_kernel<T, kKind, Chunks, true>;
+      const auto kernel = forward_kernel<T, kKind, Tile, true>;
       // Far more shared memory than the ClusterBuffer needs, so that no two blocks share a multiprocessor.
-      const Grid clusters{.blocks = grid.blocks,
+      const Grid clusters{.blocks = plan.grid().blocks,
                           .threads = kThreads,
                           .shared_bytes = card_of(device).shared_bytes / 2,
                           .cluster = plan.blocks_per_group};
-      if (clusters.cluster > 1 && p.batch <= plan.groups * plan.rows &&
+      if (clusters.cluster > 1 && plan.tiles_to_a_group(p) == 1 &&
           resident_clusters(device, kernel, clusters) >= plan.groups) {
         return launch(device, "sequence_in_clusters/persistent", kernel, clusters, p, plan,
                       static_cast<const T*>(weight.dense()));
       }
     }
-    fill_bytes(device, p.h, kUnwritten & 0xff, p.steps * p.batch * p.units * bytes_of(p.dtype));
-    launch(device, "sequence/persistent", forward_kernel<T, kKind, Chunks, false>, grid, p, plan,
-           static_cast<const T*>(weight.dense()));
+    launch_forward<T, kKind, Tile>(device, "sequence/persistent", p, plan, plan.grid(), weight);
   });
 }
 
 void backward(Cuda& device, const Sequence& p, const SequenceGrads& g, const RecurrentWeight& weight) {
-  fill_bytes(device, g.hidden, kUnwritten & 0xff,
-             p.steps * p.batch * p.gates() * p.units * bytes_of(p.dtype));
-  with_tile(device, p, [&]<class T, Kind kKind, int Chunks>(const Plan& plan, const Grid& grid) {
-    launch(device, "sequence_grads/persistent", backward_kernel<T, kKind, Chunks>, grid, p, g, plan,
-           static_cast<const T*>(weight.transposed()));
+  with_register_tile(device, p, [&]<class T, Kind kKind, int Chunks>(const Plan& plan) {
+    launch_backward<T, kKind, RegisterTile<T, kKind, Chunks>>(device, "sequence_grads/persistent", p, g, plan,
+                                                              plan.grid(), weight);
+  });
+}
+
+// All the blocks of a group must be resident at once.
+bool wide::accepts(const Card& card, const Sequence& p) {
+  return has_tensor_cores(card, p) && ceil_div(p.units, kUnits) <= card.multiprocessors && has_small_steps(p);
+}
+
+bool wide::pays(const Card& card, const Sequence& p, bool backward) {
+  return Plan(card, p).tiles_to_a_group(p) <= 1 && persistent::pays(card, p, backward);
+}
+
+void wide::forward(Cuda& device, const Sequence& p, const RecurrentWeight& weight) {
+  with_wide_tile(device, p, [&]<class T, Kind kKind>(const Plan& plan, const Grid& grid) {
+    launch_forward<T, kKind, WideTile<T, kKind>>(device, "sequence/wide", p, plan, grid, weight);
+  });
+}
+
+void wide::backward(Cuda& device, const Sequence& p, const SequenceGrads& g, const RecurrentWeight& weight) {
+  with_wide_tile(device, p, [&]<class T, Kind kKind>(const Plan& plan, const Grid& grid) {
+    launch_backward<T, kKind, WideTile<T, kKind>>(device, "sequence_grads/wide", p, g, plan, grid, weight);
   });
 }
 

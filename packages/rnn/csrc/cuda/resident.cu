@@ -455,10 +455,6 @@ Grid share_out(Cuda& device, const Sequence& p, Plan& plan, bool backward, Kerne
   return grid;
 }
 
-bool are_aligned(std::initializer_list<const void*> arrays) {
-  return std::ranges::all_of(arrays, [](const void* array) { return uintptr_t(array) % 16 == 0; });
-}
-
 }  // namespace
 
 bool accepts(const Card& card, const Sequence& p) {

@@ -89,6 +89,9 @@ struct Grid {
   int cluster = 0;           // or else this many neighbouring blocks are
   // Of the most shared memory. Less leaves more of L1, which must have room for every load in flight.
   int carveout_percent = 0;
+  // The blocks may start before the stream's last kernel has ended, which hides the launch. They must then
+  // call await_earlier_kernels() before they touch memory. Not with `cooperative` or `cluster`.
+  bool starts_early = false;
 };
 
 // A grid in the run-time's terms.
@@ -103,6 +106,12 @@ struct Configuration : cudaLaunchConfig_t {
                            &together,
                            grid.cooperative || grid.cluster} {
     together.val.cooperative = 1;
+    // Graphs can hold such a launch from CUDA 12.3 on.
+    if (grid.starts_early && CUDART_VERSION >= 12030 && card_of(device).has_clusters()) {
+      together.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      together.val.programmaticStreamSerializationAllowed = 1;
+      numAttrs = 1;
+    }
     if (!grid.cluster) return;
     together.id = cudaLaunchAttributeClusterDimension;
     together.val.clusterDim = {unsigned(grid.cluster), 1, 1};
@@ -209,6 +218,14 @@ inline Grid thread_per_item(int64_t items) {
 inline Grid warp_per_item(int64_t items) { return thread_per_item(32 * items); }
 NEAROPS_D int64_t thread_item() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
 NEAROPS_D int64_t warp_item() { return thread_item() / 32; }
+
+// See Grid::starts_early. It also lets the next kernel start early.
+NEAROPS_D void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 
 template <class T>
 NEAROPS_D T* shared_memory(int byte_offset = 0) {

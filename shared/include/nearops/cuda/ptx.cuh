@@ -240,6 +240,16 @@ NEAROPS_D void store_relaxed(void* to, uint32_t word) {
   asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
 }
 
+// A thread that loads the sum sees whatever the thread that added to it had seen or written.
+NEAROPS_D void add_release(unsigned* to, unsigned count) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(to), "r"(count) : "memory");
+}
+NEAROPS_D unsigned load_acquire(const unsigned* from) {
+  unsigned count;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(from) : "memory");
+  return count;
+}
+
 NEAROPS_D void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

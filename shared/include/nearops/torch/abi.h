@@ -7,6 +7,7 @@
 
 struct AtenTensorOpaque;
 struct CUDAGuardOpaque;
+struct CUDAStreamGuardOpaque;
 struct StableListOpaque;
 struct TorchLibraryOpaque;
 
@@ -71,6 +72,9 @@ __attribute__((weak)) int32_t aoti_torch_cuda_mm_out(AtenTensorOpaque* out, Aten
                                                      AtenTensorOpaque* b);
 __attribute__((weak)) int32_t aoti_torch_create_cuda_guard(int32_t device_index, CUDAGuardOpaque**);
 __attribute__((weak)) int32_t aoti_torch_delete_cuda_guard(CUDAGuardOpaque*);
+__attribute__((weak)) int32_t aoti_torch_create_cuda_stream_guard(void* stream, int32_t device_index,
+                                                                  CUDAStreamGuardOpaque**);
+__attribute__((weak)) int32_t aoti_torch_delete_cuda_stream_guard(CUDAStreamGuardOpaque*);
 __attribute__((weak)) int32_t aoti_torch_get_current_cuda_stream(int32_t device_index, void**);
 __attribute__((weak)) int32_t aoti_torch_cuda_caching_allocator_raw_alloc(uint64_t bytes, void**);
 __attribute__((weak)) int32_t aoti_torch_cuda_caching_allocator_raw_delete(void*);

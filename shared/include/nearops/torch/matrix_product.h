@@ -1,5 +1,5 @@
-// Matrix products that may round float32 to TF32. Torch's own obey its switch for matrix products, whereas a
-// recurrent module obeys cuDNN's, so these go straight to the cuBLAS that torch has loaded.
+// Matrix products that go straight to the cuBLAS that torch has loaded. Torch's own obey its TF32 switch for
+// matrix products, whereas a recurrent module obeys cuDNN's, and they take the host too long for a time loop.
 #pragma once
 
 #include <dlfcn.h>
@@ -15,8 +15,11 @@ inline Tensor transposed(const Tensor& matrix) {
 
 namespace cublas {
 
-constexpr int kFloat32 = 0;
-constexpr int kFastTf32 = 77;
+// cuBLAS's numbers for each floating-point DType, and for kinds of arithmetic.
+constexpr int kTypes[] = {0, 1, 2, 14};
+constexpr int kInFloat32 = 68;
+constexpr int kInFloat64 = 70;
+constexpr int kInTf32 = 77;
 constexpr int kAnyAlgorithm = -1;
 
 using GemmEx = int (*)(void* handle, int transpose_a, int transpose_b, int m, int n, int k, const void* alpha,
@@ -34,7 +37,57 @@ inline GemmEx gemm() {
   return found;
 }
 
-// A matrix that is dense by rows or by columns. To cuBLAS, which counts columns first, it is the transpose.
+// Dense by rows or by columns. To cuBLAS, which counts columns first, it is the transpose.
+struct Matrix {
+  const void* data;
+  int64_t rows, columns;
+  bool by_columns = false;
+
+  int pitch() const { return int(by_columns ? rows : columns); }
+  Matrix transposed() const { return {data, columns, rows, !by_columns}; }
+};
+
+inline bool takes(const Tensor& anchor, std::initializer_list<int64_t> sides) {
+  return !anchor.on_cpu() && std::min(sides) > 0 && std::max(sides) >> 31 == 0 && gemm();
+}
+
+// Makes products on a stream of the current GPU, until torch next uses cuBLAS on this thread.
+class Multiplier {
+ public:
+  Multiplier(const Cuda& device, DType dtype, bool allow_tf32) : dtype_(dtype), allow_tf32_(allow_tf32) {
+    // Torch gives the handle its current stream, and a workspace that is that stream's own.
+    void* current;
+    check(aoti_torch_get_current_cuda_stream(device.index, &current));
+    CUDAStreamGuardOpaque* guard = nullptr;
+    if (device.stream != current)
+      check(aoti_torch_create_cuda_stream_guard(device.stream, device.index, &guard));
+    const int32_t status = torch_get_current_cuda_blas_handle(&handle_);
+    if (guard) aoti_torch_delete_cuda_stream_guard(guard);
+    check(status, "starting cuBLAS");
+  }
+
+  // `out` is dense by rows.
+  void multiply(void* out, const Matrix& left, const Matrix& right) const {
+    with_accumulator(dtype_, [&]<class A>() {
+      const A one = 1;
+      const A zero = 0;
+      const int type = kTypes[int(dtype_)];
+      const bool in_tf32 = allow_tf32_ && dtype_ == DType::Float32;
+      const int arithmetic = sizeof(A) == 8 ? kInFloat64 : in_tf32 ? kInTf32 : kInFloat32;
+      check(gemm()(handle_, right.by_columns, left.by_columns, int(right.columns), int(left.rows),
+                   int(left.columns), &one, right.data, type, right.pitch(), left.data, type, left.pitch(),
+                   &zero, out, type, int(right.columns), arithmetic, kAnyAlgorithm),
+            "a matrix product");
+    });
+  }
+
+ private:
+  void* handle_;
+  DType dtype_;
+  bool allow_tf32_;
+};
+
+// A tensor as a Matrix. It is copied if it is dense in neither way.
 struct Operand {
   const bool by_columns;
   const Tensor dense;
@@ -42,32 +95,23 @@ struct Operand {
   explicit Operand(const Tensor& matrix)
       : by_columns(matrix.view<2>().stride[1] != 1),
         dense((by_columns ? transposed(matrix) : matrix).contiguous()) {}
-  int pitch() const { return int(dense.size(1)); }
+  Matrix matrix() const {
+    const Matrix stored{dense.data(), dense.size(0), dense.size(1)};
+    return by_columns ? stored.transposed() : stored;
+  }
 };
 
 }  // namespace cublas
 
 // Sets the dense `out` to left times right.
 inline void set_to_product(const Tensor& out, const Tensor& left, const Tensor& right, bool allow_tf32) {
-  const int64_t rows = out.size(0);
-  const int64_t columns = out.size(1);
-  const int64_t inner = left.size(1);
-  if (!allow_tf32 || out.on_cpu() || out.dtype() != DType::Float32 || std::min({rows, columns, inner}) == 0 ||
-      (rows | columns | inner) >> 31 || !cublas::gemm()) {
+  if (!allow_tf32 || out.dtype() != DType::Float32 ||
+      !cublas::takes(out, {out.size(0), out.size(1), left.size(1)}))
     return out.set_to_product(left, right);
-  }
-  const TorchCuda current(out);
-  const cublas::Operand a(right);
-  const cublas::Operand b(left);
-  const float one = 1;
-  const float zero = 0;
-  void* handle;
-  check(torch_get_current_cuda_blas_handle(&handle));
-  check(cublas::gemm()(handle, a.by_columns, b.by_columns, int(columns), int(rows), int(inner), &one,
-                       a.dense.data(), cublas::kFloat32, a.pitch(), b.dense.data(), cublas::kFloat32,
-                       b.pitch(), &zero, out.data(), cublas::kFloat32, int(columns), cublas::kFastTf32,
-                       cublas::kAnyAlgorithm),
-        "a matrix product");
+  const TorchCuda device(out);
+  const cublas::Operand a(left);
+  const cublas::Operand b(right);
+  cublas::Multiplier(device, out.dtype(), true).multiply(out.data(), a.matrix(), b.matrix());
 }
 
 }  // namespace nearops::torch

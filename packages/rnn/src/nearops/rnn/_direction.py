@@ -32,7 +32,7 @@ def _allows_tf32() -> bool:
 
 def extra_units(units: int, like: Tensor) -> int:
     """Count the units to add, for a kernel on the tensor cores to take the whole sequence."""
-    return -units % (16 // like.element_size()) if 32 < units < 1024 else 0
+    return -units % (16 // like.element_size()) if units > 32 else 0
 
 
 def in_turn(

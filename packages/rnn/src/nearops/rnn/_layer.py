@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.overrides import has_torch_function
 
 from . import _direction, _layer_ops
 from ._runtime import checks
+from ._runtime.operators import may_be_differentiated
 from ._runtime.recording import is_recording, is_tracing
-from ._settings import Weights
+from ._settings import Settings, Weights
 
 _STEPS_WORTH_PADDING = 8
 """With fewer, copying the weights costs more launches than the general path."""
@@ -49,6 +51,23 @@ def run(
         out = out.unflatten(2, (len(ways), -1))[..., :units].contiguous().flatten(2)
         lasts = [last[..., :units].contiguous() for last in lasts]
     return out, lasts
+
+
+def lone_step(
+    settings: Settings, weights: list[Weights], x: Tensor, states: list[Tensor], reset: Tensor | None
+) -> tuple[Tensor, list[Tensor]] | None:
+    """Run every layer as one operator, if this is a small single step that needs no derivative."""
+    if is_recording() or x.shape[0] != 1 or x.shape[1] * weights[0].hidden.numel() > _PRODUCT_WORTH_PADDING:
+        return None
+    listed = [weight for way in weights for weight in way if weight is not None]
+    if settings.dropout or may_be_differentiated(x, *states, *listed) or has_torch_function(listed):
+        return None
+    if checks.under_autocast(x):
+        listed = [weight.to(x.dtype) for weight in listed]
+    lstm = settings.mode == "LSTM"
+    options = settings.num_layers, settings.bidirectional, lstm, _direction.uses_tf32(x)
+    out, *lasts = _layer_ops.stack(x, *(*states, None, None)[:2], reset, listed, *options)
+    return out, lasts[: 1 + lstm]
 
 
 def _cast(weights: Weights, dtype: torch.dtype) -> Weights:

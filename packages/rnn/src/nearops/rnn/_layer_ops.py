@@ -105,12 +105,14 @@ def _hidden_weight_grad(
     reverse: int,
 ) -> Tensor:
     """Multiply each step's gradient by the state that entered it."""
-    if first_h is None:
-        first_h = h.new_zeros(h.shape[1:])
-    entering = _ops.entering_states(first_h, h, bool(reverse))
-    if cut is not None:
-        entering.masked_fill_(cut, 0)
-    return product(by_hidden.flatten(0, 1).T, entering.flatten(0, 1))
+    if cut is None:  # so the states need no copy
+        later, earlier = (slice(-1), slice(1, None)) if reverse else (slice(1, None), slice(-1))
+        grad = product(by_hidden[later].flatten(0, 1).T, h[earlier].flatten(0, 1))
+        return grad if first_h is None else grad.add_(product(by_hidden[-reverse].T, first_h))
+    entering = _ops.entering_states(
+        h.new_zeros(h.shape[1:]) if first_h is None else first_h, h, bool(reverse)
+    )
+    return product(by_hidden.flatten(0, 1).T, entering.masked_fill_(cut, 0).flatten(0, 1))
 
 
 def _flops(call: Call) -> int:
@@ -129,3 +131,18 @@ layer = Operator(
 )
 # It has no derivative: `_backward` differentiates the composite form wherever a second one could follow.
 layer_backward = Operator("layer_backward", fake=_backward_fake, flops=_backward_flops)
+
+
+def _stack_fake(call: Call) -> tuple[Tensor, ...]:
+    ways, (steps, batch, _), units = 1 + call.bidirectional, call.x.shape, call.weights[1].shape[1]
+    state = call.layers * ways, batch, units
+    return _empty(call.x, (True, (steps, batch, ways * units)), (True, state), (call.lstm, state))
+
+
+def _stack_flops(call: Call) -> int:
+    rows = call.x.shape[0] * call.x.shape[1]
+    return sum(2 * rows * weight.numel() for weight in call.weights if weight.dim() == 2)
+
+
+# It has no derivative, and serves only calls that could need none.
+stack = Operator("stack", fake=_stack_fake, flops=_stack_flops)
