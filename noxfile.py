@@ -130,7 +130,7 @@ def sanitize(session: nox.Session, tool: str) -> None:
 @nox.session
 def bench(session: nox.Session) -> None:
     """Check and time the benchmark rows: `nox -s bench -- --help`."""
-    install_project(session, "numpy", "scipy", "fpsample")
+    install_project(session, "numpy", "scipy", "fpsample", "torchrl")
     session.run("python", "-m", "tests.benchmarks", *session.posargs)
 
 

@@ -13,7 +13,7 @@ import torch
 
 from nearops.local_attention import trace_kernels
 from tests.local_attention import draw
-from tests.rnn.benchmarks import random_rows
+from tests.rnn import benchmarks as rnn_rows
 
 from .check import check
 from .host import host_times
@@ -32,7 +32,7 @@ def all_rows(kind="ROWS"):
 
 
 def drawn_rows(seed):
-    return draw.random_windows(seed) + random_rows(seed)
+    return draw.random_windows(seed) + rnn_rows.random_rows(seed)
 
 
 def progress(text):
@@ -159,6 +159,8 @@ def main():
             options.json.write_text(json.dumps(report, indent=1) + "\n")
     if windows := [result for result in report["rows"] if "general" in result]:
         print(draw.summary(windows))
+    if rnns := [result for result in report["rows"] if result["name"].startswith("N-") and result["peers"]]:
+        print(rnn_rows.summary(rnns))
     return int(failed)
 
 

@@ -1,5 +1,6 @@
 import copy
 import random
+import statistics
 
 import torch
 from torch import nn
@@ -124,6 +125,18 @@ def random_rows(seed, count=24):
             options = {"inputs": inputs, "num_layers": layers, "bidirectional": ways == 2}
             rows.append(Row(f"N-{len(rows)}", words, sequence(kind, steps, batch, units, dtype, **options)))
     return rows
+
+
+def speedups(result):
+    """Over the quicker of cuDNN's forms, for each pass."""
+    peers = zip(*(peer["ms"] for peer in result["peers"].values()), strict=True)
+    return [min(theirs) / ours for theirs, ours in zip(peers, result["ours"]["ms"], strict=True)]
+
+
+def summary(results):
+    passes = list(zip(*map(speedups, results), strict=True))
+    median, least = (" / ".join(f"{f(found):.2f}" for found in passes) for f in (statistics.median, min))
+    return f"speed of {len(results)} RNNs over cuDNN: median {median} (bound 2), least {least} (bound 0.95)"
 
 
 # fmt: off
