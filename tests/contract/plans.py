@@ -66,6 +66,8 @@ CALLS = {
     "edge_attention": (points, edge_attention),
     "LSTM of 256": (rnn, lambda: lstm(16, 256)),
     "LSTM of 1024": (rnn, lambda: lstm(16, 1024)),
+    "LSTM of 1536": (rnn, lambda: lstm(16, 1536)),
+    "LSTM of 256, batch 2048": (rnn, lambda: lstm(2048, 256)),
 }
 
 

@@ -360,6 +360,16 @@ def test_a_nan_does_not_reach_the_weights_through_idle_steps(device):
     assert grad.isnan().any(1).tolist() == [row % 6 == 4 for row in range(24)]
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("width", [7, 8, 1032])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_clearing_rows_leaves_the_others(device, dtype, width):
+    x, marked = torch.randn(5, 9, width).to(device, dtype), torch.rand(9, 5, 1, device=device) < 0.4
+    expected = x.masked_fill(marked.transpose(0, 1), 0)
+    torch.ops.nearops_rnn.clear_rows_(x, marked.transpose(0, 1))
+    assert torch.equal(x, expected)
+
+
 def counter(kind, units, device, dtype=None):
     """An LSTM whose gates are open, and whose cell state grows by 1/512 a step."""
     module = getattr(rnn, kind)(1, units, device=device, dtype=dtype).requires_grad_(False)

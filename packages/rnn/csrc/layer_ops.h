@@ -299,4 +299,19 @@ inline std::array<Tensor, 6> layer_backward_op(
   return grads;
 }
 
+// As masked_fill_() with zeros, which would read and write every row.
+inline Tensor clear_rows_op(const Tensor& x, const Tensor& any_marked) {
+  x.expect("x", {-1, -1, -1}, x.floating("x"));
+  require(x.is_contiguous(), "x must be contiguous");
+  any_marked.expect("the marks", {x.size(0), x.size(1), 1}, DType::Bool);
+  const Tensor marked = any_marked.contiguous();
+  const ClearRows p{.array = x.data(),
+                    .marked = marked.data<bool>(),
+                    .rows = marked.numel(),
+                    .width = x.size(2),
+                    .dtype = x.dtype()};
+  if (x.numel()) on_device_of(x, [&](auto& device) { clear_rows(device, p); });
+  return x;
+}
+
 }  // namespace nearops::rnn

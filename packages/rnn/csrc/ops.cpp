@@ -44,6 +44,7 @@ void nearops::torch::register_operators(Library& library) {
       "layer_backward(" + layer +
       ", Tensor gates, Tensor h, Tensor kept, Tensor? grad_out, Tensor? grad_last_h, Tensor? grad_last_c, "
       "bool lstm, bool allow_tf32, bool need_sums) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+  library.add<rnn::clear_rows_op>("clear_rows_(Tensor(a!) x, Tensor marked) -> Tensor(a!)");
   library.add<rnn::sequence_backward_op>(
       "sequence_backward(Tensor gates, Tensor weight, Tensor? bias, Tensor first_h, Tensor? first_c, Tensor? "
       "idle, Tensor? reset, Tensor h, Tensor? c, Tensor hidden, Tensor? grad_h, Tensor? grad_last_h, Tensor? "

@@ -102,8 +102,8 @@ struct SequenceGrads {
   const void* h;  // ?
   void *input, *hidden;
   void *carried_h, *carried_c;  // in: of the last state; out: of the first
-  int64_t h_pitch =
-      0;  // between the rows of h if they are apart, as they may be where reads_pitched_grads() holds
+  // Between the rows of h if they are apart, as they may be where reads_pitched_grads() holds.
+  int64_t h_pitch = 0;
 };
 
 // A sequence's recurrent weight. Large matrix products are the host's to make, as is any copy in another
@@ -154,12 +154,21 @@ struct GateSums {
   DType dtype;
 };
 
+// Zeroes the marked rows of a dense array, and touches no others.
+struct ClearRows {
+  void* array;
+  const bool* marked;
+  int64_t rows, width;
+  DType dtype;
+};
+
 #define NEAROPS_LAUNCHERS(Device)                                          \
   void step(Device&, const Step&);                                         \
   void step_backward(Device&, const Step&, const StepGrads&);              \
   void norm_step(Device&, const NormStep&);                                \
   void norm_step_backward(Device&, const NormStep&, const NormStepGrads&); \
   void gate_sums(Device&, const GateSums&);                                \
+  void clear_rows(Device&, const ClearRows&);                              \
   bool writes_out(Device&, Directions);                                    \
   bool reads_pitched_grads(Device&, Directions);                           \
   void sequence(Device&, Directions);                                      \

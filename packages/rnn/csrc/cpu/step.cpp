@@ -125,4 +125,11 @@ void gate_sums(Cpu& device, const GateSums& p) {
   });
 }
 
+void clear_rows(Cpu& device, const ClearRows& p) {
+  const int64_t bytes = p.width * bytes_of(p.dtype);
+  cpu::for_each(device, "clear_rows", p.rows, 1, [&](int64_t row) {
+    if (p.marked[row]) std::fill_n(static_cast<char*>(p.array) + row * bytes, bytes, 0);
+  });
+}
+
 }  // namespace nearops::rnn

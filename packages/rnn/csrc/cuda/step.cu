@@ -113,6 +113,15 @@ __global__ void gate_sums_kernel(const __grid_constant__ GateSums p, int64_t par
   for (int i = 0; i < N; ++i) partials[part * p.width + column + i] = sums[i];
 }
 
+// A warp to each row.
+template <class T, int N>
+__global__ void clear_rows_kernel(const __grid_constant__ ClearRows p) {
+  const int64_t row = thread_item() / 32;
+  if (row >= p.rows || !p.marked[row]) return;
+  for (int64_t column = lane_id() * N; column < p.width; column += 32 * N)
+    Packet<T, N>{}.store(p.array, row * p.width + column);
+}
+
 }  // namespace
 
 void step(Cuda& device, const Step& p) {
@@ -144,6 +153,12 @@ void gate_sums(Cuda& device, const GateSums& p) {
     Acc<T>* const partials = device.scratch<Acc<T>>(parts * p.width);
     launch(device, "gate_sums", gate_sums_kernel<T, N>, thread_per_item(parts * packets), p, parts, partials);
     sum_partials(device, partials, parts, p.width, static_cast<T*>(p.sums));
+  });
+}
+
+void clear_rows(Cuda& device, const ClearRows& p) {
+  with_packets(p.dtype, p.width, {p.array}, [&]<class T, int N>() {
+    launch(device, "clear_rows", clear_rows_kernel<T, N>, warp_per_item(p.rows), p);
   });
 }
 

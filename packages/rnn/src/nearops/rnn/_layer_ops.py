@@ -12,6 +12,7 @@ from torch import Tensor
 from . import _direction, _ops
 from ._runtime.derivatives import Call, pull_back
 from ._runtime.operators import Operator, Saved
+from ._runtime.recording import is_recording
 from ._runtime.torch_internals import transforms_active
 from ._settings import Weights
 
@@ -83,7 +84,7 @@ def _backward(saved: Saved, *all_grads: Tensor | None) -> Sequence[Tensor | None
         # Steps that make no use of the hidden weight are cut out, since 0 times a NaN is not 0.
         # Idle ones have no gradient to begin with.
         if inputs.reset is not None:
-            hidden.masked_fill_(inputs.reset[..., None], 0)
+            _clear_rows(hidden, inputs.reset[..., None])
         first_h = None if inputs.first_h is None else inputs.first_h[way]
         by_hidden_weight = None
         if wanted.hidden:
@@ -112,7 +113,15 @@ def _hidden_weight_grad(
     entering = _ops.entering_states(
         h.new_zeros(h.shape[1:]) if first_h is None else first_h, h, bool(reverse)
     )
-    return product(by_hidden.flatten(0, 1).T, entering.masked_fill_(cut, 0).flatten(0, 1))
+    return product(by_hidden.flatten(0, 1).T, _clear_rows(entering, cut).flatten(0, 1))
+
+
+def _clear_rows(x: Tensor, marked: Tensor) -> Tensor:
+    """Zero the marked rows in place. A graph gets torch's own operator, which its compiler knows."""
+    if type(x) is not Tensor or x.is_meta or is_recording():
+        return x.masked_fill_(marked, 0)
+    torch.ops.nearops_rnn.clear_rows_(x, marked)
+    return x
 
 
 def _flops(call: Call) -> int:
