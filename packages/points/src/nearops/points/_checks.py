@@ -31,7 +31,7 @@ _Test = tuple[Tensor, tuple[int, int, int] | None, Callable[[], Exception]]
 def _any_fails(tests: list[_Test]) -> Tensor:
     values = [value for value, rule, _ in tests if rule]
     rules = [number for _, rule, _ in tests if rule for number in rule]
-    verdicts = [_breaks(values[0], values[1:], rules)] if values else []
+    verdicts: list[Tensor] = [_breaks(values[0], values[1:], rules)] if values else []
     verdicts += [wrong.any() for wrong, rule, _ in tests if not rule]
     return functools.reduce(torch.logical_or, verdicts)
 

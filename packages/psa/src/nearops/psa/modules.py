@@ -92,7 +92,7 @@ def _forked(x: Tensor) -> Sequence[Tensor]:
         return x, x, x
     if transforms_active() or in_forward_mode():
         return x, *[_channels_last(x)] * 2
-    return cast(Sequence[Tensor], _Fork.apply(x))  # type: ignore[no-untyped-call]
+    return cast(Sequence[Tensor], _Fork.apply(x))
 
 
 @leaf
