@@ -280,6 +280,17 @@ def test_a_lone_step_is_one_kernel(monkeypatch, kind, batch, inputs, units, ways
     torch.testing.assert_close(actual, two_steps("cpu", torch.float32), rtol=0.01, atol=0.02)
 
 
+@pytest.mark.parametrize(("batch", "inputs", "units"), [(1, 3, 1), (2, 16, 8), (7, 45, 19), (8, 301, 130)])
+@every_kind
+def test_a_lone_step_of_few_rows_on_the_cpu(kind, batch, inputs, units):
+    ours, theirs = twins(kind, inputs, units, bidirectional=True)
+    x = torch.randn(1, batch, inputs)
+    with torch.no_grad(), rnn.trace_kernels() as kernels:
+        state = theirs(x)[1]
+        assert_all_close(*(tree_leaves([module(x), module(x, state)]) for module in (ours, theirs)))
+    assert sum(name.startswith("lone_step/") for name in kernels) == 8
+
+
 @pytest.mark.parametrize(
     "options", [{}, {"bias": False}, {"bidirectional": True}, {"batch_first": True}], ids=str
 )

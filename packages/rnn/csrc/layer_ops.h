@@ -65,27 +65,24 @@ class Layer : DenseArguments {
     return out.data<char>() + way * sizes().units * bytes_of(sizes().dtype);
   }
 
-  // Whether one kernel could do it all, and has.
+  // Whether it could run as a lone step, and has.
   template <class SomeDevice>
   bool ran_as_lone_step(SomeDevice& device, const Tensor& out, const Tensor& last_h,
                         const Tensor& last_c) const {
-    if constexpr (std::is_base_of_v<Cuda, SomeDevice>) {
-      LoneStep steps[2];
-      for (int i = 0; i < ways; ++i) {
-        LoneStep& p = steps[i] = {directions_[i].p, x.data(), input_weights_[i].data(),
-                                  hidden_weights_[i].data(), x.size(2)};
-        p.first_h = part_of(first_h_, i);
-        p.first_c = part_of(first_c_, i);
-        p.out = first_column(out, i);
-        p.out_pitch = out.size(2);
-        p.last_h = part_of(last_h, i);
-        p.c = part_of(last_c, i);
-        if (p.steps > 1 || !takes_lone_step(device, p)) return false;
-      }
-      for (int i = 0; i < ways; ++i) lone_step(device, steps[i]);
-      return true;
+    LoneStep steps[2];
+    for (int i = 0; i < ways; ++i) {
+      LoneStep& p = steps[i] = {directions_[i].p, x.data(), input_weights_[i].data(),
+                                hidden_weights_[i].data(), x.size(2)};
+      p.first_h = part_of(first_h_, i);
+      p.first_c = part_of(first_c_, i);
+      p.out = first_column(out, i);
+      p.out_pitch = out.size(2);
+      p.last_h = part_of(last_h, i);
+      p.c = part_of(last_c, i);
+      if (p.steps > 1 || !takes_lone_step(device, p)) return false;
     }
-    return false;
+    for (int i = 0; i < ways; ++i) lone_step(device, steps[i]);
+    return true;
   }
 
   void multiply_input(const Tensor& gates) const {

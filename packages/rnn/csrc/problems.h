@@ -143,8 +143,6 @@ struct LoneStep : Sequence {
   int64_t inputs;
   void* last_h;
 };
-bool takes_lone_step(Cuda&, const LoneStep&);
-void lone_step(Cuda&, const LoneStep&);
 
 // The gradient of a bias: the sums of the gates' gradients over all steps and rows.
 struct GateSums {
@@ -169,6 +167,8 @@ struct ClearRows {
   void norm_step_backward(Device&, const NormStep&, const NormStepGrads&); \
   void gate_sums(Device&, const GateSums&);                                \
   void clear_rows(Device&, const ClearRows&);                              \
+  bool takes_lone_step(Device&, const LoneStep&);                          \
+  void lone_step(Device&, const LoneStep&);                                \
   bool writes_out(Device&, Directions);                                    \
   bool reads_pitched_grads(Device&, Directions);                           \
   void sequence(Device&, Directions);                                      \

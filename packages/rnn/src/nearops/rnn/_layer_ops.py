@@ -116,9 +116,12 @@ def _hidden_weight_grad(
     return product(by_hidden.flatten(0, 1).T, _clear_rows(entering, cut).flatten(0, 1))
 
 
+torch.library.register_fake("nearops_rnn::clear_rows_", lambda x, marked: x)
+
+
 def _clear_rows(x: Tensor, marked: Tensor) -> Tensor:
     """Zero the marked rows in place. A graph gets torch's own operator, which its compiler knows."""
-    if type(x) is not Tensor or x.is_meta or is_recording():
+    if type(x) is not Tensor or is_recording():
         return x.masked_fill_(marked, 0)
     torch.ops.nearops_rnn.clear_rows_(x, marked)
     return x
