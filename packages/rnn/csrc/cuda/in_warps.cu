@@ -215,7 +215,7 @@ void with_types(const Sequence& p, F f) {
   with_tuned_cell(p, [&]<class T, Kind kKind>() {
     with_ceiling<1, 2>(ceil_div(p.units, 32), [&](auto parts) {
       f.template operator()<T, kKind, parts>(
-          {.blocks = p.batch, .threads = Weights<T, kKind, parts>::kThreads});
+          Grid{.blocks = p.batch, .threads = Weights<T, kKind, parts>::kThreads});
     });
   });
 }

@@ -101,15 +101,17 @@ void run_quads(Cuda& device, const NormStep& p, const NormStepGrads& g) {
   });
 }
 
-template <bool kBackward>
-PathTable<Cuda, NormStep, NormStepGrads> paths_of(const char* job) {
-  return {job,
-          {{.name = "quads", .accepts = accepts_quads, .run = run_quads<kBackward>},
-           {.name = "general", .run = run_general<kBackward>}}};
-}
+const PathTable<Cuda, NormStep, NormStepGrads> kForwardPaths(
+    "norm_step", {
+                     {.name = "quads", .accepts = accepts_quads, .run = run_quads<false>},
+                     {.name = "general", .run = run_general<false>},
+                 });
 
-const auto kForwardPaths = paths_of<false>("norm_step");
-const auto kBackwardPaths = paths_of<true>("norm_step_backward");
+const PathTable<Cuda, NormStep, NormStepGrads> kBackwardPaths(
+    "norm_step_backward", {
+                              {.name = "quads", .accepts = accepts_quads, .run = run_quads<true>},
+                              {.name = "general", .run = run_general<true>},
+                          });
 
 }  // namespace
 
