@@ -246,7 +246,7 @@ def conda(session: nox.Session) -> None:
     session.run(prefix / "bin" / "python", SMOKE_TEST, "psa", external=True)
 
 
-@nox.session(venv_backend="micromamba")
+@nox.session(venv_backend="micromamba", python="3.11")  # conda-smithy needs packages that lag behind Python
 def recipe(session: nox.Session) -> None:
     """Lint the recipe as conda-forge does, but for the checks that ask its servers."""
     session.conda_install("conda-smithy", channel="conda-forge")
