@@ -7,10 +7,11 @@ from unittest import mock
 
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 from nearops import local_attention, local_relation, psa
+from nearops.local_relation.reference import SIMILARITIES
 from nearops.psa import reference as psa_reference
-from tests.local_relation.benchmarks import unfold_relation
 
 WINDOW, HEAD_DIM = 7, 32
 
@@ -166,11 +167,19 @@ def psa_head():
 
 
 def plain_relation(query, key, value, prior, size, groups, stride, dilation, sim_method):
-    """The definition has a term for each tap, and takes many minutes to compile. This has views."""
-    assert dilation == (1, 1)
-    return unfold_relation(
-        query, key, value, prior.view(groups, *size), size[0], groups, stride[0], 1.0, sim_method
-    )
+    """By im2col. The definition compiles slowly, and `Tensor.unfold` compiled corrupts memory."""
+
+    def windows(x, groups=groups):
+        columns = F.unfold(
+            x, size, dilation, [d * (s // 2) for s, d in zip(size, dilation, strict=True)], stride
+        )
+        return columns.view(len(x), groups, -1, size[0] * size[1], columns.shape[2])
+
+    queries = query.reshape(len(query), groups, query.shape[1] // groups, 1, -1)
+    logits = SIMILARITIES[sim_method](queries, windows(key)).sum(2)
+    outside = windows(torch.ones_like(key[:1, :1]), 1)[0] == 0
+    weights = (logits.masked_fill(outside, -100) + prior.view(groups, -1, 1)).softmax(2)
+    return (weights[:, :, None] * windows(value)).sum(3).view(*value.shape[:2], *query.shape[2:])
 
 
 def compiled_plain(model):
