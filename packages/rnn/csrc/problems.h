@@ -117,6 +117,9 @@ class RecurrentWeight {
   // before the first.
   virtual bool takes_any_stream() const = 0;
   virtual void use_stream_of(const Cuda&) const = 0;
+  // Makes the tensor that they write, which they would otherwise do themselves. Call it before another stream
+  // forks off: in deterministic mode, torch fills a new tensor on its own.
+  virtual void reserve_product(bool backward) const = 0;
 
   // Gives the state before a step, times the transposed weight: in Sequence::hidden, if that keeps it.
   // Otherwise it lasts until the next call.

@@ -83,15 +83,19 @@ class TorchWeight final : public RecurrentWeight {
     if (takes_any_stream()) multiplier_.emplace(device, p_.dtype, p_.allow_tf32);
   }
 
+  void reserve_product(bool backward) const override {
+    if (product_ || (!backward && p_.keeps_product())) return;
+    product_ = first_h_.new_empty({p_.batch, (backward ? 1 : p_.gates()) * p_.units});
+  }
+
   const void* multiply_state(int64_t step) const override {
-    const int64_t width = p_.gates() * p_.units;
-    if (!p_.keeps_product() && !product_) product_ = first_h_.new_empty({p_.batch, width});
+    reserve_product(false);
     const Rows state = step == 0 ? Rows{first_h_, 0} : Rows{h_, p_.time(step - 1)};
     return multiply(p_.keeps_product() ? Rows{gates_, p_.time(step)} : Rows{product_, 0}, state, true);
   }
 
   const void* multiply_grads(int64_t step) const override {
-    if (!product_) product_ = first_h_.empty_like();
+    reserve_product(true);
     return multiply({product_, 0}, {gates_, p_.time(step)}, false);
   }
 

@@ -132,7 +132,12 @@ bool reads_pitched_grads(Cuda& device, Directions directions) {
 
 void sequence(Cuda& device, Directions directions) {
   const auto run = [&](int i) { kForwardPaths.run(device, directions[i].p, *directions[i].weight); };
-  if (run_at_once(device, directions, is_one_forward_kernel)) return cuda::run_side_by_side(device, run);
+  if (run_at_once(device, directions, is_one_forward_kernel)) {
+    for (const Direction& way : directions) {
+      if (!is_one_forward_kernel(cuda::half_of(card_of(device)), way)) way.weight->reserve_product(false);
+    }
+    return cuda::run_side_by_side(device, run);
+  }
   for (size_t i = 0; i < directions.size(); ++i) run(i);
 }
 
@@ -142,8 +147,12 @@ void sequence_backward(Cuda& device, Directions directions) {
   };
   if (run_at_once(device, directions, is_one_backward_kernel)) {
     for (const Direction& way : directions) {
-      // Torch makes it, on its own stream.
-      if (is_one_backward_kernel(cuda::half_of(card_of(device)), way)) way.weight->transposed();
+      // Torch makes either, on its own stream.
+      if (is_one_backward_kernel(cuda::half_of(card_of(device)), way)) {
+        way.weight->transposed();
+      } else {
+        way.weight->reserve_product(true);
+      }
     }
     return cuda::run_side_by_side(device, run);
   }

@@ -11,8 +11,8 @@ inline Card half_of(Card card) {
 }
 
 // Calls run(0) on the device's stream and run(1) on one beside it, which starts from this point of the first
-// and is joined to it again. A graph that is being captured gets both branches. The work may take memory
-// from torch, but may run none of its operators: torch knows nothing of the second stream.
+// and is joined to it again. A graph that is being captured gets both branches. The work may take scratch
+// memory, but may make no tensor and run no operator: torch knows nothing of the second stream.
 template <class Run>
 void run_side_by_side(Cuda& device, Run run) {
   struct Side {
