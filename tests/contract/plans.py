@@ -64,6 +64,7 @@ CALLS = {
     "local_relation": (local_relation, relation),
     "psa_softmax": (psa, lambda: psa.psa_softmax(blank(2, 59 * 59, 30, 30, dtype=torch.float32))),
     "edge_attention": (points, edge_attention),
+    "LSTM of 128": (rnn, lambda: lstm(16, 128)),
     "LSTM of 256": (rnn, lambda: lstm(16, 256)),
     "LSTM of 1024": (rnn, lambda: lstm(16, 1024)),
     "LSTM of 1536": (rnn, lambda: lstm(16, 1536)),

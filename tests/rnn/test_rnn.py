@@ -192,6 +192,67 @@ def test_tf32_route_under_transforms(monkeypatch, kind, options):
     assert_all_close(results(), expected)
 
 
+@pytest.mark.kernels
+@for_dtypes(torch.float64, torch.float32, torch.float16)
+@pytest.mark.parametrize(
+    ("steps", "batch", "inputs", "units", "options"),
+    [
+        (1, 70, 3, 5, {"bidirectional": True}),
+        (4, 3, 8, 37, {"bidirectional": True, "num_layers": 2, "batch_first": True}),
+        (3, 13, 21, 16, {"bias": False}),
+        (3, 4, 13, 139, {"num_layers": 2}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("pads", [False, True], ids=["unpadded", "padded"])
+@every_kind
+def test_padding_changes_no_result(
+    monkeypatch, device, kind, pads, steps, batch, inputs, units, options, dtype
+):
+    monkeypatch.setattr(rnn._layer, "_pads", lambda *_: pads)
+    module = getattr(rnn, kind)(inputs, units, **options).half()
+    x = torch.randn(inputs, steps, batch).half().permute(1, 2, 0)
+    hx = torch.randn(
+        1 + (kind == "LSTM"), module.num_layers * (1 + module.bidirectional), batch, units
+    ).half()
+    reset = None if module.bidirectional else torch.rand(steps, batch) < 0.3
+    lengths = torch.arange(batch) % steps + 1
+
+    def time_first(x):
+        return x if x is None or not module.batch_first else x.transpose(0, 1)
+
+    def ours(x, hx, reset=None, lengths=None):
+        hx = None if hx is None else tuple(hx) if kind == "LSTM" else hx[0]
+        out, last = module(time_first(x), hx, reset=time_first(reset), lengths=lengths)
+        return time_first(out), *tree_leaves(last)
+
+    def plain(x, states, **marks):
+        states = x.new_zeros(hx.shape) if states is None else states
+        return by_steps(module, x, states, **marks, **dict(module.named_parameters()))
+
+    def results(run, device, dtype, has_state, marks):
+        module.to(device, dtype)
+        leaves = [
+            x.to(device, dtype).requires_grad_(),
+            hx.to(device, dtype).requires_grad_() if has_state else None,
+        ]
+        marks = {name: mark.to(device) for name, mark in marks.items() if mark is not None}
+        outputs = run(*leaves, **marks)
+        wanted = [*leaves[: 1 + has_state], *module.parameters()]
+        grads = torch.autograd.grad(
+            outputs, wanted, [torch.ones_like(out).cumsum(-1) / units for out in outputs]
+        )
+        with torch.no_grad():
+            return [result.cpu().double() for result in (*outputs, *grads, *run(*leaves, **marks))]
+
+    for call in itertools.product([False, True], [{}, {"reset": reset, "lengths": lengths}]):
+        pairs = zip(
+            results(ours, device, dtype, *call), results(plain, "cpu", torch.float64, *call), strict=True
+        )
+        for actual, expected in pairs:
+            assert (actual - expected).abs().max() <= 16 * torch.finfo(dtype).eps * expected.abs().max()
+
+
 @pytest.mark.parametrize(
     "sizes", [(24, 16, 40), (1, 7, 5), (5, 1, 3), (6, 9, 1), (4, 0, 3), (0, 2, 3)], ids=str
 )
@@ -209,9 +270,10 @@ def test_tf32_product(device, sizes):
         torch.library.opcheck(product, leaves)
 
 
-def is_taken(path, card, units, dtype):
+def is_taken(path, card, gates, units, dtype):
     """Whether a path can take a sequence, by the rules of docs/limits.md."""
     most_bytes = {"resident": 1024 if card.architecture >= 90 else 256, "sliced": card.shared_bytes // 72}
+    most_bytes["in_block"] = (96 if gates == 4 and card.shared_bytes < 2**17 else 128) * 4
     fits = units * dtype.itemsize <= most_bytes.get(path, math.inf) and units <= 16 * card.multiprocessors
     return card.architecture >= 80 and fits
 
@@ -222,6 +284,7 @@ def is_taken(path, card, units, dtype):
 @pytest.mark.parametrize(
     ("path", "batch", "units"),
     [("in_warps", *sizes) for sizes in [(3, 13), (5, 32), (11, 40), (3, 64), (300, 40)]]
+    + [("in_block", *sizes) for sizes in [(1, 8), (3, 40), (2, 64), (11, 72), (4, 96), (701, 104), (5, 128)]]
     + [("persistent", *sizes) for sizes in [(11, 72), (75, 264), (37, 512)]]
     + [("wide", *sizes) for sizes in [(3, 72), (21, 1000), (9, 1832)]]
     + [("resident", *sizes) for sizes in [(11, 40), (2500, 64), (300, 136), (1100, 256), (75, 392)]]
@@ -252,7 +315,7 @@ def test_whole_sequence_kernels_match_the_cpu(gates, path, batch, units, dtype, 
         grads = torch.ops.nearops_rnn.sequence_backward(*given, *saved, grad_h, None, None, False, True)
         return [x.cpu().float() for x in (h, *grads)]
 
-    with rnn.force_path(path if is_taken(path, card, units, dtype) else "general"):
+    with rnn.force_path(path if is_taken(path, card, gates, units, dtype) else "general"):
         actual = run("cuda", dtype)
     torch.testing.assert_close(actual, run("cpu", torch.float32), rtol=0.01, atol=0.02)
 
@@ -261,23 +324,25 @@ def test_whole_sequence_kernels_match_the_cpu(gates, path, batch, units, dtype, 
 @pytest.mark.kernels
 @for_dtypes(torch.float32, torch.bfloat16)
 @pytest.mark.parametrize(
-    ("batch", "inputs", "units", "ways"), [(1, 8, 8, 1), (37, 584, 72, 2), (64, 40, 640, 1)]
+    ("batch", "inputs", "units", "ways"),
+    [(1, 8, 8, 1), (37, 584, 72, 2), (64, 40, 600, 1), (19, 301, 77, 2), (2, 3, 136, 1)],
 )
+@pytest.mark.parametrize("steps", [1, 2, 3])
 @every_kind
-def test_a_lone_step_is_one_kernel(monkeypatch, kind, batch, inputs, units, ways, dtype, card):
+def test_a_lone_step_is_one_kernel(monkeypatch, kind, steps, batch, inputs, units, ways, dtype, card):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     module = getattr(rnn, kind)(inputs, units, bidirectional=ways == 2).requires_grad_(False)
-    x, reset = torch.randn(1, batch, inputs), torch.rand(1, batch) < 0.3 if ways == 1 else None
+    x, reset = torch.randn(steps, batch, inputs), torch.rand(steps, batch) < 0.3 if ways == 1 else None
 
-    def two_steps(device, dtype):
+    def two_calls(device, dtype):
         first = module.to(device, dtype)(x.to(device, dtype))
         second = module(x.to(device, dtype), first[1], reset=None if reset is None else reset.to(device))
         return [result.cpu().float() for result in tree_leaves([first, second])]
 
     with rnn.trace_kernels() as kernels:
-        actual = two_steps("cuda", dtype)
-    assert (kernels == ["layer/lone_step"] * 2 * ways) == (card.architecture >= 80)
-    torch.testing.assert_close(actual, two_steps("cpu", torch.float32), rtol=0.01, atol=0.02)
+        actual = two_calls("cuda", dtype)
+    assert (kernels == ["layer/lone_step"] * 2 * ways * steps) == (card.architecture >= 80)
+    torch.testing.assert_close(actual, two_calls("cpu", torch.float32), rtol=0.01, atol=0.02)
 
 
 @pytest.mark.parametrize(("batch", "inputs", "units"), [(1, 3, 1), (2, 16, 8), (7, 45, 19), (8, 301, 130)])
@@ -316,6 +381,7 @@ def test_a_lone_step_of_several_layers(device, kind, options):
     [
         (16, 32, False),
         (16, 64, True),
+        (301, 101, True),
         (16, 256, False),
         (128, 256, False),
         (200, 256, True),
@@ -369,16 +435,6 @@ def test_a_nan_does_not_reach_the_weights_through_idle_steps(device):
     out = module(x, (h, c), lengths=[3, 1])[0]
     (grad,) = torch.autograd.grad(out, module.weight_hh_l0, torch.ones_like(out))
     assert grad.isnan().any(1).tolist() == [row % 6 == 4 for row in range(24)]
-
-
-@pytest.mark.kernels
-@pytest.mark.parametrize("width", [7, 8, 1032])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
-def test_clearing_rows_leaves_the_others(device, dtype, width):
-    x, marked = torch.randn(5, 9, width).to(device, dtype), torch.rand(9, 5, 1, device=device) < 0.4
-    expected = x.masked_fill(marked.transpose(0, 1), 0)
-    torch.ops.nearops_rnn.clear_rows_(x, marked.transpose(0, 1))
-    assert torch.equal(x, expected)
 
 
 def counter(kind, units, device, dtype=None):

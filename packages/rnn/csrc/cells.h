@@ -23,11 +23,12 @@ NEAROPS_HD V sigmoid(V x) {
 
 template <class Math, class V>
 NEAROPS_HD V hyperbolic_tangent(V x) {
-  // Near 0 the first form cancels, and the series takes over.
+  // Near 0 the usual form cancels, and the series takes over.
   using A = typename Math::Number;
+  const V usual = 2 * sigmoid<Math>(2 * x) - 1;
   const V square = x * x;
   const V series = x + x * square * (A(-1) / 3 + square * (A(2) / 15 - square * (A(17) / 315)));
-  return square < A(sizeof(A) == 4 ? 2e-2 : 2e-4) ? series : 2 * sigmoid<Math>(2 * x) - 1;
+  return square < A(sizeof(A) == 4 ? 2e-2 : 2e-4) ? series : usual;
 }
 
 // What enters a cell, or the gradients of that. The biases are in the gates; `state` is the LSTM's c or the
@@ -124,7 +125,13 @@ struct Transition {
                                           const V (&hidden_bias)[gates_of(kKind)],
                                           CellOutput<V>& carry) const {
     if (idle) return CellInput<kKind, V>{{V{}}, {V{}}, V{}};
-    const CellInput<kKind, V> grads = cell(in, hidden_bias).backward(carry);
+    return backward_through(cell(in, hidden_bias), carry);
+  }
+
+  // The same for a step that is not idle.
+  NEAROPS_HD CellInput<kKind, V> backward_through(const Cell<kKind, Math, V>& cell,
+                                                  CellOutput<V>& carry) const {
+    const CellInput<kKind, V> grads = cell.backward(carry);
     const V by_state = reset ? V{} : grads.state;
     carry = kKind == Kind::Lstm ? CellOutput<V>{V{}, by_state} : CellOutput<V>{by_state, V{}};
     return grads;

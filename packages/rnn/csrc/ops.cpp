@@ -1,5 +1,6 @@
 // Registers every operator.
 #include "cell_ops.h"
+#include "layer_backward_op.h"
 #include "layer_ops.h"
 #include "nearops/torch/library.h"
 
@@ -34,17 +35,18 @@ void nearops::torch::register_operators(Library& library) {
       "Tensor? reverse_input_weight, Tensor? reverse_hidden_weight, Tensor? reverse_input_bias, Tensor? "
       "reverse_hidden_bias, "
       "Tensor? first_h, Tensor? first_c, Tensor? idle, Tensor? reset";
-  library.add<rnn::layer_op>(
-      "layer(" + layer +
-      ", bool lstm, bool allow_tf32, bool keeps) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+  library.add<rnn::layer_op>("layer(" + layer +
+                             ", bool lstm, bool allow_tf32, bool pads, bool keeps) -> (Tensor, Tensor, "
+                             "Tensor, Tensor, Tensor, Tensor)");
   library.add<rnn::stack_op>(
       "stack(Tensor x, Tensor? first_h, Tensor? first_c, Tensor? reset, Tensor[] weights, int layers, bool "
-      "bidirectional, bool lstm, bool allow_tf32) -> (Tensor, Tensor, Tensor)");
+      "bidirectional, bool lstm, bool allow_tf32, bool pads) -> (Tensor, Tensor, Tensor)");
   library.add<rnn::layer_backward_op>(
       "layer_backward(" + layer +
       ", Tensor gates, Tensor h, Tensor kept, Tensor? grad_out, Tensor? grad_last_h, Tensor? grad_last_c, "
-      "bool lstm, bool allow_tf32, bool need_sums) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
-  library.add<rnn::clear_rows_op>("clear_rows_(Tensor(a!) x, Tensor marked) -> Tensor(a!)");
+      "bool lstm, bool allow_tf32, bool pads, bool need_x, bool need_input_weights, bool "
+      "need_hidden_weights, bool need_biases, bool need_first_h) -> (Tensor, Tensor, Tensor, Tensor, Tensor, "
+      "Tensor, Tensor)");
   library.add<rnn::sequence_backward_op>(
       "sequence_backward(Tensor gates, Tensor weight, Tensor? bias, Tensor first_h, Tensor? first_c, Tensor? "
       "idle, Tensor? reset, Tensor h, Tensor? c, Tensor hidden, Tensor? grad_h, Tensor? grad_last_h, Tensor? "

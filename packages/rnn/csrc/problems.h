@@ -1,6 +1,7 @@
 // The problems that this package's kernels solve. Every array is dense, and in the problem's dtype.
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "cells.h"
@@ -139,19 +140,19 @@ struct Direction {
 };
 using Directions = std::span<const Direction>;
 
-// A sequence of one step, from the layer's input and with nothing kept for a backward pass. Null states are
-// zeros. It writes `out`, and no `h`.
+// A sequence of one step, or of a few, from the layer's input and with nothing kept for a backward pass. Null
+// states are zeros. It writes `out`, and no `h`.
 struct LoneStep : Sequence {
   const void *x, *input_weight, *hidden_weight;
   int64_t inputs;
   void* last_h;
 };
 
-// The gradient of a bias: the sums of the gates' gradients over all steps and rows.
+// The gradients of biases: the sums of the gates' gradients over all steps and rows.
 struct GateSums {
-  const void* grads;
-  void* sums;
-  int64_t rows, width;
+  const void* grads;  // (arrays, rows, width)
+  void* sums;         // (arrays, width)
+  int64_t arrays, rows, width;
   DType dtype;
 };
 
@@ -163,6 +164,13 @@ struct ClearRows {
   DType dtype;
 };
 
+// Sets `to`, whose rows are contiguous, to `from` where that has an element, and to `padding` elsewhere.
+// Either may be the larger on any axis.
+struct Copy {
+  View<3> to, from;
+  float padding;
+};
+
 #define NEAROPS_LAUNCHERS(Device)                                          \
   void step(Device&, const Step&);                                         \
   void step_backward(Device&, const Step&, const StepGrads&);              \
@@ -170,10 +178,13 @@ struct ClearRows {
   void norm_step_backward(Device&, const NormStep&, const NormStepGrads&); \
   void gate_sums(Device&, const GateSums&);                                \
   void clear_rows(Device&, const ClearRows&);                              \
+  void copy_all(Device&, std::span<const Copy>);                           \
+  void side_by_side(Device&, const std::function<void(int)>&);             \
   bool takes_lone_step(Device&, const LoneStep&);                          \
   void lone_step(Device&, const LoneStep&);                                \
   bool writes_out(Device&, Directions);                                    \
   bool reads_pitched_grads(Device&, Directions);                           \
+  bool reads_transposed_weights(Device&, Directions);                      \
   void sequence(Device&, Directions);                                      \
   void sequence_backward(Device&, Directions);
 NEAROPS_LAUNCHERS(Cpu)

@@ -10,7 +10,7 @@ inline Tensor tf32_product_op(const Tensor& left, const Tensor& right) {
   left.expect("the left factor", {-1, -1}, left.floating("the left factor"));
   right.expect("the right factor", {left.size(1), -1}, left.dtype());
   const Tensor out = left.new_empty({left.size(0), right.size(1)});
-  set_to_product(out, left, right, true);
+  on_device_of(out, [&](auto& device) { torch::Product{out, left, right}.run(device, true); });
   return out;
 }
 
@@ -46,17 +46,22 @@ struct SequenceArguments : DenseArguments {
   Shape states() const { return {p.steps, p.batch, p.units}; }
 };
 
-// One of the slices along a dense tensor's first axis.
-inline Tensor slice_of(const Tensor& tensor, int64_t i) {
-  Shape sizes = tensor.shape();
-  sizes.erase(sizes.begin());
+// A dense view of a tensor's memory, `offset` elements further on.
+inline Tensor reshaped(const Tensor& tensor, const Shape& sizes, int64_t offset = 0) {
   Shape strides(sizes.size());
   int64_t step = 1;
   for (int axis = int(sizes.size()) - 1; axis >= 0; --axis) {
     strides[axis] = step;
-    step *= sizes[axis];
+    step *= max(sizes[axis], 1);
   }
-  return tensor.strided(sizes, strides, i * step);
+  return tensor.strided(sizes, strides, offset);
+}
+
+// One of the slices along a dense tensor's first axis.
+inline Tensor slice_of(const Tensor& tensor, int64_t i) {
+  Shape sizes = tensor.shape();
+  sizes.erase(sizes.begin());
+  return reshaped(tensor, sizes, i * (tensor.numel() / tensor.size(0)));
 }
 
 // `gates` is Sequence::hidden in the forward pass, and SequenceGrads::hidden in the backward pass.
@@ -75,6 +80,8 @@ class TorchWeight final : public RecurrentWeight {
     if (!transposed_) transposed_ = torch::transposed(weight_).contiguous();
     return transposed_.data();
   }
+
+  void set_transposed(Tensor transposed) { transposed_ = std::move(transposed); }
 
   bool takes_any_stream() const override {
     return torch::cublas::takes(weight_, {p_.batch, p_.gates() * p_.units});

@@ -66,6 +66,12 @@ const PathTable<Cpu, Sequence, SequenceGrads, RecurrentWeight> kBackwardPaths(
 
 bool writes_out(Cpu&, Directions) { return false; }
 bool reads_pitched_grads(Cpu&, Directions) { return false; }
+bool reads_transposed_weights(Cpu&, Directions) { return false; }
+
+void side_by_side(Cpu&, const std::function<void(int)>& run) {
+  run(0);
+  run(1);
+}
 
 void sequence(Cpu& device, Directions directions) {
   for (const Direction& way : directions) kForwardPaths.run(device, way.p, *way.weight);

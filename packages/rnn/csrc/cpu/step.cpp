@@ -110,18 +110,21 @@ void gate_sums(Cpu& device, const GateSums& p) {
   const int64_t share = clamp(p.rows / 64, 32, 256);
   const int64_t parts = ceil_div(p.rows, share);
   with_floating(p.dtype, [&]<class T>() {
-    Acc<T>* const partials = device.scratch<Acc<T>>(parts * p.width);
-    cpu::for_each(device, "gate_sums", parts, share * p.width, [&](int64_t part) {
+    const int64_t columns = p.arrays * p.width;
+    Acc<T>* const partials = device.scratch<Acc<T>>(parts * columns);
+    cpu::for_each(device, "gate_sums", parts * p.arrays, share * p.width, [&](int64_t item) {
       using Vector = Units<T, 32, 1>;
+      const int64_t part = item / p.arrays;
+      const int64_t array = item % p.arrays;
       for (int64_t row = part * share; row < min(p.rows, (part + 1) * share); ++row) {
         for (int64_t i = 0; i < p.width; i += Vector::kLanes) {
           const Vector vector{min(p.width - i, Vector::kLanes)};
-          vector.add(partials + part * p.width + i, row == part * share,
-                     vector.load(p.grads, row * p.width + i));
+          vector.add(partials + item * p.width + i, row == part * share,
+                     vector.load(p.grads, (array * p.rows + row) * p.width + i));
         }
       }
     });
-    cpu::sum_partials(device, partials, parts, p.width, static_cast<T*>(p.sums));
+    cpu::sum_partials(device, partials, parts, columns, static_cast<T*>(p.sums));
   });
 }
 

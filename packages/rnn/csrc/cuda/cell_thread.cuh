@@ -14,10 +14,14 @@ inline bool has_small_steps(const Sequence& p) {
   return p.steps >> 30 == 0 && p.batch * p.gates() * p.units >> 30 == 0;
 }
 
-// Whether the products may run there, on rows in pieces of 16 bytes.
+// Whether the products may run on the tensor cores.
+inline bool suits_tensor_cores(const Card& card, const Sequence& p) {
+  return card.has_sm80() && (is_half(p.dtype) || (p.dtype == DType::Float32 && p.allow_tf32));
+}
+
+// And on rows in pieces of 16 bytes.
 inline bool has_tensor_cores(const Card& card, const Sequence& p) {
-  const bool has_type = is_half(p.dtype) || (p.dtype == DType::Float32 && p.allow_tf32);
-  return card.has_sm80() && has_type && p.units * bytes_of(p.dtype) % 16 == 0;
+  return suits_tensor_cores(card, p) && p.units * bytes_of(p.dtype) % 16 == 0;
 }
 
 // A unit's. The input's join the hidden ones, except for the GRU's candidate, whose reset gate tells them
@@ -140,6 +144,12 @@ struct CellThread {
   NEAROPS_D CellOutput<float> forward(const StepInput& given, const float* hidden,
                                       CellOutput<float> state) const {
     return forward(given.transition(), given.in.input, hidden, state);
+  }
+
+  // A step's cell, from what its backward pass is given.
+  NEAROPS_D Cell<kKind, GpuMath<float>, float> cell(const StepInput& given) const {
+    return given.transition().cell(cell_input(given.in.input, given.in.hidden, given.in.state),
+                                   biases.hidden);
   }
 
   // See Transition::backward.

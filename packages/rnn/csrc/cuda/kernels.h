@@ -37,7 +37,7 @@ void backward(Cuda&, const Sequence&, const SequenceGrads&, const RecurrentWeigh
 namespace resident {
 bool accepts(const Card&, const Sequence&);
 bool accepts_backward(const Card&, const Sequence&, const SequenceGrads&);
-bool pays(const Card&, const Sequence&);
+bool pays(const Card&, const Sequence&, bool backward);
 void forward(Cuda&, const Sequence&, const RecurrentWeight&);
 void backward(Cuda&, const Sequence&, const SequenceGrads&, const RecurrentWeight&);
 }  // namespace resident
@@ -51,10 +51,18 @@ void forward(Cuda&, const Sequence&, const RecurrentWeight&);
 void backward(Cuda&, const Sequence&, const SequenceGrads&, const RecurrentWeight&);
 }  // namespace sliced
 
+// Up to 128 units on the tensor cores, with a block to each pair of rows.
+namespace persistent::in_block {
+bool accepts(const Card&, const Sequence&);
+bool pays(const Card&, const Sequence&, bool backward);
+void forward(Cuda&, const Sequence&, const RecurrentWeight&);
+void backward(Cuda&, const Sequence&, const SequenceGrads&, const RecurrentWeight&);
+}  // namespace persistent::in_block
+
 // Few units, with a block to each row of the batch.
 namespace persistent::in_warps {
 bool accepts(const Card&, const Sequence&);
-bool pays(const Card&, const Sequence&);
+bool pays(const Card&, const Sequence&, bool backward);
 void forward(Cuda&, const Sequence&, const RecurrentWeight&);
 void backward(Cuda&, const Sequence&, const SequenceGrads&, const RecurrentWeight&);
 }  // namespace persistent::in_warps

@@ -1,4 +1,4 @@
-// A layer's only step in one kernel, which reads each weight once. A block has 8 units of 16 rows. Half of
+// A step of a layer in one kernel, which reads each weight once. A block has 8 units of 16 rows. Half of
 // its warps share out the input's product and half the state's, and load their operands straight from global
 // memory.
 #include "cuda/cell_thread.cuh"
@@ -18,11 +18,35 @@ constexpr int kRows = kTiles * kTileRows;
 constexpr int kWarpsPerProduct = 4;
 constexpr int kThreads = 2 * kWarpsPerProduct * 32;
 constexpr int kPieceBytes = 64;  // of the inner axis: 16 to a lane, for two instructions
-constexpr int kInFlight = 4;     // pieces
 
-template <class T, Kind kKind>
-__global__ void __launch_bounds__(kThreads, 2) lone_step_kernel(const __grid_constant__ LoneStep p) {
+// The 16 bytes of a row that begin at `inner`, with zeros past its `length`. A kAligned row is made of whole
+// ones.
+template <bool kAligned, class T>
+NEAROPS_D uint4 load_piece(const T* array, int row, int inner, int length, bool real) {
+  const auto from = [&] { return array + int64_t(row) * length + inner; };
+  if constexpr (kAligned) {
+    return real && inner < length ? __ldg(reinterpret_cast<const uint4*>(from())) : uint4{};
+  } else {
+    struct {
+      T of[16 / sizeof(T)];
+    } piece;
+#pragma unroll
+    for (int i = 0; i < 16 / sizeof(T); ++i) piece.of[i] = real && inner + i < length ? from()[i] : T{};
+    return std::bit_cast<uint4>(piece);
+  }
+}
+
+// As Step::wide_state, between the steps of a half-precision sequence. Either may be null.
+struct WideState {
+  const float* before;
+  float* after;
+};
+
+template <class T, Kind kKind, bool kAligned>
+__global__ void __launch_bounds__(kThreads, 2)
+    lone_step_kernel(const __grid_constant__ LoneStep p, WideState wide) {
   constexpr int kGates = gates_of(kKind);
+  constexpr int kInFlight = !kAligned ? 2 : sizeof(T) == 2 ? 3 : 4;  // pieces
   __shared__ float4 sums[2 * kWarpsPerProduct][kRows][kUnits + 1];
   const int units = int(p.units);
   const int row_tiles = int(ceil_div(p.batch, kRows));
@@ -34,9 +58,7 @@ __global__ void __launch_bounds__(kThreads, 2) lone_step_kernel(const __grid_con
   const T* const weight = static_cast<const T*>(of_state ? p.hidden_weight : p.input_weight);
   const T* const operand = static_cast<const T*>(of_state ? p.first_h : p.x);
   const auto load = [&](const T* array, int row, int inner, bool real) {
-    return as_operand<T>(real && inner < length
-                             ? __ldg(reinterpret_cast<const uint4*>(array + int64_t(row) * length + inner))
-                             : uint4{});
+    return as_operand<T>(load_piece<kAligned>(array, row, inner, length, real));
   };
   constexpr int kStride = kWarpsPerProduct * kPieceBytes / sizeof(T);
   const int unit = first_unit + lane_id() / 4;
@@ -55,7 +77,9 @@ __global__ void __launch_bounds__(kThreads, 2) lone_step_kernel(const __grid_con
   const persistent::CellThread<T, kKind> thread(p, first_unit + threadIdx.x % kUnits, first_row,
                                                 threadIdx.x / kUnits, kRows);
   auto given = thread.flags(0);
-  const CellOutput<float> before = thread.read_state(p.first_h, p.first_c);
+  CellOutput<float> before = thread.read_state(p.first_h, p.first_c);
+  if (sizeof(T) == 2 && wide.before && thread.real)
+    (kKind == Kind::Lstm ? before.c : before.h) = wide.before[thread.in_state(0)];
 
   float products[kTiles][2][4] = {};  // by tile of rows, and by pair of gates
   for (int first = 0; first < length; first += kInFlight * kStride) {
@@ -107,27 +131,55 @@ __global__ void __launch_bounds__(kThreads, 2) lone_step_kernel(const __grid_con
   thread.write(p.out, int64_t(thread.row) * p.out_pitch + thread.unit, after.h);
   thread.write(p.last_h, thread.in_state(0), after.h);
   thread.write(p.c, thread.in_state(0), after.c);
+  if (sizeof(T) == 2 && wide.after) wide.after[thread.in_state(0)] = kKind == Kind::Lstm ? after.c : after.h;
+}
+
+bool is_aligned(const LoneStep& p) {
+  return are_aligned({p.x, p.input_weight, p.hidden_weight, p.first_h}) &&
+         (p.inputs | p.units) * bytes_of(p.dtype) % 16 == 0;
 }
 
 }  // namespace
 
-// With more rows, the library's products make better use of the weights.
+// Every tile of rows reads all the weights at every step. Beyond these limits, the library's products and the
+// kernels of a whole sequence make better use of them.
 bool takes_lone_step(Cuda& device, const LoneStep& p) {
-  constexpr int kMostRows = 64;
-  const uintptr_t addresses =
-      uintptr_t(p.x) | uintptr_t(p.input_weight) | uintptr_t(p.hidden_weight) | uintptr_t(p.first_h);
-  return persistent::has_tensor_cores(card_of(device), p) && persistent::has_small_steps(p) &&
-         p.batch <= kMostRows && p.inputs >> 30 == 0 &&
-         (addresses | p.inputs * bytes_of(p.dtype)) % 16 == 0 && !switches.forced_path;
+  const int kMostSteps = getenv("STEPS") ? atoi(getenv("STEPS")) : 4;
+  constexpr int kMostRows = 256;
+  constexpr int kRowsOfAnySize = 64;
+  const int64_t kMostBytes = int64_t(getenv("LONE") ? atoll(getenv("LONE")) : 80) << 20;
+  if (!persistent::suits_tensor_cores(card_of(device), p) || !persistent::has_small_steps(p) ||
+      p.inputs >> 30 || p.steps > kMostSteps || p.batch > kMostRows || switches.forced_path)
+    return false;
+  if (p.steps == 1 && p.batch <= kRowsOfAnySize && is_aligned(p)) return true;
+  const int cost = is_aligned(p) ? bytes_of(p.dtype) : 6;  // of an element, in bytes
+  return p.gates() * p.units * (p.inputs + p.units) <=
+         kMostBytes / (cost * p.steps * ceil_div(p.batch, kRows));
 }
 
-void lone_step(Cuda& device, const LoneStep& p) {
-  with_tuned_cell(p, [&]<class T, Kind kKind>() {
-    launch(device, "layer/lone_step", lone_step_kernel<T, kKind>,
-           Grid{.blocks = ceil_div(p.units, kUnits) * ceil_div(p.batch, kRows),
-                .threads = kThreads,
-                .starts_early = true},
-           p);
+void lone_step(Cuda& device, const LoneStep& all) {
+  with_tuned_cell(all, [&]<class T, Kind kKind>() {
+    const auto kernel =
+        is_aligned(all) ? lone_step_kernel<T, kKind, true> : lone_step_kernel<T, kKind, false>;
+    const Grid grid{.blocks = ceil_div(all.units, kUnits) * ceil_div(all.batch, kRows),
+                    .threads = kThreads,
+                    .starts_early = true};
+    // Other blocks are still reading a step's h while one writes the next, so two arrays take turns.
+    const int64_t cells = all.batch * all.units;
+    void* const h[2] = {all.last_h, all.steps > 1 ? device.scratch<T>(cells) : nullptr};
+    float* const wide = all.steps > 1 && sizeof(T) == 2 ? device.scratch<float>(cells) : nullptr;
+    LoneStep p = all;
+    for (int64_t step = 0; step < all.steps; ++step) {
+      const int64_t record = all.time(step) * all.batch;
+      p.x = static_cast<const T*>(all.x) + record * all.inputs;
+      p.idle = all.idle ? all.idle + record : nullptr;
+      p.reset = all.reset ? all.reset + record : nullptr;
+      p.out = static_cast<T*>(all.out) + record * all.out_pitch;
+      p.last_h = h[(all.steps - 1 - step) % 2];
+      launch(device, "layer/lone_step", kernel, grid, p, WideState{step ? wide : nullptr, wide});
+      p.first_h = p.last_h;
+      p.first_c = p.c;
+    }
   });
 }
 

@@ -6,6 +6,7 @@
 namespace nearops::rnn {
 namespace {
 
+namespace in_block = persistent::in_block;
 namespace in_warps = persistent::in_warps;
 namespace wide = persistent::wide;
 
@@ -15,14 +16,22 @@ bool by_sequence(const Card& card, const Sequence& p, const Rest&...) {
   return kCondition(card, p);
 }
 
-template <bool (*kCondition)(const Card&, const Sequence&, bool backward), class... Rest>
-bool by_pass(const Card& card, const Sequence& p, const Rest&...) {
-  return kCondition(card, p, (std::is_same_v<Rest, SequenceGrads> || ...));
-}
-
 template <bool (*kCondition)(const Card&, const Sequence&, const SequenceGrads&)>
 bool by_grads(const Card& card, const Sequence& p, const SequenceGrads& g, const RecurrentWeight&) {
   return kCondition(card, p, g);
+}
+
+using Pays = bool (*)(const Card&, const Sequence&, bool backward);
+
+template <Pays kPays>
+bool pays_forward(const Card& card, const Sequence& p, const RecurrentWeight&) {
+  return kPays(card, p, false);
+}
+
+// The backward pass of one step has no recurrent product.
+template <Pays kPays>
+bool pays_backward(const Card& card, const Sequence& p, const SequenceGrads&, const RecurrentWeight&) {
+  return p.steps > 1 && kPays(card, p, true);
 }
 
 void forward_by_steps(Cuda& device, const Sequence& p, const RecurrentWeight& weight) {
@@ -40,23 +49,27 @@ const PathTable<Cuda, Sequence, RecurrentWeight> kForwardPaths(
     "sequence", {
                     {.name = "in_warps",
                      .accepts = by_sequence<in_warps::accepts>,
-                     .pays = by_sequence<in_warps::pays>,
+                     .pays = pays_forward<in_warps::pays>,
                      .run = in_warps::forward},
+                    {.name = "in_block",
+                     .accepts = by_sequence<in_block::accepts>,
+                     .pays = pays_forward<in_block::pays>,
+                     .run = in_block::forward},
                     {.name = "sliced",
                      .accepts = by_sequence<sliced::accepts>,
-                     .pays = by_pass<sliced::pays>,
+                     .pays = pays_forward<sliced::pays>,
                      .run = sliced::forward},
                     {.name = "resident",
                      .accepts = by_sequence<resident::accepts>,
-                     .pays = by_sequence<resident::pays>,
+                     .pays = pays_forward<resident::pays>,
                      .run = resident::forward},
                     {.name = "persistent",
                      .accepts = by_sequence<persistent::accepts>,
-                     .pays = by_pass<persistent::pays>,
+                     .pays = pays_forward<persistent::pays>,
                      .run = persistent::forward},
                     {.name = "wide",
                      .accepts = by_sequence<wide::accepts>,
-                     .pays = by_pass<wide::pays>,
+                     .pays = pays_forward<wide::pays>,
                      .run = wide::forward},
                     {.name = "general", .run = forward_by_steps},
                 });
@@ -65,23 +78,27 @@ const PathTable<Cuda, Sequence, SequenceGrads, RecurrentWeight> kBackwardPaths(
     "sequence_backward", {
                              {.name = "in_warps",
                               .accepts = by_sequence<in_warps::accepts>,
-                              .pays = by_sequence<in_warps::pays>,
+                              .pays = pays_backward<in_warps::pays>,
                               .run = in_warps::backward},
+                             {.name = "in_block",
+                              .accepts = by_sequence<in_block::accepts>,
+                              .pays = pays_backward<in_block::pays>,
+                              .run = in_block::backward},
                              {.name = "sliced",
                               .accepts = by_grads<sliced::accepts_backward>,
-                              .pays = by_pass<sliced::pays>,
+                              .pays = pays_backward<sliced::pays>,
                               .run = sliced::backward},
                              {.name = "resident",
                               .accepts = by_grads<resident::accepts_backward>,
-                              .pays = by_sequence<resident::pays>,
+                              .pays = pays_backward<resident::pays>,
                               .run = resident::backward},
                              {.name = "persistent",
                               .accepts = by_sequence<persistent::accepts>,
-                              .pays = by_pass<persistent::pays>,
+                              .pays = pays_backward<persistent::pays>,
                               .run = persistent::backward},
                              {.name = "wide",
                               .accepts = by_sequence<wide::accepts>,
-                              .pays = by_pass<wide::pays>,
+                              .pays = pays_backward<wide::pays>,
                               .run = wide::backward},
                              {.name = "general", .run = backward_by_steps},
                          });
@@ -129,6 +146,14 @@ bool reads_pitched_grads(Cuda& device, Directions directions) {
     return kBackwardPaths.choose(card, way.p, way.grads, *way.weight).run == sliced::backward;
   });
 }
+
+bool reads_transposed_weights(Cuda& device, Directions directions) {
+  const Card card = share_of(device, directions, is_one_backward_kernel);
+  return std::ranges::any_of(directions,
+                             [&](const Direction& way) { return is_one_backward_kernel(card, way); });
+}
+
+void side_by_side(Cuda& device, const std::function<void(int)>& run) { cuda::run_side_by_side(device, run); }
 
 void sequence(Cuda& device, Directions directions) {
   const auto run = [&](int i) { kForwardPaths.run(device, directions[i].p, *directions[i].weight); };

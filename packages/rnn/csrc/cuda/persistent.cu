@@ -158,15 +158,17 @@ void with_register_tile(Cuda& device, const Sequence& p, F f) {
   });
 }
 
+int held_chunks(const Card& card, const Sequence& p) {
+  return min(chunks_of(p), (card.shared_bytes - int(sizeof(StatePartials))) / (p.gates() * kGateChunkBytes));
+}
+
 // Calls f.operator()<T, kKind>(plan, grid).
 template <class F>
 void with_wide_tile(Cuda& device, const Sequence& p, F f) {
-  const Card& card = card_of(device);
-  const int chunk_bytes = p.gates() * kGateChunkBytes;
-  Plan plan(card, p);
-  plan.held_chunks = min(chunks_of(p), (card.shared_bytes - int(sizeof(StatePartials))) / chunk_bytes);
+  Plan plan(card_of(device), p);
+  plan.held_chunks = held_chunks(card_of(device), p);
   Grid grid = plan.grid();
-  grid.shared_bytes = plan.held_chunks * chunk_bytes;
+  grid.shared_bytes = plan.held_chunks * p.gates() * kGateChunkBytes;
   with_tuned_cell(p, [&]<class T, Kind kKind>() { f.template operator()<T, kKind>(plan, grid); });
 }
 
@@ -221,8 +223,12 @@ bool wide::accepts(const Card& card, const Sequence& p) {
   return has_tensor_cores(card, p) && ceil_div(p.units, kUnits) <= card.multiprocessors && has_small_steps(p);
 }
 
+// A long sequence is seldom in a graph, and the host then takes longer over a step than two tiles do.
 bool wide::pays(const Card& card, const Sequence& p, bool backward) {
-  return Plan(card, p).tiles_to_a_group(p) <= 1 && persistent::pays(card, p, backward);
+  constexpr int kLongSteps = 512;
+  const int64_t tiles = Plan(card, p).tiles_to_a_group(p);
+  if (tiles == 2 && !backward) return p.steps >= kLongSteps && held_chunks(card, p) == chunks_of(p);
+  return tiles <= 1 && persistent::pays(card, p, backward);
 }
 
 void wide::forward(Cuda& device, const Sequence& p, const RecurrentWeight& weight) {

@@ -31,21 +31,39 @@ struct BlockWeights {
   struct alignas(16) Fragments {
     uint32_t of[2][4];
 
+    // Shared memory has them in slots, with room for each of `threads`. A thread reads only its own.
+    NEAROPS_D static uint4* place(int slot, int threads) {
+      return shared_memory<uint4>() + 2 * slot * threads + threadIdx.x;
+    }
+    NEAROPS_D void stow(int slot, int threads) const {
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        place(slot, threads)[i * threads] = {of[i][0], of[i][1], of[i][2], of[i][3]};
+    }
+    NEAROPS_D static Fragments stowed(int slot, int threads) {
+      const uint4 a = place(slot, threads)[0];
+      const uint4 b = place(slot, threads)[threads];
+      return {{{a.x, a.y, a.z, a.w}, {b.x, b.y, b.z, b.w}}};
+    }
+
     NEAROPS_D void multiply(float (&sums)[4], const uint4& operand) const {
-      const uint4 b = as_operand<T>(operand);
+      multiply_rounded(sums, as_operand<T>(operand));
+    }
+    NEAROPS_D void multiply_rounded(float (&sums)[4], const uint4& b) const {
       mma<T>(sums, of[0], b.x, b.y);
       mma<T>(sums, of[1], b.z, b.w);
     }
   };
 
-  NEAROPS_D Fragments read(int gate, int chunk) const {
+  NEAROPS_D Fragments read(int gate, int chunk) const { return read_from(gate, inner(chunk)); }
+  NEAROPS_D Fragments read_from(int gate, int index) const {
     Fragments fragments;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int unit = first_unit + lane_id() / 4 + 8 * half;
-      const T* from = all + gate * gate_stride + unit * unit_stride + inner(chunk);
-      const uint4 w = as_operand<T>(
-          unit < units && inner(chunk) < units ? *reinterpret_cast<const uint4*>(from) : uint4{});
+      const T* from = all + gate * gate_stride + unit * unit_stride + index;
+      const uint4 w =
+          as_operand<T>(unit < units && index < units ? *reinterpret_cast<const uint4*>(from) : uint4{});
       fragments.of[0][half] = w.x;
       fragments.of[0][2 + half] = w.y;
       fragments.of[1][half] = w.z;

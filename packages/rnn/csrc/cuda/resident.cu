@@ -473,7 +473,7 @@ bool accepts_backward(const Card& card, const Sequence& p, const SequenceGrads& 
 
 // Measured on an H100. For a batch that the persistent kernel takes in one turn, its shorter steps win. With
 // the most units, the library's products win once a step outlasts their launches.
-bool pays(const Card& card, const Sequence& p) {
+bool pays(const Card& card, const Sequence& p, bool) {
   constexpr int kRowsOfOneTurn = 16;
   constexpr int kMostQuickUnits = 256;
   constexpr int64_t kProductsOfALaunch = 3 << 19;  // to a multiprocessor and gate

@@ -38,6 +38,7 @@ template <class T, int N, Kind kKind, bool kInSequence>
 __global__ void __launch_bounds__(kItemThreads, 3) step_kernel(const __grid_constant__ Step p) {
   int64_t row = thread_item();
   const int unit = pop_coordinate(row, p.units / N) * N;
+  await_earlier_kernels();
   if (row < p.batch) Pointwise<kKind, Units<T, N, kInSequence>>(p, {}, row, unit).forward();
 }
 
@@ -62,6 +63,7 @@ __global__ void __launch_bounds__(kItemThreads, 2)
   constexpr int kSums = bias_blocks(kKind);
   int64_t part = thread_item();
   const int64_t unit = int64_t(pop_coordinate(part, p.units / N)) * N;
+  await_earlier_kernels();
   if (part >= parts) return;
   Packet<T, N> sums[kSums] = {};
 #pragma unroll 1
@@ -91,6 +93,11 @@ void with_units(const Step& p, const StepGrads& g, F f) {
                   });
 }
 
+Grid starting_early(Grid grid) {
+  grid.starts_early = true;
+  return grid;
+}
+
 // As many parts of the batch as the GPU holds at once.
 template <class Kernel>
 int64_t one_wave(Cuda& device, Kernel kernel, const Step& p, int packet) {
@@ -99,18 +106,20 @@ int64_t one_wave(Cuda& device, Kernel kernel, const Step& p, int packet) {
                1, p.batch);
 }
 
-// A thread sums a packet of every `parts`th row.
+// A thread sums a packet of every `parts`th row. A lone part needs no partials.
 template <class T, int N>
 __global__ void gate_sums_kernel(const __grid_constant__ GateSums p, int64_t parts, Acc<T>* partials) {
   int64_t part = thread_item();
   const int64_t column = int64_t(pop_coordinate(part, p.width / N)) * N;
+  const int64_t array = pop_coordinate(part, p.arrays);
   if (part >= parts) return;
   Packet<T, N> sums{};
 #pragma unroll 8
   for (int64_t row = part; row < p.rows; row += parts)
-    sums.add(1, Packet<T, N>::load(p.grads, row * p.width + column));
+    sums.add(1, Packet<T, N>::load(p.grads, (array * p.rows + row) * p.width + column));
+  if (parts == 1) return sums.store(p.sums, array * p.width + column);
 #pragma unroll
-  for (int i = 0; i < N; ++i) partials[part * p.width + column + i] = sums[i];
+  for (int i = 0; i < N; ++i) partials[(part * p.arrays + array) * p.width + column + i] = sums[i];
 }
 
 // A warp to each row.
@@ -128,7 +137,7 @@ void step(Cuda& device, const Step& p) {
   if (p.batch * p.units == 0) return;
   with_units(p, {}, [&]<class T, int N, Kind kKind, bool kInSequence>() {
     launch(device, "step/general", step_kernel<T, N, kKind, kInSequence>,
-           thread_per_item(p.batch * (p.units / N)), p);
+           starting_early(thread_per_item(p.batch * (p.units / N))), p);
   });
 }
 
@@ -137,22 +146,25 @@ void step_backward(Cuda& device, const Step& p, const StepGrads& g) {
     const auto kernel = grads_kernel<T, N, kKind, kInSequence>;
     const int64_t parts = g.sums ? one_wave(device, kernel, p, N) : p.batch;
     Acc<T>* partials = g.sums ? device.scratch<Acc<T>>(parts * p.bias_sums()) : nullptr;
-    launch(device, "step_grads/general", kernel, thread_per_item(parts * (p.units / N)), p, g, parts,
-           partials);
+    launch(device, "step_grads/general", kernel, starting_early(thread_per_item(parts * (p.units / N))), p, g,
+           parts, partials);
     if (g.sums) sum_partials(device, partials, parts, p.bias_sums(), static_cast<T*>(g.sums));
   });
 }
 
 void gate_sums(Cuda& device, const GateSums& p) {
   constexpr int kFewestRows = 8;
-  constexpr int kThreadsPerMultiprocessor = 1024;
-  with_packets(p.dtype, p.width, {p.grads}, [&]<class T, int N>() {
-    const int64_t packets = p.width / N;
-    const int64_t parts = clamp(card_of(device).multiprocessors * kThreadsPerMultiprocessor / packets, 1,
-                                ceil_div(p.rows, kFewestRows));
-    Acc<T>* const partials = device.scratch<Acc<T>>(parts * p.width);
-    launch(device, "gate_sums", gate_sums_kernel<T, N>, thread_per_item(parts * packets), p, parts, partials);
-    sum_partials(device, partials, parts, p.width, static_cast<T*>(p.sums));
+  constexpr int kMostRowsOfOnePart = 48;
+  constexpr int kThreadsPerMultiprocessor = 2048;  // since it runs beside other work, on half of them
+  with_packets(p.dtype, p.width, {p.grads, p.sums}, [&]<class T, int N>() {
+    const int64_t columns = p.arrays * p.width;
+    const int64_t most_parts = p.rows <= kMostRowsOfOnePart ? 1 : ceil_div(p.rows, kFewestRows);
+    const int64_t parts =
+        clamp(card_of(device).multiprocessors * kThreadsPerMultiprocessor / (columns / N), 1, most_parts);
+    Acc<T>* const partials = parts > 1 ? device.scratch<Acc<T>>(parts * columns) : nullptr;
+    launch(device, "gate_sums", gate_sums_kernel<T, N>, thread_per_item(parts * (columns / N)), p, parts,
+           partials);
+    if (partials) sum_partials(device, partials, parts, columns, static_cast<T*>(p.sums));
   });
 }
 

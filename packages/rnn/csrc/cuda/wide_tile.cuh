@@ -19,18 +19,14 @@ class WideTile {
     bool is_published;
   };
 
-  // A thread reads only what it has put in shared memory itself.
   NEAROPS_D WideTile(const BlockWeights<T>& source, int held_chunks)
       : source_(source),
         chunks_(ceil_div(source.units * int(sizeof(T)), kWarps * kChunkBytes)),
         held_(held_chunks) {
     for (int chunk = 0; chunk < held_; ++chunk) {
 #pragma unroll
-      for (int gate = 0; gate < kGates; ++gate) {
-        const Halves halves = std::bit_cast<Halves>(source.read(gate, chunk));
-        place(gate, chunk)[0] = halves.first;
-        place(gate, chunk)[kThreads] = halves.second;
-      }
+      for (int gate = 0; gate < kGates; ++gate)
+        source.read(gate, chunk).stow(chunk * kGates + gate, kThreads);
     }
   }
 
@@ -74,13 +70,6 @@ class WideTile {
   static constexpr int kChunksAtOnce = 6;  // whose operands are in flight together
 
   using Fragments = typename BlockWeights<T>::Fragments;
-  struct Halves {
-    uint4 first, second;
-  };
-
-  NEAROPS_D static uint4* place(int gate, int chunk) {
-    return shared_memory<uint4>((chunk * kGates + gate) * kGateChunkBytes) + threadIdx.x;
-  }
 
   // Calls fetch(operands, first chunk) for a few chunks, and then f(weights, gate, operands, chunk among
   // those).
@@ -98,8 +87,7 @@ class WideTile {
         if (chunk < held_) {
 #pragma unroll
           for (int gate = 0; gate < kGates; ++gate)
-            weights[gate] =
-                std::bit_cast<Fragments>(Halves{place(gate, chunk)[0], place(gate, chunk)[kThreads]});
+            weights[gate] = Fragments::stowed(chunk * kGates + gate, kThreads);
         } else {
 #pragma unroll
           for (int gate = 0; gate < kGates; ++gate) weights[gate] = source_.read(gate, opaque(chunk));

@@ -28,6 +28,8 @@ int32_t aoti_torch_empty_strided(int64_t rank, const int64_t* sizes, const int64
 int32_t aoti_torch_copy_(AtenTensorOpaque* to, AtenTensorOpaque* from, int32_t non_blocking);
 int32_t aoti_torch_zero_(AtenTensorOpaque*);
 int32_t aoti_torch_cpu_mm_out(AtenTensorOpaque* out, AtenTensorOpaque* a, AtenTensorOpaque* b);
+int32_t aoti_torch_cpu_addmm_out(AtenTensorOpaque* out, AtenTensorOpaque* addend, AtenTensorOpaque* a,
+                                 AtenTensorOpaque* b, double beta, double alpha);
 int32_t aoti_torch__reinterpret_tensor(AtenTensorOpaque*, int64_t rank, const int64_t* sizes,
                                        const int64_t* strides, int64_t offset_increment, AtenTensorOpaque**);
 
@@ -70,6 +72,9 @@ __attribute__((weak)) int32_t aoti_torch_mm_out(AtenTensorOpaque* out, AtenTenso
 // Weak, because a CPU build of torch lacks them.
 __attribute__((weak)) int32_t aoti_torch_cuda_mm_out(AtenTensorOpaque* out, AtenTensorOpaque* a,
                                                      AtenTensorOpaque* b);
+__attribute__((weak)) int32_t aoti_torch_cuda_addmm_out(AtenTensorOpaque* out, AtenTensorOpaque* addend,
+                                                        AtenTensorOpaque* a, AtenTensorOpaque* b, double beta,
+                                                        double alpha);
 __attribute__((weak)) int32_t aoti_torch_create_cuda_guard(int32_t device_index, CUDAGuardOpaque**);
 __attribute__((weak)) int32_t aoti_torch_delete_cuda_guard(CUDAGuardOpaque*);
 __attribute__((weak)) int32_t aoti_torch_create_cuda_stream_guard(void* stream, int32_t device_index,

@@ -66,17 +66,17 @@ class Multiplier {
     check(status, "starting cuBLAS");
   }
 
-  // `out` is dense by rows.
-  void multiply(void* out, const Matrix& left, const Matrix& right) const {
+  // `out` is dense by rows. The product replaces it, or `adds` to it.
+  void multiply(void* out, const Matrix& left, const Matrix& right, bool adds = false) const {
     with_accumulator(dtype_, [&]<class A>() {
       const A one = 1;
-      const A zero = 0;
+      const A kept = adds;
       const int type = kTypes[int(dtype_)];
       const bool in_tf32 = allow_tf32_ && dtype_ == DType::Float32;
       const int arithmetic = sizeof(A) == 8 ? kInFloat64 : in_tf32 ? kInTf32 : kInFloat32;
       check(gemm()(handle_, right.by_columns, left.by_columns, int(right.columns), int(left.rows),
                    int(left.columns), &one, right.data, type, right.pitch(), left.data, type, left.pitch(),
-                   &zero, out, type, int(right.columns), arithmetic, kAnyAlgorithm),
+                   &kept, out, type, int(right.columns), arithmetic, kAnyAlgorithm),
             "a matrix product");
     });
   }
@@ -103,15 +103,25 @@ struct Operand {
 
 }  // namespace cublas
 
-// Sets the dense `out` to left times right.
-inline void set_to_product(const Tensor& out, const Tensor& left, const Tensor& right, bool allow_tf32) {
-  if (!allow_tf32 || out.dtype() != DType::Float32 ||
-      !cublas::takes(out, {out.size(0), out.size(1), left.size(1)}))
-    return out.set_to_product(left, right);
-  const TorchCuda device(out);
-  const cublas::Operand a(left);
-  const cublas::Operand b(right);
-  cublas::Multiplier(device, out.dtype(), true).multiply(out.data(), a.matrix(), b.matrix());
-}
+// Left times right, which replaces the dense `out`, or `adds` to it.
+struct Product {
+  Tensor out, left, right;
+  bool adds = false;
+
+  // Whether it can run on a stream that torch does not know, given factors that are dense by rows or by
+  // columns.
+  bool takes_any_stream() const { return cublas::takes(out, {out.size(0), out.size(1), left.size(1)}); }
+
+  void run(const Cpu&, bool) const { run_by_torch(); }
+  void run(const Cuda& device, bool allow_tf32) const {
+    if (!takes_any_stream()) return run_by_torch();
+    const cublas::Operand a(left);
+    const cublas::Operand b(right);
+    cublas::Multiplier(device, out.dtype(), allow_tf32).multiply(out.data(), a.matrix(), b.matrix(), adds);
+  }
+
+ private:
+  void run_by_torch() const { adds ? out.add_product(left, right) : out.set_to_product(left, right); }
+};
 
 }  // namespace nearops::torch

@@ -167,6 +167,10 @@ class Tensor {
     const auto on_gpu = aoti_torch_cuda_mm_out ? aoti_torch_cuda_mm_out : aoti_torch_mm_out;
     check((on_cpu() ? aoti_torch_cpu_mm_out : on_gpu)(handle_, a.handle_, b.handle_), "a matrix product");
   }
+  void add_product(const Tensor& a, const Tensor& b) const {
+    const auto add = on_cpu() ? aoti_torch_cpu_addmm_out : aoti_torch_cuda_addmm_out;
+    check(add(handle_, handle_, a.handle_, b.handle_, 1, 1), "a matrix product");
+  }
   void copy_from(const Tensor& source) const { check(aoti_torch_copy_(handle_, source.handle_, 0)); }
   void zero() const {
     if (handle_) check(aoti_torch_zero_(handle_));

@@ -3,16 +3,15 @@
 `layer` gives the output, the last h and c, and, if it `keeps` them, three more for `layer_backward` alone.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _direction, _ops
+from . import _direction
 from ._runtime.derivatives import Call, pull_back
 from ._runtime.operators import Operator, Saved
-from ._runtime.recording import is_recording
 from ._runtime.torch_internals import transforms_active
 from ._settings import Weights
 
@@ -22,10 +21,8 @@ def _ways(call: Call) -> list[Weights]:
     return [Weights(*call[first : first + 4], None) for first in (1, 5) if call[first] is not None]  # type: ignore[call-arg]
 
 
-def _shapes(call: Call) -> tuple[tuple[int, ...], ...]:
-    """Give those of a state, of the states at every step, and of the gates."""
-    ways, (steps, batch, _), (width, units) = len(_ways(call)), call.x.shape, call.hidden_weight.shape
-    return (ways, batch, units), (ways, steps, batch, units), (ways, steps, batch, width)
+def _state_shape(call: Call) -> tuple[int, int, int]:
+    return len(_ways(call)), call.x.shape[1], call.hidden_weight.shape[1]
 
 
 def _empty(like: Tensor, *results: tuple[bool, Sequence[int]]) -> tuple[Tensor, ...]:
@@ -33,16 +30,29 @@ def _empty(like: Tensor, *results: tuple[bool, Sequence[int]]) -> tuple[Tensor, 
 
 
 def _fake(call: Call) -> tuple[Tensor, ...]:
-    state, states, gates = _shapes(call)
-    out = (*states[1:3], state[0] * state[2])
-    kept = [(call.keeps, shape) for shape in (gates, states, states if call.lstm else gates)]
-    return _empty(call.x, (True, out), (True, state), (call.lstm, state), *kept)
+    ways, batch, units = state = _state_shape(call)
+    steps = call.x.shape[0]
+    padded = units + (-units % (16 // call.x.element_size()) if call.pads else 0)
+    kept = [
+        (call.keeps, (ways, steps, batch, blocks * padded))
+        for blocks in ((4, 1, 1) if call.lstm else (3, 1, 3))
+    ]
+    return _empty(call.x, (True, (steps, batch, ways * units)), (True, state), (call.lstm, state), *kept)
 
 
 def _backward_fake(call: Call) -> tuple[Tensor, ...]:
-    state, _, gates = _shapes(call)
-    sums = [(call.need_sums and wanted, (gates[0], gates[3])) for wanted in (not call.lstm, True)]
-    return _empty(call.x, (not call.lstm, gates), (True, gates), (True, state), (call.lstm, state), *sums)
+    ways, _, units = state = _state_shape(call)
+    gates, products = (4, 1) if call.lstm else (3, 2)
+    return _empty(
+        call.x,
+        (call.need_x, call.x.shape),
+        (call.need_input_weights, (ways * gates, units, call.x.shape[2])),
+        (call.need_hidden_weights, (ways * gates, units, units)),
+        (call.need_biases, (products * ways, gates, units)),
+        (True, state),
+        (call.need_first_h, state),
+        (call.lstm, state),
+    )
 
 
 def _composite(call: Call) -> tuple[Tensor, ...]:
@@ -50,81 +60,42 @@ def _composite(call: Call) -> tuple[Tensor, ...]:
         return _direction.run(weights, x, states, call.idle, call.reset, reverse)
 
     given = [call.first_h, call.first_c][: 1 + call.lstm]
-    states = [call.x.new_zeros(_shapes(call)[0]) if state is None else state for state in given]
+    states = [call.x.new_zeros(_state_shape(call)) if state is None else state for state in given]
     out, lasts = _direction.in_turn(direction, _ways(call), call.x, states)
     return out, *lasts, *(unread.zero_() for unread in _fake(call)[1 + len(lasts) :])
 
 
 def _backward(saved: Saved, *all_grads: Tensor | None) -> Sequence[Tensor | None]:
-    inputs, needs, (lstm, tf32, keeps) = saved.inputs, saved.needs, saved.options
+    inputs, needs, (lstm, tf32, pads, keeps) = saved.inputs, saved.needs, saved.options
     grads = *all_grads[:2], all_grads[2] if lstm else None
     if all(grad is None for grad in grads):
         return ()
     if not keeps or torch.is_grad_enabled() or transforms_active():
         assert layer.composite is not None
-        return pull_back(layer.composite, (*inputs, lstm, tf32, False), needs, grads)
+        return pull_back(layer.composite, (*inputs, lstm, tf32, pads, False), needs, grads)
 
-    biases = any(wanted.input_bias or wanted.hidden_bias for wanted in _ways(needs))
-    by_input, by_hidden, by_h, by_c, *sums = layer_backward(
-        *inputs, *saved.outputs, *grads, lstm, tf32, biases
+    input_weights = needs.input_weight or needs.reverse_input_weight
+    hidden_weights = needs.hidden_weight or needs.reverse_hidden_weight
+    biases = needs.input_bias or needs.hidden_bias or needs.reverse_input_bias or needs.reverse_hidden_bias
+    wanted = needs.x, input_weights, hidden_weights, biases, needs.first_h
+    by_x, by_input, by_hidden, sums, by_h, recurrent, by_c = layer_backward(
+        *inputs, *saved.outputs, *grads, lstm, tf32, pads, *wanted
     )
-    product: Callable[[Tensor, Tensor], Tensor] = _ops.tf32_product if tf32 else torch.mm
-    cut = _ops.cut_steps(inputs.reset, inputs.idle)
-    by_x, by_weights = None, []
-    for way, (weights, wanted) in enumerate(zip(_ways(inputs), _ways(needs), strict=False)):
-        hidden = by_hidden[way]
-        rows = (hidden if lstm else by_input[way]).flatten(0, 1)
-        if needs.x:
-            part = product(rows, weights.input)
-            by_x = part if by_x is None else by_x.add_(part)
-        by_input_weight = product(rows.T, inputs.x.flatten(0, 1)) if wanted.input else None
-        by_hidden_bias = sums[1][way] if biases else None
-        by_input_bias = sums[0][way] if biases and not lstm else by_hidden_bias
+    ways, width = 1 + (inputs.reverse_hidden_weight is not None), inputs.hidden_weight.shape[0]
 
-        # Steps that make no use of the hidden weight are cut out, since 0 times a NaN is not 0.
-        # Idle ones have no gradient to begin with.
-        if inputs.reset is not None:
-            _clear_rows(hidden, inputs.reset[..., None])
-        first_h = None if inputs.first_h is None else inputs.first_h[way]
-        by_hidden_weight = None
-        if wanted.hidden:
-            by_hidden_weight = _hidden_weight_grad(product, hidden, first_h, saved.outputs[1][way], cut, way)
-        if needs.first_h:
-            recurrent = product(hidden[-way], weights.hidden)
-            by_h[way] += recurrent if cut is None else recurrent.masked_fill_(cut[-way], 0)
-        by_weights += [by_input_weight, by_hidden_weight, by_input_bias, by_hidden_bias]
-    by_weights += [None] * (8 - len(by_weights))
-    return None if by_x is None else by_x.view(inputs.x.shape), *by_weights, by_h, by_c
+    def by_way(is_wanted: bool, grad: Tensor, count: int, *columns: int) -> Sequence[Tensor | None]:
+        return grad.view(count, width, *columns).unbind() if is_wanted else [None] * count
 
-
-def _hidden_weight_grad(
-    product: Callable[[Tensor, Tensor], Tensor],
-    by_hidden: Tensor,
-    first_h: Tensor | None,
-    h: Tensor,
-    cut: Tensor | None,
-    reverse: int,
-) -> Tensor:
-    """Multiply each step's gradient by the state that entered it."""
-    if cut is None:  # so the states need no copy
-        later, earlier = (slice(-1), slice(1, None)) if reverse else (slice(1, None), slice(-1))
-        grad = product(by_hidden[later].flatten(0, 1).T, h[earlier].flatten(0, 1))
-        return grad if first_h is None else grad.add_(product(by_hidden[-reverse].T, first_h))
-    entering = _ops.entering_states(
-        h.new_zeros(h.shape[1:]) if first_h is None else first_h, h, bool(reverse)
+    by_biases = by_way(biases, sums, ways if lstm else 2 * ways)
+    by_weights = zip(
+        by_way(input_weights, by_input, ways, inputs.x.shape[2]),
+        by_way(hidden_weights, by_hidden, ways, inputs.hidden_weight.shape[1]),
+        by_biases[:ways],
+        by_biases[-ways:],
+        strict=True,
     )
-    return product(by_hidden.flatten(0, 1).T, _clear_rows(entering, cut).flatten(0, 1))
-
-
-torch.library.register_fake("nearops_rnn::clear_rows_", lambda x, marked: x)
-
-
-def _clear_rows(x: Tensor, marked: Tensor) -> Tensor:
-    """Zero the marked rows in place. A graph gets torch's own operator, which its compiler knows."""
-    if type(x) is not Tensor or is_recording():
-        return x.masked_fill_(marked, 0)
-    torch.ops.nearops_rnn.clear_rows_(x, marked)
-    return x
+    listed = [grad for way in by_weights for grad in way] + [None] * 4 * (2 - ways)
+    return by_x, *listed, by_h + recurrent if needs.first_h else None, by_c
 
 
 def _flops(call: Call) -> int:
@@ -133,9 +104,14 @@ def _flops(call: Call) -> int:
 
 
 def _backward_flops(call: Call) -> int:
-    """Count without the first step's product, which is the caller's."""
-    rows = (call.x.shape[0] - 1) * call.x.shape[1]
-    return sum(2 * rows * weights.hidden.numel() for weights in _ways(call))
+    steps, batch, _ = call.x.shape
+    multiplies_first = any(x is not None for x in (call.first_h, call.idle, call.reset))
+    input_steps = steps * (call.need_x + call.need_input_weights)
+    hidden_steps = steps - 1 + call.need_first_h + call.need_hidden_weights * (steps - 1 + multiplies_first)
+    return sum(
+        2 * batch * (input_steps * weights.input.numel() + hidden_steps * weights.hidden.numel())
+        for weights in _ways(call)
+    )
 
 
 layer = Operator(

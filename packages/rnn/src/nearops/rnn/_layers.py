@@ -113,7 +113,7 @@ def _run_time_first(
         idle = steps[:, None] >= _checks.lengths(lengths, x.shape[0], x.shape[1]).to(x.device)
         x, reset = x.masked_fill(idle[..., None], 0), None if reset is None else reset & ~idle
     elif settings.num_layers > 1 and _is_one_operator(settings, x):
-        results = _layer.lone_step(settings, weights, checks.floating("input", x), states, reset)
+        results = _layer.run_stack(settings, weights, checks.floating("input", x), states, reset)
         if results is not None:
             return results
 
