@@ -253,6 +253,22 @@ def test_padding_changes_no_result(
             assert (actual - expected).abs().max() <= 16 * torch.finfo(dtype).eps * expected.abs().max()
 
 
+@pytest.mark.cuda
+@pytest.mark.kernels
+@pytest.mark.parametrize(("batch", "inputs", "units"), [(1, 1, 1), (3, 301, 7), (97, 9, 33)])
+@every_kind
+def test_small_products_share_a_launch(monkeypatch, kind, batch, inputs, units, card):
+    ours, theirs = twins(kind, inputs, units, bidirectional=True, device="cuda")
+    x = torch.randn(3, batch, inputs, device="cuda")
+    expected = with_gradients(theirs, theirs.double()(x.double()))
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    with rnn.trace_kernels() as kernels:
+        actual = with_gradients(ours, ours(x))
+    assert kernels.count("small_products") == 2 * (card.architecture >= 80)
+    for result, exact in zip(actual, expected, strict=True):
+        assert (result - exact).abs().max() <= 2**-8 * exact.abs().max()
+
+
 @pytest.mark.parametrize(
     "sizes", [(24, 16, 40), (1, 7, 5), (5, 1, 3), (6, 9, 1), (4, 0, 3), (0, 2, 3)], ids=str
 )
@@ -273,7 +289,7 @@ def test_tf32_product(device, sizes):
 def is_taken(path, card, gates, units, dtype):
     """Whether a path can take a sequence, by the rules of docs/limits.md."""
     most_bytes = {"resident": 1024 if card.architecture >= 90 else 256, "sliced": card.shared_bytes // 72}
-    most_bytes["in_block"] = (96 if gates == 4 and card.shared_bytes < 2**17 else 128) * 4
+    most_bytes["in_block"] = 512 if card.shared_bytes > 2**17 * gates / 3 else 384
     fits = units * dtype.itemsize <= most_bytes.get(path, math.inf) and units <= 16 * card.multiprocessors
     return card.architecture >= 80 and fits
 
@@ -293,17 +309,18 @@ def is_taken(path, card, gates, units, dtype):
 @pytest.mark.parametrize("gates", [3, 4])
 def test_whole_sequence_kernels_match_the_cpu(gates, path, batch, units, dtype, card):
     """The bare operators, so that a sanitizer meets no cuBLAS."""
+    steps = 35 if path == "in_block" and batch < 12 else 4
     shapes = (
-        (4, batch, gates * units),
+        (steps, batch, gates * units),
         (gates * units, units),
         (gates * units,),
         (batch, units),
         (batch, units),
     )
-    inputs = [torch.randn(shape).to(dtype) for shape in shapes] + list(torch.rand(2, 4, batch) < 0.2)
+    inputs = [torch.randn(shape).to(dtype) for shape in shapes] + list(torch.rand(2, steps, batch) < 0.2)
     inputs[1] /= units**0.5
     inputs[4] = inputs[4] if gates == 4 else None
-    grad = torch.randn(4, batch, units).to(dtype)
+    grad = torch.randn(steps, batch, units).to(dtype)
 
     def run(device, dtype):
         *given, grad_h = [

@@ -16,6 +16,9 @@ void with_kind(Kind kind, F f) {
   kind == Kind::Lstm ? f.template operator()<Kind::Lstm>() : f.template operator()<Kind::Gru>();
 }
 
+// A base for the Math of a kernel that would rather work out a number in vain than wait for a condition.
+struct Branchless {};
+
 template <class Math, class V>
 NEAROPS_HD V sigmoid(V x) {
   return Math::reciprocal(1 + Math::exp(-x));
@@ -25,10 +28,15 @@ template <class Math, class V>
 NEAROPS_HD V hyperbolic_tangent(V x) {
   // Near 0 the usual form cancels, and the series takes over.
   using A = typename Math::Number;
-  const V usual = 2 * sigmoid<Math>(2 * x) - 1;
+  constexpr A kNearZero = sizeof(A) == 4 ? 2e-2 : 2e-4;
   const V square = x * x;
   const V series = x + x * square * (A(-1) / 3 + square * (A(2) / 15 - square * (A(17) / 315)));
-  return square < A(sizeof(A) == 4 ? 2e-2 : 2e-4) ? series : usual;
+  if constexpr (std::is_base_of_v<Branchless, Math>) {
+    const V usual = 2 * sigmoid<Math>(2 * x) - 1;
+    return square < kNearZero ? series : usual;
+  } else {
+    return square < kNearZero ? series : 2 * sigmoid<Math>(2 * x) - 1;
+  }
 }
 
 // What enters a cell, or the gradients of that. The biases are in the gates; `state` is the LSTM's c or the
@@ -125,13 +133,7 @@ struct Transition {
                                           const V (&hidden_bias)[gates_of(kKind)],
                                           CellOutput<V>& carry) const {
     if (idle) return CellInput<kKind, V>{{V{}}, {V{}}, V{}};
-    return backward_through(cell(in, hidden_bias), carry);
-  }
-
-  // The same for a step that is not idle.
-  NEAROPS_HD CellInput<kKind, V> backward_through(const Cell<kKind, Math, V>& cell,
-                                                  CellOutput<V>& carry) const {
-    const CellInput<kKind, V> grads = cell.backward(carry);
+    const CellInput<kKind, V> grads = cell(in, hidden_bias).backward(carry);
     const V by_state = reset ? V{} : grads.state;
     carry = kKind == Kind::Lstm ? CellOutput<V>{V{}, by_state} : CellOutput<V>{by_state, V{}};
     return grads;

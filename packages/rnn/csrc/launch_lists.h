@@ -46,35 +46,61 @@ class Copies {
   std::vector<torch::Tensor> sources_;  // kept alive
 };
 
-// Two queues of work that is independent of the other's. A GPU runs them side by side.
+// Products and sums in two queues, each independent of the other. A GPU runs the queues side by side, or if
+// the work is small, all of it in one launch.
 template <class SomeDevice>
-class Queues {
+class Products {
  public:
-  Queues(SomeDevice& device, bool allow_tf32) : device_(device), allow_tf32_(allow_tf32) {}
-
-  // `launch` may make no tensor and run no operator of torch's.
-  void add_launch(int queue, std::function<void()> launch) { queues_[queue].push_back(std::move(launch)); }
+  Products(SomeDevice& device, bool allow_tf32) : device_(device), allow_tf32_(allow_tf32) {}
 
   void add(int queue, torch::Product product) {
+    small_.push_back({product.out.view<2>(), product.left.view<2>(), product.right.view<2>(), product.adds});
     takes_any_stream_ &= product.takes_any_stream();
-    add_launch(queue, [this, product = std::move(product)] { product.run(device_, allow_tf32_); });
+    queues_[queue].push_back([this, product = std::move(product)] { product.run(device_, allow_tf32_); });
   }
 
-  // Whatever comes next waits for both.
+  void add(int queue, const GateSums& p) {
+    const auto matrix = [&](const void* all, int64_t array, int64_t rows) {
+      char* const first =
+          static_cast<char*>(const_cast<void*>(all)) + array * rows * p.width * bytes_of(p.dtype);
+      return View<2>{.size = {rows, p.width}}.dense(first, p.dtype);
+    };
+    for (int64_t i = 0; i < p.arrays; ++i)
+      small_.push_back({matrix(p.sums, i, 1), {}, matrix(p.grads, i, p.rows), false});
+    queues_[queue].push_back([this, p] { gate_sums(device_, p); });
+  }
+
+  // Whatever comes next waits for all of it.
   void run() {
+    if (!ran_as_small_products()) run_queues();
+    small_.clear();
+    for (auto& queue : queues_) queue.clear();
+  }
+
+ private:
+  bool ran_as_small_products() {
+    if constexpr (std::is_base_of_v<Cuda, SomeDevice>) {
+      if (small_.empty() || !takes_small_products(device_, small_, allow_tf32_)) return false;
+      small_products(device_, small_);
+      return true;
+    }
+    return false;
+  }
+
+  void run_queues() {
     const auto drain = [&](int queue) {
-      for (const auto& launch : std::exchange(queues_[queue], {})) launch();
+      for (const auto& launch : queues_[queue]) launch();
     };
     if (takes_any_stream_ && !queues_[0].empty() && !queues_[1].empty()) return side_by_side(device_, drain);
     drain(0);
     drain(1);
   }
 
- private:
   SomeDevice& device_;
   const bool allow_tf32_;
   bool takes_any_stream_ = true;
   std::vector<std::function<void()>> queues_[2];
+  std::vector<SmallProduct> small_;
 };
 
 }  // namespace nearops::rnn

@@ -58,28 +58,26 @@ class LayerGradients {
   // Idle ones have no gradient to begin with.
   template <class SomeDevice>
   void multiply(SomeDevice& device) {
-    Queues queues(device, p_.allow_tf32);
-    add_input_products(queues);
+    Products work(device, p_.allow_tf32);
+    add_input_products(work);
     if (needs_.biases) {
       sums_ = h_.new_empty({products() * layer_.ways, p_.gates(), p_.units});
-      queues.add_launch(1, [&] {
-        gate_sums(device, {.grads = by_gates_.data(),
+      work.add(1, GateSums{.grads = by_gates_.data(),
                            .sums = sums_.data(),
                            .arrays = sums_.size(0),
                            .rows = p_.steps * p_.batch,
                            .width = width(),
                            .dtype = p_.dtype});
-      });
     }
-    if (p_.reset) queues.run();
+    if (p_.reset) work.run();
     for (int i = 0; i < layer_.ways; ++i) {
       clear(device, layer_.rows_of(by_hidden_, i), p_.reset, 0);
       for (const bool* marks : {p_.idle, p_.reset}) {
         if (entering_) clear(device, layer_.rows_of(entering_, i), marks, 0);
       }
     }
-    add_hidden_products(queues);
-    queues.run();
+    add_hidden_products(work);
+    work.run();
     for (int i = 0; needs_.first_h && i < layer_.ways; ++i) {
       for (const bool* marks : {p_.idle, p_.reset})
         clear(device, slice_of(recurrent_, i), marks, first_time(i));
@@ -159,32 +157,32 @@ class LayerGradients {
   }
 
   template <class SomeDevice>
-  void add_input_products(Queues<SomeDevice>& queues) {
+  void add_input_products(Products<SomeDevice>& work) {
     if (needs_.x) by_x_ = layer_.x.empty_like();
     if (needs_.input_weights)
       by_input_weights_ = h_.new_empty({layer_.ways * p_.gates(), p_.units, layer_.inputs});
     for (int i = 0; i < layer_.ways; ++i) {
       const Tensor by_input = layer_.rows_of(by_gates_, i);
-      if (needs_.x) queues.add(0, {layer_.rows_of(by_x_, 0), by_input, layer_.input_weights[i], i > 0});
+      if (needs_.x) work.add(0, {layer_.rows_of(by_x_, 0), by_input, layer_.input_weights[i], i > 0});
       if (needs_.input_weights)
-        queues.add(
-            1, {matrix_of(by_input_weights_, i), torch::transposed(by_input), layer_.rows_of(layer_.x, 0)});
+        work.add(1,
+                 {matrix_of(by_input_weights_, i), torch::transposed(by_input), layer_.rows_of(layer_.x, 0)});
     }
   }
 
   // Each step's gradient times the state that entered it, and the first step's times the weight.
   template <class SomeDevice>
-  void add_hidden_products(Queues<SomeDevice>& queues) {
+  void add_hidden_products(Products<SomeDevice>& work) {
     const int64_t later_steps = p_.steps - 1;
     if (needs_.hidden_weights && (entering_ || later_steps || has_first_h_))
       by_hidden_weights_ = h_.new_empty({layer_.ways * p_.gates(), p_.units, p_.units});
     if (needs_.first_h) recurrent_ = by_h_.empty_like();
     for (int i = 0; i < layer_.ways; ++i) {
       const Tensor by_first = layer_.rows_of(by_hidden_, i, first_time(i), 1);
-      if (needs_.first_h) queues.add(1 - i, {slice_of(recurrent_, i), by_first, layer_.hidden_weights[i]});
+      if (needs_.first_h) work.add(1 - i, {slice_of(recurrent_, i), by_first, layer_.hidden_weights[i]});
       if (!by_hidden_weights_) continue;
       const auto add = [&](const Tensor& grads, const Tensor& states, bool adds) {
-        queues.add(i, {matrix_of(by_hidden_weights_, i), torch::transposed(grads), states, adds});
+        work.add(i, {matrix_of(by_hidden_weights_, i), torch::transposed(grads), states, adds});
       };
       if (entering_) {
         add(layer_.rows_of(by_hidden_, i), layer_.rows_of(entering_, i), false);

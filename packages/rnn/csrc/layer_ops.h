@@ -7,11 +7,11 @@ namespace nearops::rnn {
 
 template <class SomeDevice>
 void multiply_input(SomeDevice& device, const Layer& layer, const Tensor& gates) {
-  Queues queues(device, layer.sizes().allow_tf32);
+  Products work(device, layer.sizes().allow_tf32);
   for (int i = 0; i < layer.ways; ++i)
-    queues.add(
-        i, {layer.rows_of(gates, i), layer.rows_of(layer.x, 0), torch::transposed(layer.input_weights[i])});
-  queues.run();
+    work.add(i,
+             {layer.rows_of(gates, i), layer.rows_of(layer.x, 0), torch::transposed(layer.input_weights[i])});
+  work.run();
 }
 
 // Fills the results of layer_op(). Unless it `keeps`, the last three may be absent.

@@ -171,6 +171,16 @@ struct Copy {
   float padding;
 };
 
+// Left times right, which replaces the dense `out`, or `adds` to what one earlier product of the same list
+// put there. Without `left`, it is the sum of the rows of `right`.
+struct SmallProduct {
+  View<2> out, left, right;
+  bool adds;
+};
+
+bool takes_small_products(Cuda&, std::span<const SmallProduct>, bool allow_tf32);
+void small_products(Cuda&, std::span<const SmallProduct>);
+
 #define NEAROPS_LAUNCHERS(Device)                                          \
   void step(Device&, const Step&);                                         \
   void step_backward(Device&, const Step&, const StepGrads&);              \

@@ -146,12 +146,6 @@ struct CellThread {
     return forward(given.transition(), given.in.input, hidden, state);
   }
 
-  // A step's cell, from what its backward pass is given.
-  NEAROPS_D Cell<kKind, GpuMath<float>, float> cell(const StepInput& given) const {
-    return given.transition().cell(cell_input(given.in.input, given.in.hidden, given.in.state),
-                                   biases.hidden);
-  }
-
   // See Transition::backward.
   NEAROPS_D CellInput<kKind, float> backward(const StepInput& given, CellOutput<float>& carry) const {
     carry.h += given.grad_h;

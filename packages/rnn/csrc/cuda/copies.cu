@@ -8,71 +8,58 @@ namespace {
 using namespace cuda;
 
 constexpr int kPieceBytes = 16;
-constexpr int kRowsOfAThread = 4;
 constexpr int kTileSide = 64;    // of a transposition
-constexpr int kMostCopies = 24;  // whose description fits a kernel's parameters
+constexpr int kMostCopies = 21;  // whose description fits a kernel's parameters
 
 struct CopyList {
   unsigned ends[kMostCopies];  // the block after each copy's last
-  int pieces[kMostCopies];     // that a row touches, or 0 for a transposition
-  Copy copies[kMostCopies];
+  struct Item : Copy {
+    bool goes_by_tiles;
+    Divisor pieces, rows;  // that a row touches, and of a plane
+  } copies[kMostCopies];
 };
+static_assert(sizeof(CopyList) <= 4096);
 
-// A thread has 16 bytes of each of a few rows, aligned where they are written, wherever the rows begin.
+// For contiguous rows. A thread has 16 bytes, aligned where they are written, wherever the row begins.
 template <class T>
-NEAROPS_D void copy_pieces(const Copy& copy, int64_t block, int pieces) {
+NEAROPS_D void copy_piece(const CopyList::Item& copy, int block) {
   constexpr int kCount = kPieceBytes / sizeof(T);
   struct alignas(kPieceBytes) Piece {
     T of[kCount];
   };
-  const auto& [to, from, padding] = copy;
-  int64_t plane = block * kItemThreads + threadIdx.x;
-  const int piece = pop_coordinate(plane, pieces);
-  const int64_t first_row =
-      int64_t(pop_coordinate(plane, ceil_div(to.size[1], kRowsOfAThread))) * kRowsOfAThread;
+  const View<3>& to = copy.to;
+  const View<3>& from = copy.from;
+  int plane = block * kItemThreads + threadIdx.x;
+  const int piece = pop_coordinate(plane, copy.pieces);
+  const int row = pop_coordinate(plane, copy.rows);
+  T* const to_row = to.at<T>(plane, row);
+  const int first = piece * kCount - int(uintptr_t(to_row) % kPieceBytes / sizeof(T));
+  const T* const source = from.at<T>(plane, row) + first;
+  const int length = plane < from.size[0] && row < from.size[1] ? int(from.size[2]) : 0;
+  await_earlier_kernels();
   if (plane >= to.size[0]) return;
-  const auto first_column = [&](int64_t row) {
-    return int64_t(piece) * kCount - int(uintptr_t(to.at<T>(plane, row)) % kPieceBytes / sizeof(T));
-  };
 
-  Piece held[kRowsOfAThread];
-#pragma unroll
-  for (int r = 0; r < kRowsOfAThread; ++r) {
-    const int64_t row = first_row + r;
-    const int64_t first = first_column(row);
-    const T* const source = from.at<T>(plane, row, first);
-    const int begin = int(max(-first, 0));
-    const int end =
-        plane < from.size[0] && row < from.size[1] ? int(clamp(from.size[2] - first, 0, kCount)) : 0;
-    if (from.stride[2] == 1 && uintptr_t(source) % kPieceBytes == 0 && end - begin == kCount) {
-      held[r] = *reinterpret_cast<const Piece*>(source);
-      continue;
-    }
+  Piece held;
+  if (uintptr_t(source) % kPieceBytes == 0 && first >= 0 && first + kCount <= length) {
+    held = *reinterpret_cast<const Piece*>(source);
+  } else {
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
-      held[r].of[i] = i >= begin && i < end ? source[i * from.stride[2]] : T(padding);
+      held.of[i] = unsigned(first + i) < unsigned(length) ? source[i] : T(copy.padding);
+  }
+  if (first >= 0 && first + kCount <= int(to.size[2])) {
+    *reinterpret_cast<Piece*>(to_row + first) = held;
+    return;
   }
 #pragma unroll
-  for (int r = 0; r < kRowsOfAThread; ++r) {
-    if (first_row + r >= to.size[1]) return;
-    const int64_t first = first_column(first_row + r);
-    T* const target = to.at<T>(plane, first_row + r) + first;
-    const int begin = int(max(-first, 0));
-    const int end = int(clamp(to.size[2] - first, 0, kCount));
-    if (end - begin == kCount) {
-      *reinterpret_cast<Piece*>(target) = held[r];
-      continue;
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (i >= begin && i < end) target[i] = held[r].of[i];
-    }
+  for (int i = 0; i < kCount; ++i) {
+    if (unsigned(first + i) < unsigned(to.size[2])) to_row[first + i] = held.of[i];
   }
 }
 
-// A block turns a tile round in shared memory.
+// For any strides and sizes, and made for a transposition: a block turns a tile round in shared memory.
 template <class T>
-NEAROPS_D void transpose_tile(const Copy& copy, int64_t block) {
+NEAROPS_D void copy_tile(const Copy& copy, int64_t block) {
   constexpr int kLinesAtOnce = kItemThreads / kTileSide;
   __shared__ T tile[kTileSide][kTileSide + 2];
   const auto& [to, from, padding] = copy;
@@ -81,6 +68,7 @@ NEAROPS_D void transpose_tile(const Copy& copy, int64_t block) {
   const int along = threadIdx.x % kTileSide;
   const int first_line = threadIdx.x / kTileSide;
 
+  await_earlier_kernels();
   const T* const source = from.at<T>(block, row + along, column);
   const int columns =
       block < from.size[0] && row + along < from.size[1] ? int(min(from.size[2] - column, kTileSide)) : 0;
@@ -98,13 +86,12 @@ NEAROPS_D void transpose_tile(const Copy& copy, int64_t block) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kItemThreads) copies_kernel(const __grid_constant__ CopyList list) {
+__global__ void __launch_bounds__(kItemThreads, 6) copies_kernel(const __grid_constant__ CopyList list) {
   int which = 0;
   while (blockIdx.x >= list.ends[which]) ++which;
-  const int64_t block = blockIdx.x - (which ? list.ends[which - 1] : 0);
-  await_earlier_kernels();
-  if (list.pieces[which]) return copy_pieces<T>(list.copies[which], block, list.pieces[which]);
-  transpose_tile<T>(list.copies[which], block);
+  const int block = blockIdx.x - (which ? list.ends[which - 1] : 0);
+  const CopyList::Item& copy = list.copies[which];
+  copy.goes_by_tiles ? copy_tile<T>(copy, block) : copy_piece<T>(copy, block);
 }
 
 }  // namespace
@@ -116,15 +103,17 @@ void copy_all(Cuda& device, std::span<const Copy> copies) {
     CopyList list{};
     int64_t blocks = 0;
     for (size_t i = 0; i < copies.size(); ++i) {
-      const auto& [to, from, padding] = list.copies[i] = copies[i];
-      if (from.stride[1] == 1 && from.stride[2] > 1) {
+      const auto& [to, from, padding] = copies[i];
+      const int64_t pieces =
+          ceil_div(to.size[2] * int(sizeof(T)), kPieceBytes) + !to.has_aligned_rows(kPieceBytes);
+      const int64_t items = to.size[0] * to.size[1] * pieces;
+      const bool is_huge = (items | to.size[2] | from.size[2]) >> 30;
+      if (is_huge || (from.size[2] > 1 && from.stride[2] != 1)) {
+        list.copies[i] = {copies[i], true};
         blocks += to.size[0] * ceil_div(to.size[1], kTileSide) * ceil_div(to.size[2], kTileSide);
       } else {
-        const int64_t pieces =
-            ceil_div(to.size[2] * int(sizeof(T)), kPieceBytes) + !to.has_aligned_rows(kPieceBytes);
-        require(pieces >> 31 == 0 && to.size[1] >> 31 == 0, "a layer's batch and inputs must be below 2^31");
-        list.pieces[i] = int(pieces);
-        blocks += ceil_div(to.size[0] * ceil_div(to.size[1], kRowsOfAThread) * pieces, kItemThreads);
+        list.copies[i] = {copies[i], false, pieces, to.size[1]};
+        blocks += ceil_div(items, kItemThreads);
       }
       list.ends[i] = unsigned(blocks);
     }

@@ -1,131 +1,72 @@
 // A whole sequence of up to 128 units on the tensor cores. A block has two rows of the batch and all the
-// weights, so no step waits for another block. A warp has 16 units, and a thread one of those in one row.
-//
-// A matrix instruction has eight columns, so each row takes four. The forward pass repeats the row's h in
-// them, which hands every thread its own gates. The backward pass gives each gate's gradients a column.
+// weights, so no step waits for another block. A step takes no branch, and whatever the next one does not
+// need comes after its barrier, where it fills the product's waits.
+#include "cuda/in_block_inputs.cuh"
 #include "cuda/kernels.h"
-#include "cuda/recurrent_tile.cuh"
-#include "cuda/step_reader.cuh"
+#include "cuda/track.cuh"
 
 namespace nearops::rnn::persistent::in_block {
 namespace {
 
-constexpr int kRows = 2;
-constexpr int kColumnsOfARow = kTileRows / kRows;
-constexpr int kMostUnits = 128;
-constexpr int kSlotBytes = 32;  // a thread's weights of one gate in one chunk
-constexpr int kHeldSlots = 18;  // in registers. Shared memory has any others.
+struct Math : GpuMath<float>, Branchless {};
 
-// Takes up to `Units` units.
-template <class T, Kind kKind, int Units>
-class BlockTile {
- public:
-  static constexpr int kGates = gates_of(kKind);
-  static constexpr int kThreads = kRows * Units;
-  static constexpr int kChunks = Units * sizeof(T) / kChunkBytes;
-  static constexpr int kSlots = kChunks * kGates;
-  static constexpr int kHeld = min(kHeldSlots, kSlots);
-  static constexpr int kBlocks = kChunks <= 2 ? 3 : 1;  // to a multiprocessor
-
-  // The right factor, for two steps. The gap puts two neighbouring columns in different banks.
-  static constexpr int kPitch = (kChunks | 1) * kChunkBytes / sizeof(T);
-  struct alignas(16) Columns {
-    T of[2][kTileRows][kPitch];
-  };
-
-  NEAROPS_D static int row() { return lane_id() / 2 % kRows; }
-  NEAROPS_D static bool has_later_unit() { return lane_id() % 2; }  // of the two that its lane gets sums for
-  NEAROPS_D static CellThread<T, kKind> thread(const Sequence& p) {
-    return {p, warp_id() * kUnits + lane_id() / 4 + 8 * has_later_unit(), int(blockIdx.x) * kRows, row(),
-            kRows};
+// Calls f(turn, whether the row is idle, what it does otherwise) on every step.
+template <Kind kKind, class Ring, class F>
+NEAROPS_D void for_each_turn(const Sequence& p, const Ring& ring, F f) {
+#pragma unroll 1
+  for (int first = 0; first < int(p.steps); first += 32) {
+    uint32_t idle = ring.flags(p.idle, first);
+    uint32_t reset = ring.flags(p.reset, first);
+    const int end = min(first + 32, int(p.steps));
+#pragma unroll 1
+    for (int turn = first; turn < end; ++turn, idle >>= 1, reset >>= 1)
+      f(turn, idle & 1, Transition<kKind, Math, float>{false, bool(reset & 1)});
   }
-
-  // A lane reads `column` of the right factor.
-  NEAROPS_D BlockTile(const BlockWeights<T>& source, Columns& columns, const CellThread<T, kKind>& thread,
-                      int column)
-      : columns_(&columns.of[0][0][0]),
-        own_(opaque(row() * kColumnsOfARow * kPitch + thread.unit)),
-        read_(opaque(column * kPitch + inner(0))),
-        real_(opaque(int(thread.real))) {
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
-      const Fragments fragments = source.read_from(slot % kGates, inner(slot / kGates));
-      if (slot < kHeld) held_[slot] = fragments;
-      if (slot >= kHeld) fragments.stow(slot - kHeld, kThreads);
-    }
-    for (int i = threadIdx.x; i < sizeof(Columns) / sizeof(uint4); i += blockDim.x)
-      reinterpret_cast<uint4*>(&columns)[i] = {};
-    __syncthreads();
-  }
-
-  // Gives each gate's weights times the state, for the thread's own unit and row.
-  NEAROPS_D void times_state(float h, float (&gates)[kGates]) {
-    put(0, h);
-    TileSums sums = {};
-    multiply(sums);
-#pragma unroll
-    for (int k = 0; k < kGates; ++k) gates[k] = has_later_unit() ? sums[k][2] : sums[k][0];
-  }
-
-  // Gives the weights times the gates' gradients, over all gates.
-  NEAROPS_D float times_gate_grads(const float (&grads)[kGates]) {
-#pragma unroll
-    for (int k = 0; k < kGates; ++k) put(k, grads[k]);
-    TileSums sums = {};
-    multiply(sums);
-    // A gate's weights count only in its own column. Even lanes have the first two, and odd lanes the others.
-    const float earlier_unit = has_later_unit() ? sums[2][0] + sums[3][1] : sums[0][0] + sums[1][1];
-    const float later_unit = has_later_unit() ? sums[2][2] + sums[3][3] : sums[0][2] + sums[1][3];
-    const float own = has_later_unit() ? later_unit : earlier_unit;
-    return own + exchange(has_later_unit() ? earlier_unit : later_unit, 1);
-  }
-
- private:
-  using Fragments = typename BlockWeights<T>::Fragments;
-
-  NEAROPS_D static int inner(int chunk) { return (chunk * kChunkBytes + lane_id() % 4 * 16) / sizeof(T); }
-
-  NEAROPS_D void put(int column, float number) {
-    if constexpr (sizeof(T) == 4) number = __uint_as_float(round_to_tf32(__float_as_uint(number)));
-    columns_[turn_ + own_ + column * kPitch] = T(real_ ? number : 0);
-  }
-
-  // Waits for what the block has put, and multiplies it.
-  NEAROPS_D void multiply(TileSums& sums) {
-    __syncthreads();
-#pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const uint4 operand =
-          *reinterpret_cast<const uint4*>(columns_ + turn_ + read_ + chunk * kChunkBytes / sizeof(T));
-#pragma unroll
-      for (int k = 0; k < kGates; ++k) {
-        const int slot = chunk * kGates + k;
-        (slot < kHeld ? held_[slot] : Fragments::stowed(slot - kHeld, kThreads))
-            .multiply_rounded(sums[k], operand);
-      }
-    }
-    turn_ ^= kTileRows * kPitch;
-  }
-
-  T* const columns_;
-  const int own_, read_, real_;  // opaque, or else the compiler would work them out at every step
-  int turn_ = 0;                 // where this step's columns begin
-  Fragments held_[kHeld];
-};
+}
 
 template <class T, Kind kKind, int Units>
 __global__ void __launch_bounds__(BlockTile<T, kKind, Units>::kThreads, BlockTile<T, kKind, Units>::kBlocks)
     forward_kernel(const __grid_constant__ Sequence p, const T* weight) {
   using Tile = BlockTile<T, kKind, Units>;
+  constexpr int kGates = Tile::kGates;
   __shared__ typename Tile::Columns columns;
   const CellThread<T, kKind> thread = Tile::thread(p);
+  InputRing<T, kKind, Units, false> ring(thread, nullptr,
+                                         shared_memory<T>(stowed_bytes(kGates, Units, sizeof(T))));
+  CellOutput<float> state = thread.read_state(p.first_h, p.first_c);
   Tile tile({.all = weight,
              .units = int(p.units),
              .first_unit = warp_id() * kUnits,
              .gate_stride = p.units * p.units,
              .unit_stride = p.units},
             columns, thread, lane_id() / 16 * kColumnsOfARow);
-  run_forward(thread, thread.real, [&](float h, auto& hidden) { tile.times_state(h, hidden); });
+  const Track<T> all_h(thread, p.h, 1, thread.real);
+  const Track<T> all_c(thread, p.c, 1, thread.real, p.keeps_c);
+  const Track<T> all_kept(thread, p.hidden, kGates, thread.real);
+  const bool sums_gates = kKind == Kind::Lstm && opaque(int(p.sums_gates()));
+
+  float hidden[kGates];
+  ring.await();
+  tile.times_state(state.h, hidden);
+  auto given = ring.take(0);
+  for_each_turn<kKind>(p, ring, [&](int turn, bool idle, auto transition) {
+    const auto in = thread.cell_input(given.in.input, hidden, kKind == Kind::Lstm ? state.c : state.h);
+    const CellOutput<float> after = transition.cell(in, thread.biases.hidden).forward();
+    state = {idle ? state.h : after.h, idle ? state.c : after.c};
+    ring.await();
+    tile.times_state(state.h, hidden);
+    given = ring.take(turn + 1);
+
+    const int time = ring.time_of(turn);
+    all_h.store(state.h, time);
+    if (kKind == Kind::Lstm) all_c.store(state.c, time);
+#pragma unroll
+    for (int k = 0; k < kGates; ++k) {
+      const float summed = summed_gate(in.input[k], in.hidden[k], transition.reset);
+      all_kept.store(sums_gates ? summed : in.hidden[k], time, k);
+    }
+  });
+  wait_for_copies();
 }
 
 template <class T, Kind kKind, int Units>
@@ -133,15 +74,47 @@ __global__ void __launch_bounds__(BlockTile<T, kKind, Units>::kThreads, BlockTil
     backward_kernel(const __grid_constant__ Sequence p, const __grid_constant__ SequenceGrads g,
                     const T* weight) {
   using Tile = BlockTile<T, kKind, Units>;
+  constexpr int kGates = Tile::kGates;
   __shared__ typename Tile::Columns columns;
   const CellThread<T, kKind> thread = Tile::thread(p);
+  InputRing<T, kKind, Units, true> ring(thread, g.h,
+                                        shared_memory<T>(stowed_bytes(kGates, Units, sizeof(T))));
+  CellOutput<float> carry = thread.read_state(g.carried_h, g.carried_c);
   Tile tile({.all = weight,
              .units = int(p.units),
              .first_unit = warp_id() * kUnits,
              .gate_stride = p.units,
-             .unit_stride = gates_of(kKind) * p.units},
+             .unit_stride = kGates * p.units},
             columns, thread, lane_id() / 4);
-  run_backward(thread, g, thread.real, [&](const auto& grads) { return tile.times_gate_grads(grads); });
+  const Track<T> by_hidden(thread, g.hidden, kGates, thread.real);
+  const Track<T> by_input(thread, g.input, kGates, thread.real);
+
+  ring.await();
+  __syncthreads();
+  auto given = ring.take(0);
+  float recurrent = 0;
+  for_each_turn<kKind>(p, ring, [&](int turn, bool idle, auto transition) {
+    const auto in = thread.cell_input(given.in.input, given.in.hidden, given.in.state);
+    carry.h = carry.h + given.grad_h + recurrent;
+    CellOutput<float> before = carry;
+    CellInput<kKind, float> grads = transition.backward(in, thread.biases.hidden, before);
+    carry = {idle ? carry.h : before.h, idle ? carry.c : before.c};
+#pragma unroll
+    for (int k = 0; k < kGates; ++k) {
+      grads.input[k] = idle ? 0 : grads.input[k];
+      grads.hidden[k] = idle ? 0 : grads.hidden[k];
+    }
+    ring.await();
+    const float sum = tile.times_gate_grads(grads.hidden);
+    given = ring.take(turn + 1);
+
+    by_hidden.store(grads.hidden, ring.time_of(turn));
+    if (kKind == Kind::Gru) by_input.store(grads.input, ring.time_of(turn));
+    recurrent = transition.reset || idle ? 0 : sum;
+  });
+  thread.write(g.carried_h, thread.in_state(0), carry.h);
+  thread.write(g.carried_c, thread.in_state(0), carry.c);
+  wait_for_copies();
 }
 
 // Calls f(the units that the kernel takes).
@@ -150,11 +123,11 @@ void with_units(const Sequence& p, F f) {
   with_ceiling<64, 96, kMostUnits>(p.units, f);
 }
 
-Grid grid_of(const Sequence& p) {
+Grid grid_of(const Sequence& p, bool backward) {
   Grid grid{.blocks = ceil_div(p.batch, kRows), .threads = 32 * int(ceil_div(p.units, kUnits))};
   with_units(p, [&](auto units) {
-    const int slots = p.gates() * units * bytes_of(p.dtype) / kChunkBytes;
-    grid.shared_bytes = max(slots - kHeldSlots, 0) * kSlotBytes * kRows * units;
+    const int size = bytes_of(p.dtype);
+    grid.shared_bytes = stowed_bytes(p.gates(), units, size) + ring_bytes(p.gates(), units, size, backward);
   });
   return grid;
 }
@@ -172,28 +145,34 @@ void with_types(const Sequence& p, F f) {
 bool accepts(const Card& card, const Sequence& p) {
   constexpr int kMostColumnsBytes = sizeof(BlockTile<float, Kind::Lstm, kMostUnits>::Columns);
   return has_tensor_cores(card, p) && suits_tracks(p) && p.units <= kMostUnits &&
-         grid_of(p).shared_bytes + kMostColumnsBytes <= card.shared_bytes;
+         grid_of(p, true).shared_bytes + kMostColumnsBytes <= card.shared_bytes &&
+         are_aligned({p.input, p.hidden, p.h, p.c});
 }
 
-// Measured on an H200. Beyond this, the kernels that fill the instructions' columns with rows are quicker.
-bool pays(const Card& card, const Sequence& p, bool) {
-  const int kMostCells = getenv("BLOCK")                      ? atoi(getenv("BLOCK"))
-                         : p.units * bytes_of(p.dtype) <= 128 ? 1536
-                                                              : 768;  // to a multiprocessor
-  return p.batch * p.units <= kMostCells * card.multiprocessors;
+bool accepts_backward(const Card& card, const Sequence& p, const SequenceGrads& g) {
+  return accepts(card, p) && are_aligned({g.h});
+}
+
+// Measured on an H200. With more cells, the kernels that fill the instructions' columns with rows are
+// quicker. So is the forward pass of a cluster, where this one would read many weights from shared memory.
+bool pays(const Card& card, const Sequence& p, bool backward) {
+  constexpr int kMostForwardBytes = 96 << 10;
+  const int most_cells = p.units <= 64 ? 1536 : 768;  // to a multiprocessor
+  if (!backward && card.has_clusters() && grid_of(p, false).shared_bytes > kMostForwardBytes) return false;
+  return p.batch * p.units <= most_cells * card.multiprocessors;
 }
 
 void forward(Cuda& device, const Sequence& p, const RecurrentWeight& weight) {
   with_types(p, [&]<class T, Kind kKind, int Units>() {
-    launch(device, "sequence_in_block/persistent", forward_kernel<T, kKind, Units>, grid_of(p), p,
+    launch(device, "sequence_in_block/persistent", forward_kernel<T, kKind, Units>, grid_of(p, false), p,
            static_cast<const T*>(weight.dense()));
   });
 }
 
 void backward(Cuda& device, const Sequence& p, const SequenceGrads& g, const RecurrentWeight& weight) {
   with_types(p, [&]<class T, Kind kKind, int Units>() {
-    launch(device, "sequence_grads_in_block/persistent", backward_kernel<T, kKind, Units>, grid_of(p), p, g,
-           static_cast<const T*>(weight.transposed()));
+    launch(device, "sequence_grads_in_block/persistent", backward_kernel<T, kKind, Units>, grid_of(p, true),
+           p, g, static_cast<const T*>(weight.transposed()));
   });
 }
 

@@ -54,6 +54,7 @@ void backward(Cuda&, const Sequence&, const SequenceGrads&, const RecurrentWeigh
 // Up to 128 units on the tensor cores, with a block to each pair of rows.
 namespace persistent::in_block {
 bool accepts(const Card&, const Sequence&);
+bool accepts_backward(const Card&, const Sequence&, const SequenceGrads&);
 bool pays(const Card&, const Sequence&, bool backward);
 void forward(Cuda&, const Sequence&, const RecurrentWeight&);
 void backward(Cuda&, const Sequence&, const SequenceGrads&, const RecurrentWeight&);

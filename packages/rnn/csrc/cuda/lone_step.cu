@@ -46,7 +46,7 @@ template <class T, Kind kKind, bool kAligned>
 __global__ void __launch_bounds__(kThreads, 2)
     lone_step_kernel(const __grid_constant__ LoneStep p, WideState wide) {
   constexpr int kGates = gates_of(kKind);
-  constexpr int kInFlight = !kAligned ? 2 : sizeof(T) == 2 ? 3 : 4;  // pieces
+  constexpr int kInFlight = !kAligned ? 2 : 4;  // pieces
   __shared__ float4 sums[2 * kWarpsPerProduct][kRows][kUnits + 1];
   const int units = int(p.units);
   const int row_tiles = int(ceil_div(p.batch, kRows));
@@ -144,10 +144,10 @@ bool is_aligned(const LoneStep& p) {
 // Every tile of rows reads all the weights at every step. Beyond these limits, the library's products and the
 // kernels of a whole sequence make better use of them.
 bool takes_lone_step(Cuda& device, const LoneStep& p) {
-  const int kMostSteps = getenv("STEPS") ? atoi(getenv("STEPS")) : 4;
+  constexpr int kMostSteps = 5;
   constexpr int kMostRows = 256;
   constexpr int kRowsOfAnySize = 64;
-  const int64_t kMostBytes = int64_t(getenv("LONE") ? atoll(getenv("LONE")) : 80) << 20;
+  constexpr int64_t kMostBytes = 96 << 20;
   if (!persistent::suits_tensor_cores(card_of(device), p) || !persistent::has_small_steps(p) ||
       p.inputs >> 30 || p.steps > kMostSteps || p.batch > kMostRows || switches.forced_path)
     return false;

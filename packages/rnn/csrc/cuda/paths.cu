@@ -81,7 +81,7 @@ const PathTable<Cuda, Sequence, SequenceGrads, RecurrentWeight> kBackwardPaths(
                               .pays = pays_backward<in_warps::pays>,
                               .run = in_warps::backward},
                              {.name = "in_block",
-                              .accepts = by_sequence<in_block::accepts>,
+                              .accepts = by_grads<in_block::accepts_backward>,
                               .pays = pays_backward<in_block::pays>,
                               .run = in_block::backward},
                              {.name = "sliced",

@@ -36,9 +36,9 @@ struct Units : GpuMath<Acc<T>> {
 
 template <class T, int N, Kind kKind, bool kInSequence>
 __global__ void __launch_bounds__(kItemThreads, 3) step_kernel(const __grid_constant__ Step p) {
+  await_earlier_kernels();
   int64_t row = thread_item();
   const int unit = pop_coordinate(row, p.units / N) * N;
-  await_earlier_kernels();
   if (row < p.batch) Pointwise<kKind, Units<T, N, kInSequence>>(p, {}, row, unit).forward();
 }
 
