@@ -123,8 +123,8 @@ int64_t tiles_of(const View<2>& out) {
 
 // Measured on an H200. Beyond these, the library's products are quicker in spite of their launches.
 bool takes_small_products(Cuda& device, std::span<const SmallProduct> products, bool allow_tf32) {
-  constexpr int kMostInner = 1536;
-  const int kMostRounds = getenv("SMALL") ? atoi(getenv("SMALL")) : 6;  // of loads, to a multiprocessor
+  constexpr int kMostInner = 1024;
+  constexpr int kMostRounds = 4;  // of loads, to a multiprocessor, and one for each launch that is spared
   const DType dtype = products[0].out.dtype;
   const Card& card = card_of(device);
   if (!card.has_sm80() || !(is_half(dtype) || (dtype == DType::Float32 && allow_tf32)) ||
@@ -136,7 +136,7 @@ bool takes_small_products(Cuda& device, std::span<const SmallProduct> products, 
     if (inner == 0 || inner > kMostInner) return false;
     rounds += tiles_of(product.out) * ceil_div(inner, kInFlight * kWarps * kInner);
   }
-  return rounds <= kMostRounds * card.multiprocessors;
+  return rounds <= min(int(products.size()), kMostRounds) * card.multiprocessors;
 }
 
 void small_products(Cuda& device, std::span<const SmallProduct> products) {

@@ -13,8 +13,7 @@ from ._settings import Settings, Weights
 _FEW_ROWS, _MANY_WEIGHTS = 8, 2**20
 """Copying so many weights takes longer than their products with so few rows, over all steps."""
 _ROWS_OF_A_LONE_STEP = 64
-_UNITS_IN_WARPS, _FEW_STEPS, _SMALL_BATCH = 64, 8, 128
-"""Up to these, the kernel that needs no padding is quicker than the launches that pad."""
+"""Up to these, a single step has a kernel that needs no padding."""
 
 
 def _pads(weights: Weights, x: Tensor) -> bool:
@@ -23,12 +22,10 @@ def _pads(weights: Weights, x: Tensor) -> bool:
         return False
     if is_recording():
         return True
-    (steps, batch, _), (width, units) = x.shape, weights.hidden.shape
-    return not (
-        (steps * batch < _FEW_ROWS and width * units > _MANY_WEIGHTS)
-        or (steps == 1 and batch <= _ROWS_OF_A_LONE_STEP)
-        or (units <= _UNITS_IN_WARPS and steps <= _FEW_STEPS and batch <= _SMALL_BATCH)
-    )
+    steps, batch, _ = x.shape
+    if steps == 1 and batch <= _ROWS_OF_A_LONE_STEP:
+        return False
+    return steps * batch >= _FEW_ROWS or weights.hidden.numel() <= _MANY_WEIGHTS
 
 
 def run(
