@@ -27,10 +27,10 @@ def check(workload, backward):
 
 def _check(workload, backward):
     outputs, grads, input_grads = _run(workload.ours, workload.inputs, None, backward)
-    partial = workload.batched and len(outputs[0]) > 2
+    partial = workload.batched and outputs[0].shape[workload.batch_axis] > 2
 
     def part(x, batched=True):
-        x = x[[0, -1]] if partial and batched else x
+        x = x[(slice(None),) * workload.batch_axis + ([0, -1],)] if partial and batched else x
         return x.float() if x.is_floating_point() else x
 
     inputs = [part(x, i in workload.batched) for i, x in enumerate(workload.inputs)]

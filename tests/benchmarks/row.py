@@ -15,8 +15,9 @@ class Workload:
     # More peers by name. Each is made only when it is wanted, and may raise ImportError. Making one gives
     # a function of `inputs`, or a function and inputs of its own.
     peers: dict = dataclasses.field(default_factory=dict)
-    # The inputs with a leading batch axis. The check then covers the first and the last of the batch.
+    # The inputs with a batch axis. The check then covers the first and the last of the batch.
     batched: tuple = ()
+    batch_axis: int = 0
     # What "forward + backward" differentiates beside the floating-point inputs.
     parameters: list | None = None
     time_plain: bool = True

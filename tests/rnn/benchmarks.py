@@ -72,7 +72,9 @@ class Triton(nn.Module):
 
     def forward(self, x):
         torch.backends.cuda.matmul.allow_tf32 = True  # for the backward pass too: run_row() puts it back
-        return self.run(x, self.zeros, self.zeros, *self.module.parameters(), self.reset)[0]
+        return self.run(
+            x, self.zeros, self.zeros, *self.module.parameters(), self.reset, input_precision="tf32"
+        )[0]
 
 
 def sequence(kind, steps, batch, units, dtype=torch.bfloat16, resets=0.0, inputs=None, **layers):
@@ -100,6 +102,8 @@ def sequence(kind, steps, batch, units, dtype=torch.bfloat16, resets=0.0, inputs
             ours,
             copy.deepcopy(theirs).float(),
             peers,
+            batched=(0,) if steps * rows > 2**19 else (),  # or else the check could fill the card
+            batch_axis=1,
             parameters=list(ours.parameters()),
             time_plain=False,
             limit=limit,

@@ -9,6 +9,7 @@ PERSISTENT = {torch.float16: "persistent", torch.bfloat16: "persistent"}
 IN_WARPS = PERSISTENT | {torch.float32: "persistent"}
 RESIDENT = dict.fromkeys(PERSISTENT, "resident")
 SLICED = dict.fromkeys(PERSISTENT, "sliced")
+LONE_STEP = dict.fromkeys(PERSISTENT, "lone_step")
 QUADS = dict.fromkeys(IN_WARPS, "quads")
 RANDOM = torch.Generator().manual_seed(0)
 
@@ -169,7 +170,9 @@ CASES = [
     *sequences("most-rows-both-ways", 3, 451, 136, lengths=True, paths=SLICED, bidirectional=True),
     *sequences("several-turns", 3, 37, 768, bias=False),
     *sequences("padded", 9, 3, 69, reset=True),
-    *sequences("one-step", 1, 2, 72),
+    *sequences("one-step", 1, 2, 72, paths=LONE_STEP),
+    *sequences("one-odd-step", 1, 19, 77, reset=True, lengths=True, paths=LONE_STEP),
+    *sequences("one-step-both-ways", 1, 3, 70, paths=LONE_STEP, bidirectional=True, num_layers=2),
     *sequences("a-whole-warp", 8, 5, 32, lengths=True, paths=IN_WARPS, bidirectional=True),
     *sequences("part-of-a-warp", 7, 4, 21, reset=True, lengths=True, paths=IN_WARPS),
     *sequences("four-warps", 8, 5, 64, lengths=True, paths=IN_WARPS, bidirectional=True),

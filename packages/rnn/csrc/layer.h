@@ -99,9 +99,12 @@ class Layer : DenseArguments {
   }
   Tensor rows_of(const Tensor& array, int way) const { return rows_of(array, way, 0, sizes().steps); }
 
-  // Whether it could run as lone steps, and has. That needs no padding.
+  // Whether it could run as lone steps, and has. That needs no padding. The last three are what is kept, if
+  // any is.
   template <class SomeDevice>
-  bool ran_as_lone_step(SomeDevice& device, const Tensor& out, const Tensor& last_h, const Tensor& last_c) {
+  bool ran_as_lone_step(SomeDevice& device, const Tensor& out, const Tensor& last_h, const Tensor& last_c,
+                        const Tensor& gates, const Tensor& h, const Tensor& kept) {
+    if (h.data() && (sizes().steps > 1 || adds_units())) return false;
     LoneStep steps[2];
     for (int i = 0; i < ways; ++i) {
       LoneStep& p = steps[i] = {directions_[i].p, x.is_contiguous() ? x.data() : nullptr,
@@ -112,6 +115,10 @@ class Layer : DenseArguments {
       p.out_pitch = out.size(2);
       p.last_h = part_of(last_h, i);
       p.c = part_of(last_c, i);
+      p.h = part_of(h, i);
+      p.hidden = part_of(p.is_lstm() ? gates : kept, i);
+      p.kept_input = p.is_lstm() ? nullptr : part_of(gates, i);
+      p.kept_c = p.is_lstm() ? part_of(kept, i) : nullptr;
       if (!takes_lone_step(device, p)) return false;
     }
     const Tensor dense_x = x.contiguous();

@@ -20,7 +20,6 @@ class LayerGradients {
   void go_through_time(SomeDevice& device, const Tensor& gates, const Tensor& kept, const Tensor& grad_out,
                        const Tensor& grad_last_h, const Tensor& grad_last_c) {
     Copies copies(gates);
-    if (p_.idle || p_.reset) gather_entering_states(copies);
     layer_.pad(copies);
     by_h_ = copies.copy_of(grad_last_h, layer_.state_shape());
     if (p_.is_lstm()) by_c_ = copies.copy_of(grad_last_c, layer_.state_shape());
@@ -69,7 +68,11 @@ class LayerGradients {
                            .width = width(),
                            .dtype = p_.dtype});
     }
-    if (p_.reset) work.run();
+    if (p_.idle || p_.reset) {
+      work.run();
+      layer_.x = Tensor();
+      gather_entering_states(device);
+    }
     for (int i = 0; i < layer_.ways; ++i) {
       clear(device, layer_.rows_of(by_hidden_, i), p_.reset, 0);
       for (const bool* marks : {p_.idle, p_.reset}) {
@@ -125,19 +128,20 @@ class LayerGradients {
   }
 
   // The h that enters each step, in a copy whose rows may be cleared.
-  void gather_entering_states(Copies& copies) {
+  template <class SomeDevice>
+  void gather_entering_states(SomeDevice& device) {
     if (!needs_.hidden_weights) return;
+    Copies copies(h_);
     entering_ = h_.empty_like();
     const auto steps_of = [&](const Tensor& array, int way, int64_t first, int64_t count) {
       return reshaped(layer_.rows_of(array, way, first, count), {count, p_.batch, p_.units});
     };
     for (int i = 0; i < layer_.ways; ++i) {
-      const int64_t size = p_.batch * layer_.given_units;
-      copies.add(
-          steps_of(entering_, i, first_time(i), 1),
-          has_first_h_ ? reshaped(layer_.first_h, {1, p_.batch, layer_.given_units}, i * size) : Tensor());
+      copies.add(steps_of(entering_, i, first_time(i), 1),
+                 reshaped(slice_of(layer_.first_h, i), {1, p_.batch, p_.units}));
       copies.add(steps_of(entering_, i, 1 - i, p_.steps - 1), steps_of(h_, i, i, p_.steps - 1));
     }
+    copies.run(device);
   }
 
   // `rows` begins at `time`.

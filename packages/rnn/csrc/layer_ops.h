@@ -24,7 +24,7 @@ inline void run_layer(Layer& layer, bool keeps, const std::array<Tensor, 6>& res
   const Tensor& last_c = results[2];
   const Tensor& kept = results[5];
   on_device_of(out, [&](auto& device) {
-    if (!keeps && layer.ran_as_lone_step(device, out, last_h, last_c)) return;
+    if (layer.ran_as_lone_step(device, out, last_h, last_c, results[3], results[4], kept)) return;
     Copies copies(out);
     layer.pad(copies);
     layer.fill_hidden_weights(copies);

@@ -140,12 +140,14 @@ struct Direction {
 };
 using Directions = std::span<const Direction>;
 
-// A sequence of one step, or of a few, from the layer's input and with nothing kept for a backward pass. Null
-// states are zeros. It writes `out`, and no `h`.
+// A sequence of one step, or of a few, from the layer's input. Null states are zeros, and `c` has room for
+// one step. A single step may also write what a backward pass needs: `h`, `hidden`, and the two that are
+// kept.
 struct LoneStep : Sequence {
   const void *x, *input_weight, *hidden_weight;
   int64_t inputs;
   void* last_h;
+  void *kept_input, *kept_c;  // ? the first is for the GRU
 };
 
 // The gradients of biases: the sums of the gates' gradients over all steps and rows.

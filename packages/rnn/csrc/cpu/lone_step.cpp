@@ -58,7 +58,7 @@ const float* multiply(Cpu& device, const LoneStep& step, const void* in, const v
 }  // namespace
 
 bool takes_lone_step(Cpu&, const LoneStep& p) {
-  return p.steps == 1 && p.dtype == DType::Float32 && p.batch <= kMostRows && !switches.forced_path;
+  return p.steps == 1 && !p.h && p.dtype == DType::Float32 && p.batch <= kMostRows && !switches.forced_path;
 }
 
 void lone_step(Cpu& device, const LoneStep& p) {

@@ -44,7 +44,7 @@ struct WideState {
 
 template <class T, Kind kKind, bool kAligned>
 __global__ void __launch_bounds__(kThreads, 2)
-    lone_step_kernel(const __grid_constant__ LoneStep p, WideState wide) {
+    lone_step_kernel(const __grid_constant__ LoneStep p, WideState wide, int prefetched) {
   constexpr int kGates = gates_of(kKind);
   constexpr int kInFlight = !kAligned ? 2 : 4;  // pieces
   __shared__ float4 sums[2 * kWarpsPerProduct][kRows][kUnits + 1];
@@ -63,11 +63,11 @@ __global__ void __launch_bounds__(kThreads, 2)
   constexpr int kStride = kWarpsPerProduct * kPieceBytes / sizeof(T);
   const int unit = first_unit + lane_id() / 4;
   const int own_inner = (warp_id() % kWarpsPerProduct * kPieceBytes + lane_id() % 4 * 16) / sizeof(T);
-  // L2 fetches the weights while the layer before is still at work. A lane asks for a line of its unit at a
-  // time.
+  // L2 fetches the weights, up to `prefetched` of each row, while the layer before is still at work. A lane
+  // asks for a line of its unit at a time.
   constexpr int kLine = 128 / sizeof(T);
-  for (int inner = (warp_id() % kWarpsPerProduct * 4 + lane_id() % 4) * kLine; inner < length && unit < units;
-       inner += kWarpsPerProduct * 4 * kLine) {
+  for (int inner = (warp_id() % kWarpsPerProduct * 4 + lane_id() % 4) * kLine;
+       inner < min(length, prefetched) && unit < units; inner += kWarpsPerProduct * 4 * kLine) {
 #pragma unroll
     for (int gate = 0; gate < kGates; ++gate)
       prefetch_to_l2(weight + int64_t(gate * units + unit) * length + inner);
@@ -131,6 +131,15 @@ __global__ void __launch_bounds__(kThreads, 2)
   thread.write(p.out, int64_t(thread.row) * p.out_pitch + thread.unit, after.h);
   thread.write(p.last_h, thread.in_state(0), after.h);
   thread.write(p.c, thread.in_state(0), after.c);
+  if (p.h) {
+    thread.write(p.h, thread.in_state(0), after.h);
+    thread.write(p.kept_c, thread.in_state(0), after.c);
+    thread.write_gates(p.kept_input, 0, gates[0]);
+#pragma unroll
+    for (int k = 0; kKind == Kind::Lstm && k < kGates; ++k)
+      gates[1][k] = summed_gate(gates[0][k], gates[1][k], given.reset);
+    thread.write_gates(p.hidden, 0, gates[1]);
+  }
   if (sizeof(T) == 2 && wide.after) wide.after[thread.in_state(0)] = kKind == Kind::Lstm ? after.c : after.h;
 }
 
@@ -168,6 +177,8 @@ void lone_step(Cuda& device, const LoneStep& all) {
     const int64_t cells = all.batch * all.units;
     void* const h[2] = {all.last_h, all.steps > 1 ? device.scratch<T>(cells) : nullptr};
     float* const wide = all.steps > 1 && sizeof(T) == 2 ? device.scratch<float>(cells) : nullptr;
+    // A third of L2, since more would push out what has yet to be read.
+    const int prefetched = int(card_of(device).l2_bytes / 3 / (2 * all.gates() * all.units * sizeof(T)));
     LoneStep p = all;
     for (int64_t step = 0; step < all.steps; ++step) {
       const int64_t record = all.time(step) * all.batch;
@@ -176,7 +187,8 @@ void lone_step(Cuda& device, const LoneStep& all) {
       p.reset = all.reset ? all.reset + record : nullptr;
       p.out = static_cast<T*>(all.out) + record * all.out_pitch;
       p.last_h = h[(all.steps - 1 - step) % 2];
-      launch(device, "layer/lone_step", kernel, grid, p, WideState{step ? wide : nullptr, wide});
+      launch(device, "layer/lone_step", kernel, grid, p, WideState{step ? wide : nullptr, wide},
+             step ? 0 : prefetched);
       p.first_h = p.last_h;
       p.first_c = p.c;
     }

@@ -170,7 +170,8 @@ void sequence_backward(Cuda& device, Directions directions) {
   const auto run = [&](int i) {
     kBackwardPaths.run(device, directions[i].p, directions[i].grads, *directions[i].weight);
   };
-  if (run_at_once(device, directions, is_one_backward_kernel)) {
+  // A single step is over sooner than a second stream starts.
+  if (directions[0].p.steps > 1 && run_at_once(device, directions, is_one_backward_kernel)) {
     for (const Direction& way : directions) {
       // Torch makes either, on its own stream.
       if (is_one_backward_kernel(cuda::half_of(card_of(device)), way)) {
