@@ -5,6 +5,7 @@
 #include <span>
 
 #include "cells.h"
+#include "nearops/core/copy.h"
 #include "nearops/core/device.h"
 
 namespace nearops::rnn {
@@ -164,13 +165,6 @@ struct ClearRows {
   const bool* marked;
   int64_t rows, width;
   DType dtype;
-};
-
-// Sets `to`, whose rows are contiguous, to `from` where that has an element, and to `padding` elsewhere.
-// Either may be the larger on any axis.
-struct Copy {
-  View<3> to, from;
-  float padding;
 };
 
 // Left times right, which replaces the dense `out`, or `adds` to what one earlier product of the same list
