@@ -22,7 +22,7 @@ class Layer : DenseArguments {
   const int ways;
   const Tensor& given_x;
   const int64_t given_inputs, given_units, inputs;
-  // These four are the caller's until pad() replaces them. Absent states are then zeros.
+  // These are the caller's until pad() replaces them. Absent states are then zeros.
   Tensor x, input_weights[2], first_h, first_c;
   Tensor hidden_weights[2];  // see fill_hidden_weights()
 

@@ -1,5 +1,6 @@
 // Matrix products that go straight to the cuBLAS that torch has loaded. Torch's own obey its TF32 switch for
-// matrix products, whereas a recurrent module obeys cuDNN's, and they take the host too long for a time loop.
+// matrix products, whereas a recurrent module obeys cuDNN's, they know only its streams, and they take the
+// host too long for a time loop.
 #pragma once
 
 #include <dlfcn.h>
