@@ -192,8 +192,6 @@ def test_tf32_route_under_transforms(monkeypatch, kind, options):
     assert_all_close(results(), expected)
 
 
-@pytest.mark.kernels
-@for_dtypes(torch.float64, torch.float32, torch.float16)
 @pytest.mark.parametrize(
     ("steps", "batch", "inputs", "units", "options"),
     [
@@ -204,7 +202,15 @@ def test_tf32_route_under_transforms(monkeypatch, kind, options):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("pads", [False, True], ids=["unpadded", "padded"])
+@pytest.mark.parametrize(
+    ("pads", "dtype"),
+    [
+        *itertools.product([False, True], [torch.float64, torch.float32]),
+        (False, torch.float16),
+        pytest.param(True, torch.float16, marks=pytest.mark.kernels),  # which meets no cuBLAS
+    ],
+    ids=str,
+)
 @every_kind
 def test_padding_changes_no_result(
     monkeypatch, device, kind, pads, steps, batch, inputs, units, options, dtype
@@ -258,15 +264,15 @@ def test_padding_changes_no_result(
 @pytest.mark.parametrize(("batch", "inputs", "units"), [(1, 1, 1), (3, 301, 7), (97, 9, 33)])
 @every_kind
 def test_small_products_share_a_launch(monkeypatch, kind, batch, inputs, units, card):
-    ours, theirs = twins(kind, inputs, units, bidirectional=True, device="cuda")
-    x = torch.randn(3, batch, inputs, device="cuda")
+    ours, theirs = twins(kind, inputs, units, bidirectional=True)
+    x = torch.randn(3, batch, inputs)
     expected = with_gradients(theirs, theirs.double()(x.double()))
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     with rnn.trace_kernels() as kernels:
-        actual = with_gradients(ours, ours(x))
+        actual = with_gradients(ours.cuda(), ours(x.cuda()))
     assert kernels.count("small_products") == 2 * (card.architecture >= 80)
     for result, exact in zip(actual, expected, strict=True):
-        assert (result - exact).abs().max() <= 2**-8 * exact.abs().max()
+        assert (result.cpu() - exact).abs().max() <= 2**-8 * exact.abs().max()
 
 
 @pytest.mark.parametrize(
