@@ -192,22 +192,27 @@ def test_tf32_route_under_transforms(monkeypatch, kind, options):
     assert_all_close(results(), expected)
 
 
+ODD_LAYERS = [
+    (1, 70, 3, 5, {"bidirectional": True}),
+    (4, 3, 8, 37, {"bidirectional": True, "num_layers": 2, "batch_first": True}),
+    (3, 13, 21, 16, {"bias": False}),
+    (3, 4, 13, 139, {"num_layers": 2}),
+]
+
+
+def meets_no_cublas(pads, dtype, units):
+    return pads and dtype == torch.float16 and units < 100
+
+
 @pytest.mark.parametrize(
-    ("steps", "batch", "inputs", "units", "options"),
+    ("pads", "dtype", "steps", "batch", "inputs", "units", "options"),
     [
-        (1, 70, 3, 5, {"bidirectional": True}),
-        (4, 3, 8, 37, {"bidirectional": True, "num_layers": 2, "batch_first": True}),
-        (3, 13, 21, 16, {"bias": False}),
-        (3, 4, 13, 139, {"num_layers": 2}),
-    ],
-    ids=str,
-)
-@pytest.mark.parametrize(
-    ("pads", "dtype"),
-    [
-        *itertools.product([False, True], [torch.float64, torch.float32]),
-        (False, torch.float16),
-        pytest.param(True, torch.float16, marks=pytest.mark.kernels),  # which meets no cuBLAS
+        pytest.param(
+            pads, dtype, *layer, marks=[pytest.mark.kernels] * meets_no_cublas(pads, dtype, layer[3])
+        )
+        for pads in (False, True)
+        for dtype in (torch.float64, torch.float32, torch.float16)
+        for layer in ODD_LAYERS
     ],
     ids=str,
 )
@@ -264,12 +269,12 @@ def test_padding_changes_no_result(
 @pytest.mark.parametrize(("batch", "inputs", "units"), [(1, 1, 1), (3, 301, 7), (97, 9, 33)])
 @every_kind
 def test_small_products_share_a_launch(monkeypatch, kind, batch, inputs, units, card):
-    ours, theirs = twins(kind, inputs, units, bidirectional=True)
-    x = torch.randn(3, batch, inputs)
-    expected = with_gradients(theirs, theirs.double()(x.double()))
+    ours, theirs = twins(kind, inputs, units, bidirectional=True, device="cuda")
+    x = torch.randn(3, batch, inputs, device="cuda")
+    expected = with_gradients(theirs, theirs.cpu().double()(x.cpu().double()))
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     with rnn.trace_kernels() as kernels:
-        actual = with_gradients(ours.cuda(), ours(x.cuda()))
+        actual = with_gradients(ours, ours(x))
     assert kernels.count("small_products") == 2 * (card.architecture >= 80)
     for result, exact in zip(actual, expected, strict=True):
         assert (result.cpu() - exact).abs().max() <= 2**-8 * exact.abs().max()
