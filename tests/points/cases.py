@@ -13,12 +13,10 @@ def randint(high, *shape):
     return torch.randint(high, shape, generator=RANDOM)
 
 
-def paths(depth, tables=False, general_only=False):
-    def path(dtype):
-        packed = depth % (2 if dtype == torch.float64 else 4) == 0 and not general_only
-        return " ".join(["packed"] * packed + ["on_chip"] * tables) or "general"
-
-    return {dtype: path(dtype) for dtype in DTYPES}
+def paths(tables=False, general_only=False):
+    return dict.fromkeys(
+        DTYPES, " ".join(["packed"] * (not general_only) + ["on_chip"] * tables) or "general"
+    )
 
 
 def on_edges(function, queries, keys, fused=False):
@@ -109,7 +107,7 @@ def over_edges(name, queries, keys, heads, depth, own, length=5, thorough=(), or
         else:
             continue
         on_chip = length < 100 and any("table" in key for key in inputs)
-        ran = paths(depth, on_chip, base == "edge_softmax")
+        ran = paths(on_chip, base == "edge_softmax")
         slow = thorough is True or function in thorough
         flags = {"autocast": "float32" if base in ORIGINALS else "product"}
         if base == "edge_softmax":
@@ -222,7 +220,7 @@ def between_clouds():
         clouds,
         {"k": 3},
         constant=("xyz", "new_xyz"),
-        paths=paths(4),
+        paths=paths(),
         **flags,
     )
     yield Case(
@@ -231,7 +229,7 @@ def between_clouds():
         lambda **given: interpolate(**given, smooth=True),
         clouds,
         {"k": 3},
-        paths=paths(4),
+        paths=paths(),
         **flags,
     )
     yield Case(
@@ -282,6 +280,7 @@ CASES = [
         originals=False,
     ),
     *over_edges("deep", 7, 9, 1, 136, randint(7, 150), length=1000, originals=False),
+    *over_edges("odd", 41, 23, 3, 10, torch.arange(700) * 17 % 41, originals=False),
     *over_neighbors("tiny", 5, 4, 3, 6, 4, thorough=True),
     *over_neighbors("packed", 50, 37, 9, 32, 8),
     *between_clouds(),
@@ -318,7 +317,7 @@ CASES = [
         package.weighted_sum,
         weighted_sum,
         {"input": (5, 4), "idx": randint(6, 4, 3) - 1, "weight": (4, 3)},
-        paths=paths(4),
+        paths=paths(),
         thorough=True,
         unchecked=UNCHECKED,
         autocast="keep",

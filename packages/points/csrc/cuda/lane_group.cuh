@@ -4,6 +4,7 @@
 // into shared memory.
 #pragma once
 
+#include "cuda/padding.h"
 #include "nearops/cuda/launch.cuh"
 #include "nearops/cuda/packet.cuh"
 #include "nearops/cuda/warp.cuh"
@@ -294,13 +295,11 @@ inline int count_tables(const Attention& p) {
   return bool(p.key.table) + bool(p.key_table) + bool(p.value.table);
 }
 
-constexpr int kPacketBytes = 16;
-
-// Whether the `packed` path can move these arrays' heads in whole packets.
-inline bool can_pack(const Card& card, const Graph& graph, std::initializer_list<const void*> arrays) {
-  const auto aligned = [](const void* array) { return uintptr_t(array) % kPacketBytes == 0; };
-  return card.has_sm80() && graph.head_dim * bytes_of(graph.dtype) % kPacketBytes == 0 &&
-         std::ranges::all_of(arrays, aligned);
+// Whether the `packed` path takes a problem.
+template <class Problem, class... Grads>
+bool can_pack(const Card& card, const Problem& p, const Grads&...) {
+  const int64_t head_bytes = round_up(int64_t(p.graph.head_dim) * bytes_of(p.graph.dtype), kPacketBytes);
+  return card.has_sm80() && p.graph.heads * head_bytes >> 31 == 0;
 }
 
 // Calls f.operator()<LaneGroup>(), for the `packed` path or the general one.

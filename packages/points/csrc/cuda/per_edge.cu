@@ -30,13 +30,17 @@ void run(Cuda& device, const Trilinear& p) {
   });
 }
 
-bool accepts_packed(const Card& card, const Trilinear& p) {
-  return can_pack(card, p.graph, {p.own_rows, p.far.rows, p.far.table});
+void run_packed(Cuda& device, const Trilinear& given) {
+  Trilinear p = given;
+  Padding padding(device, p.graph);
+  padding.read_own(p.own_rows);
+  padding.read_far(p.far);
+  padding.run([&] { run<true>(device, p); });
 }
 
 const PathTable<Cuda, Trilinear> kPaths("edge_dot",
                                         {
-                                            {.name = "packed", .accepts = accepts_packed, .run = run<true>},
+                                            {.name = "packed", .accepts = can_pack, .run = run_packed},
                                             {.name = "general", .run = run<false>},
                                         });
 

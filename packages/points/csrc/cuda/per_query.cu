@@ -295,37 +295,59 @@ void run_attention_backward(Cuda& device, const Attention& problem, const Attent
   });
 }
 
-bool can_pack_sum(const Card& card, const Trilinear& p) {
-  return can_pack(card, p.graph, {p.far.rows, p.far.table});
+void run_packed_sum(Cuda& device, const Trilinear& given) {
+  Trilinear p = given;
+  Padding padding(device, p.graph);
+  padding.read_far(p.far);
+  padding.write_own(p.own_rows);
+  padding.run([&] { run_sum<true>(device, p); });
 }
 
-bool can_pack_attention(const Card& card, const Attention& p) {
-  return can_pack(card, p.graph,
-                  {p.query, p.key.rows, p.key.table, p.key_table, p.value.rows, p.value.table});
+void read_inputs(Padding& padding, Attention& p) {
+  padding.read_own(p.query);
+  padding.read_far(p.key);
+  padding.read_far(p.value);
+  padding.read_table(p.key_table);
 }
 
-bool can_pack_backward(const Card& card, const Attention& p, const AttentionGrads& g) {
-  return can_pack_attention(card, p) && can_pack(card, p.graph, {g.grad_out});
+void run_packed_attention(Cuda& device, const Attention& given) {
+  Attention p = given;
+  Padding padding(device, p.graph);
+  read_inputs(padding, p);
+  padding.write_own(p.out);
+  padding.run([&] { run_attention<true>(device, p); });
 }
 
-const PathTable<Cuda, Trilinear> kSumPaths(
-    "edge_sum", {
-                    {.name = "packed", .accepts = can_pack_sum, .run = run_sum<true>},
-                    {.name = "general", .run = run_sum<false>},
-                });
+void run_packed_backward(Cuda& device, const Attention& given, const AttentionGrads& given_grads) {
+  Attention p = given;
+  AttentionGrads g = given_grads;
+  Padding padding(device, p.graph);
+  read_inputs(padding, p);
+  padding.read_own(p.out);
+  padding.read_own(g.grad_out);
+  padding.write_own(g.query);
+  padding.write_other(g.key);
+  padding.write_other(g.value);
+  padding.run([&] { run_attention_backward<true>(device, p, g); });
+}
+
+const PathTable<Cuda, Trilinear> kSumPaths("edge_sum",
+                                           {
+                                               {.name = "packed", .accepts = can_pack, .run = run_packed_sum},
+                                               {.name = "general", .run = run_sum<false>},
+                                           });
 
 const PathTable<Cuda, Attention> kAttentionPaths(
     "attention", {
-                     {.name = "packed", .accepts = can_pack_attention, .run = run_attention<true>},
+                     {.name = "packed", .accepts = can_pack, .run = run_packed_attention},
                      {.name = "general", .run = run_attention<false>},
                  });
 
 const PathTable<Cuda, Attention, AttentionGrads> kAttentionBackwardPaths(
-    "attention_backward",
-    {
-        {.name = "packed", .accepts = can_pack_backward, .run = run_attention_backward<true>},
-        {.name = "general", .run = run_attention_backward<false>},
-    });
+    "attention_backward", {
+                              {.name = "packed", .accepts = can_pack, .run = run_packed_backward},
+                              {.name = "general", .run = run_attention_backward<false>},
+                          });
 
 }  // namespace
 
