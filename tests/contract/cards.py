@@ -60,8 +60,12 @@ def launches(card, package, run):
 
 
 def paths_in(kernels):
-    """The tuned paths among these kernel names, or else the general one."""
-    ran = {name.partition("/")[2] for name in kernels} - {""}
+    """The tuned paths among these kernel names, or else the general one.
+
+    "gathered" counts as "tensor_core": the card's memory decides between them, kernel by kernel, and
+    plans.json records how.
+    """
+    ran = {name.partition("/")[2].replace("gathered", "tensor_core") for name in kernels} - {""}
     return ran - {"general"} or ran
 
 

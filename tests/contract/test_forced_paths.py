@@ -12,7 +12,7 @@ from .families import for_cases, for_dtypes
 PATHS = {
     "cpu": {"local_attention": ["planar", "mirrored"], "rnn": ["thin"]},
     "cuda": {
-        "local_attention": ["tiled", "hopper", "streamed"],
+        "local_attention": ["tiled", "hopper", "streamed", "gathered"],
         "local_relation": ["tiled", "narrow", "wide"],
         "points": ["rounds", "scan", "tiled", "tree", "on_chip"],
         "rnn": ["sliced", "resident", "persistent", "wide", "in_block", "in_warps"],

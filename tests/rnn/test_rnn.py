@@ -269,9 +269,12 @@ def test_padding_changes_no_result(
 @pytest.mark.parametrize(("batch", "inputs", "units"), [(1, 1, 1), (3, 301, 7), (97, 9, 33)])
 @every_kind
 def test_small_products_share_a_launch(monkeypatch, kind, batch, inputs, units, card):
-    ours, theirs = twins(kind, inputs, units, bidirectional=True, device="cuda")
+    torch.manual_seed(1)
+    ours = getattr(rnn, kind)(inputs, units, bidirectional=True, device="cuda")
+    theirs = getattr(nn, kind)(inputs, units, bidirectional=True).double()
+    theirs.load_state_dict(ours.state_dict())
     x = torch.randn(3, batch, inputs, device="cuda")
-    expected = with_gradients(theirs, theirs.cpu().double()(x.cpu().double()))
+    expected = with_gradients(theirs, theirs(x.cpu().double()))
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     with rnn.trace_kernels() as kernels:
         actual = with_gradients(ours, ours(x))

@@ -25,6 +25,12 @@ namespace streamed {
 AttentionPaths attention_paths();
 }
 
+// Half precision, on the gathered engine: small windows with any option.
+namespace gathered {
+Path<Cuda, Bilinear> similar_path();
+AttentionPaths attention_paths();
+}  // namespace gathered
+
 // Half precision, on the sm80 engine.
 namespace tensor_core {
 BilinearPaths plain_paths();

@@ -16,7 +16,10 @@ PathTable<Cuda, Bilinear> bilinear_table(const char* job, Path<Cuda, Bilinear> B
            direct::paths().*path, general::paths().*path}};
 }
 
-const auto kSimilarPaths = bilinear_table("similar", &BilinearPaths::similar);
+const PathTable<Cuda, Bilinear> kSimilarPaths("similar",
+                                              {tensor_core::plain_paths().similar, gathered::similar_path(),
+                                               tensor_core::full_paths().similar, tiled::paths().similar,
+                                               direct::paths().similar, general::paths().similar});
 const auto kWeightingPaths = bilinear_table("weighting", &BilinearPaths::weighting);
 const auto kSpreadPaths = bilinear_table("spread", &BilinearPaths::spread);
 
@@ -26,6 +29,7 @@ const PathTable<Cuda, WindowAttention> kAttentionPaths("attention",
                                                            streamed::attention_paths().forward,
                                                            sm80::kForward<Variant::Plain>,
                                                            sm80::kForward<Variant::Biased>,
+                                                           gathered::attention_paths().forward,
                                                            tensor_core::full_attention_paths().forward,
                                                            hopper::attention_paths().forward.as_fallback(),
                                                            streamed::attention_paths().forward.as_fallback(),
@@ -40,6 +44,7 @@ const PathTable<Cuda, WindowAttention, WindowAttentionGrads> kAttentionBackwardP
                               streamed::attention_paths().backward,
                               sm80::kBackward<Variant::Plain>,
                               sm80::kBackward<Variant::Biased>,
+                              gathered::attention_paths().backward,
                               tensor_core::full_attention_paths().backward,
                               hopper::attention_paths().backward.as_fallback(),
                               streamed::attention_paths().backward.as_fallback(),

@@ -35,7 +35,7 @@ __global__ void NEAROPS_MAX_REGISTERS(Tuning::registers(HeadDim, Owner::Query, k
   const int corner = loop.y.warp_first * down.query_stride + loop.x.warp_first * across.query_stride;
 
   auto ring = loop.start(p.others.source(loop.image(loop.frame(0).index, 0)));
-  fill_staged(staged, p);
+  fill_staged(staged, p.window.frame_taps(), p);
   first.arrange(first_rows.planar());
   second.arrange(first_rows.planar());
   loop.run(ring, [&] {

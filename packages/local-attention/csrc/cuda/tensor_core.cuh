@@ -63,10 +63,32 @@ NEAROPS_HD int64_t staged_bytes(const Window& window) {
 }
 
 template <class T>
-NEAROPS_D void fill_staged(T* staged, const Job& p) {
+NEAROPS_D void fill_staged(T* staged, int per_owner, const Job& p) {
   const uint32_t fill = pack_pair<T>(p.fill, p.fill);
-  for (int i = lane_id(); i < 2 * p.window.frame_taps(); i += 32)
+  for (int i = lane_id(); i < 2 * per_owner; i += 32)
     reinterpret_cast<uint4*>(staged)[i] = {fill, fill, fill, fill};
+}
+
+// Copies a frame's scores, staged(owner, tap), to the warp's queries. `corner` is where the first has its
+// first. Lanes go along the taps.
+template <class T, class Staged>
+NEAROPS_D void store_staged(const Job& p, T* corner, const bool (&owns)[2], Staged staged) {
+  const unsigned owned[2] = {__ballot_sync(kAllLanes, owns[0]), __ballot_sync(kAllLanes, owns[1])};
+  __syncwarp();
+#pragma unroll 1
+  for (int tap = lane_id(); tap < p.window.frame_taps(); tap += 32) {
+#pragma unroll
+    for (int row = 0; row < kSide; ++row) {
+      T* const to = step_from(corner + tap, row, p.scores.stride[0]);
+#pragma unroll
+      for (int column = 0; column < kSide; ++column) {
+        const int first_lane = row / 2 * 16 + column * 4;  // of that owner
+        store_if(step_from(to, column, p.scores.stride[1]), staged(row * kSide + column, tap),
+                 owned[row % 2] >> first_lane & 1);
+      }
+    }
+  }
+  __syncwarp();
 }
 
 // Adds the others of a step to both halves of the sums. The weights come straight from global memory:

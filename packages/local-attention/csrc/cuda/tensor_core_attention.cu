@@ -3,6 +3,11 @@
 #include "cuda/kernels.h"
 #include "nearops/window/sm80/launch.cuh"
 
+namespace nearops::cuda::sm80 {
+template void key_grads<Variant::Full>(Cuda&, const BackwardPass&);
+template void extra_grads<Variant::Full>(Cuda&, const BackwardPass&);
+}  // namespace nearops::cuda::sm80
+
 namespace nearops::local_attention::tensor_core {
 
 AttentionPaths full_attention_paths() {

@@ -34,32 +34,6 @@ class OwnTaps {
   int first_[2];
 };
 
-// Copies the scores that a warp has staged to their queries, from tap `first` on. Lanes go along the taps.
-template <class T, int HeadDim>
-NEAROPS_D void store_staged(const Job& p, const Mainloop<HeadDim, Owner::Query, kFull>& loop, const T* staged,
-                            int first) {
-  const int taps = p.window.frame_taps();
-  const unsigned owned[2] = {__ballot_sync(kAllLanes, loop.owns(0)), __ballot_sync(kAllLanes, loop.owns(1))};
-  T* const corner = reinterpret_cast<T*>(
-      loop.image(loop.batch, loop.head).at(p.scores, loop.y.warp_first, loop.x.warp_first));
-  __syncwarp();
-#pragma unroll 1
-  for (int tap = lane_id(); tap < taps; tap += 32) {
-#pragma unroll
-    for (int row = 0; row < kSide; ++row) {
-      T* const to = step_from(corner + first + tap, row, p.scores.stride[0]);
-#pragma unroll
-      for (int column = 0; column < kSide; ++column) {
-        const bool exists =
-            owned[row % 2] >> (row / 2 * 16 + column * 4) & 1;  // the first of that owner's lanes
-        store_if(step_from(to, column, p.scores.stride[1]), staged[(row * kSide + column) * taps + tap],
-                 exists);
-      }
-    }
-  }
-  __syncwarp();
-}
-
 template <class T, int HeadDim>
 __global__ void NEAROPS_MAX_REGISTERS(full_registers(HeadDim, true))
     similar_kernel(const __grid_constant__ Job p, const __grid_constant__ Plan<Owner::Query> plan) {
@@ -75,7 +49,7 @@ __global__ void NEAROPS_MAX_REGISTERS(full_registers(HeadDim, true))
   const Span frames = p.window.z.taps(loop.batch % p.window.query_frames).counted;
 #pragma unroll 1
   for (int z = 0; z < p.window.z.size; ++z) {
-    fill_staged(staged, p);
+    fill_staged(staged, taps, p);
     if (frames.contains(z)) {
       const Window::Frame frame = loop.frame(z - frames.begin);
       if (z > frames.begin) __syncthreads();
@@ -100,7 +74,10 @@ __global__ void NEAROPS_MAX_REGISTERS(full_registers(HeadDim, true))
         }
       });
     }
-    store_staged(p, loop, staged, z * taps);
+    T* const corner = reinterpret_cast<T*>(
+        loop.image(loop.batch, loop.head).at(p.scores, loop.y.warp_first, loop.x.warp_first));
+    store_staged(p, corner + z * taps, {loop.owns(0), loop.owns(1)},
+                 [&](int owner, int tap) { return staged[owner * taps + tap]; });
   }
 }
 

@@ -218,6 +218,15 @@ NEAROPS_D uint4 as_operand(uint4 v) {
   return v;
 }
 
+// 16 bytes that no thread writes, or zeros unless `real`, with no branch.
+NEAROPS_D uint4 load_or_zeros(const void* from, bool real) {
+  uint4 v{};
+  asm("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.nc.v4.u32 {%0,%1,%2,%3}, [%4];}"
+      : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+      : "l"(from), "r"(int(real)));
+  return v;
+}
+
 NEAROPS_D uint4 load_past_l1(const void* from) {
   uint4 v;
   asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"

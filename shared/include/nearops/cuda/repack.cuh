@@ -13,14 +13,15 @@ union Chunk {
 };
 
 // A thread moves a chunk of each of `Pixels` neighbouring pixels. With 8, `map` is planar and the thread
-// transposes a square in registers. Chunks move fastest along the lanes, then pixels, so that a warp
-// covers whole sectors on both sides.
+// transposes a square in registers. Chunks move fastest along the lanes, then as many `heads` as lie within
+// a pixel, then pixels, so that a warp covers whole sectors on both sides.
 template <bool kPack, int Pixels>
-__global__ void repack_kernel(Map map, Map packed, Divisor chunks, Divisor width, int per_plane) {
+__global__ void repack_kernel(Map map, Map packed, Divisor chunks, Divisor heads, Divisor width,
+                              int per_plane) {
   int64_t plane = blockIdx.x;
   int item = pop_coordinate(plane, per_plane) * blockDim.x + threadIdx.x;
-  const int head = pop_coordinate(plane, map.size[kHead]);
   const int c = pop_coordinate(item, chunks) * 8;
+  const int head = heads.value > 1 ? pop_coordinate(item, heads) : pop_coordinate(plane, map.size[kHead]);
   int y = item * Pixels;
   const int x = pop_coordinate(y, width);
   const int channels = int(map.size[kChannel]) - c;
@@ -67,10 +68,11 @@ void repack(Cuda& device, const Map& map, const Map& packed) {
   with_flag(s[kY] == n[kX] && planes.has_aligned_rows(16), [&](auto planar) {
     constexpr int kPixels = planar ? 8 : 1;
     constexpr int kThreads = 128;
-    const int per_plane = int(ceil_div(pixels / kPixels * chunks, kThreads));
+    const int64_t heads = s[kHead] < s[kX] && pixels * chunks * n[kHead] < 1 << 30 ? n[kHead] : 1;
+    const int per_plane = int(ceil_div(pixels / kPixels * heads * chunks, kThreads));
     launch(device, kPack ? "pack" : "unpack", repack_kernel<kPack, kPixels>,
-           Grid{.blocks = n[kBatch] * n[kHead] * per_plane, .threads = kThreads}, map, packed,
-           Divisor(chunks), Divisor(n[kX]), per_plane);
+           Grid{.blocks = n[kBatch] * n[kHead] / max(heads, 1) * per_plane, .threads = kThreads}, map, packed,
+           Divisor(chunks), Divisor(heads), Divisor(n[kX]), per_plane);
   });
 }
 

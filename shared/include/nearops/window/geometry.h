@@ -318,6 +318,18 @@ inline Axis::Axis(const Options& o)
   query_step = dilation.value / common;
 }
 
+// Takes the others of one axis from their lattice to their map, with no branch.
+struct Unwrap {
+  int dilation;
+  unsigned lap;  // the length of a wrapped axis, or else 0
+
+  NEAROPS_HD int operator()(int index, int residue) const {
+    const unsigned position = index * dilation + residue;
+    const unsigned raised = min(position, position + lap);
+    return int(min(raised, raised - lap));
+  }
+};
+
 // A window of up to three axes. Those that it lacks have one position and one tap: a line lies along x.
 //
 // Kernels see a volume as a batch of frames, one for each position along z.

@@ -102,7 +102,7 @@ struct TileKeys {
                      float bias) {
     const Slice query = other.load(group, p.query);
     const Slice grad_out = other.load(group, g.out);
-    const Terms terms = other.real ? *other.in<Terms>(g.terms) : Terms{};
+    const Terms terms = std::bit_cast<Terms>(load_or_zeros(other.in(g.terms), other.real));
     const float weight = terms.norm.weight(fmaf(key.dot(group, query), p.scale, bias));
     const float gradient = weight * (value.dot(group, grad_out) - terms.delta);
     grad_value.add(weight, other.counts, grad_out);

@@ -28,7 +28,10 @@ struct Problem {
         scale(float(p.scale)) {}
 
   NEAROPS_D float bias_of(int query_head, const Window::Frame& frame, const Other& other) const {
-    return bias && other.counts ? __ldg(bias + int64_t(query_head) * bias_size + frame.bias + other.bias) : 0;
+    uint32_t bits = 0;
+    load_if(bits, bias + int64_t(query_head) * bias_size + frame.bias, 1, other.bias,
+            bool(bias) & other.counts);
+    return widen<float>(bits);
   }
 };
 
@@ -50,8 +53,9 @@ NEAROPS_D void for_each_key(const Problem& p, const Tile<Owner::Query>& tile, co
     tile.for_each_other(frame, [&](const Other& other) {
       const Slice key = other.load(tile.group, p.key);
       const Slice value = other.load(tile.group, p.value);
-      const bool counts = other.counts && !(p.key_mask && other.real && !*other.in(p.key_mask));
       const float bias = p.bias_of(tile.head, frame, other);
+      bool counts = other.counts;
+      if (p.key_mask) counts &= !other.real || *other.in(p.key_mask);
       const float dot = query.dot(tile.group, key);
       const float logit = counts ? fmaf(other.real ? dot : 0, p.scale, bias) : -infinity<float>();
       f(Key{.key = key,

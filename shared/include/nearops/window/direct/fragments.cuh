@@ -33,8 +33,11 @@ struct LaneGroup {
     const float near = parts[0] + exchange(parts[1], 1);
     const float far = parts[2] + exchange(parts[3], 1);
     float sum = near + exchange(far, 2);
-#pragma unroll 1
-    for (int step = kOwners; step < lanes; step *= 2) sum += exchange(sum, step);
+    if (lanes == kOwners) return sum;
+#pragma unroll
+    for (int step = kOwners; step < 32; step *= 2) {
+      if (step < lanes) sum += exchange(sum, step);
+    }
     return sum;
   }
 };
@@ -44,10 +47,11 @@ struct Slice {
   Chunk chunks[2];
 
   NEAROPS_D static Slice load(const LaneGroup& group, const ByteMap& map, const char* pixel, bool real) {
-    Slice slice{};
+    Slice slice;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (real && group.offsets[i] < map.bytes) slice.chunks[i] = Chunk::load(pixel + group.offsets[i]);
+      const bool exists = real & (group.offsets[i] < map.bytes);
+      slice.chunks[i] = std::bit_cast<Chunk>(load_or_zeros(pixel + unsigned(group.offsets[i]), exists));
     }
     return slice;
   }

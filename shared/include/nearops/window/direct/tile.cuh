@@ -32,7 +32,8 @@ struct AxisPosition {
     return kOwner == Owner::Query ? centre * axis.ratio.value + phase : centre;
   }
   NEAROPS_D int other_position(const Axis& axis, int other, int other_phase) const {
-    const int centre = axis.position(other, lattice);
+    const Unwrap unwrap{.dilation = axis.dilation.value, .lap = unsigned(axis.wraps() ? axis.keys : 0)};
+    const int centre = unwrap(other, lattice.residue);
     return kOwner == Owner::Query ? centre : centre * axis.ratio.value + other_phase;
   }
 

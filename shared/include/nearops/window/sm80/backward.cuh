@@ -4,10 +4,10 @@
 
 #include "nearops/window/sm80/arguments.cuh"
 #include "nearops/window/sm80/bias_sums.cuh"
+#include "nearops/window/sm80/softmax.cuh"
 
 namespace nearops::cuda::sm80 {
 
-using Norm = RowNorm<float, Base2>;
 using Terms = QueryTerms<Base2>;
 static_assert(sizeof(Terms) == kSpareBytes, "a query's terms lie in the spare bytes of its pixel");
 
@@ -23,12 +23,7 @@ NEAROPS_D float& number(const OwnerRows& rows, int o) { return *reinterpret_cast
 template <class T, int HeadDim, Variant kVariant, Keeping kKeeping>
 NEAROPS_D void renormalise(const Problem& p, Mainloop<HeadDim, Owner::Query, kVariant, kKeeping>& loop,
                            const auto& extra, const Operand<T, HeadDim>& query, Norm (&norms)[2]) {
-  OnlineSoftmax<float, Base2> softmax[2];
-  const auto add = [&](Scores scores, Mask mask, float scale) {
-    Scores::for_each([&](int o, int row) {
-      if (mask(o, row)) softmax[o].merge({scores(o, row) * scale, 1});
-    });
-  };
+  Renormaliser softmax;
 #pragma unroll 1
   for (int i = 0; i < loop.count_frames(); ++i) {
     wait_for_copies();
@@ -39,18 +34,14 @@ NEAROPS_D void renormalise(const Problem& p, Mainloop<HeadDim, Owner::Query, kVa
       for (int patch = 0; patch < loop.patches(); ++patch) {
         Scores logits = query.times(loop.for_dots(patch));
         add_bias(logits, p, loop, patch);
-        add(logits, loop.mask(patch), 1);
+        softmax.add(logits, loop.mask(patch), 1);
       }
     });
   }
-  extra.for_each_patch(
-      [&](TokenPatch<HeadDim> patch, Mask mask) { add(query.times(patch.for_dots()), mask, p.scale_base2); });
-#pragma unroll
-  for (int o = 0; o < 2; ++o) {
-    softmax[o].raise_max(warp_max<4>(softmax[o].row_max));
-    softmax[o].row_sum = warp_sum<4>(softmax[o].row_sum);
-    norms[o] = softmax[o].norm();
-  }
+  extra.for_each_patch([&](TokenPatch<HeadDim> patch, Mask mask) {
+    softmax.add(query.times(patch.for_dots()), mask, p.scale_base2);
+  });
+  softmax.finish(norms);
   wait_for_copies();
   __syncthreads();
 }
@@ -109,13 +100,6 @@ __global__ void NEAROPS_MAX_REGISTERS(Tuning::registers(HeadDim, Owner::Query, k
   }
   if (!g.query && !sums_bias) return wait_for_copies();
 
-  // Turns scores into the gradients of their logits.
-  const auto pull_back = [&](Scores& scores, Scores grad_weights, Mask mask, float scale) {
-    Scores::for_each([&](int o, int row) {
-      const float weight = fast_exp2(fmaf(scores(o, row), scale, -norms[o].shift));
-      scores(o, row) = mask(o, row) ? weight * fmaf(grad_weights(o, row), norms[o].normaliser, -delta[o]) : 0;
-    });
-  };
   Accumulator<T, HeadDim> grad_query;
   const int frames = loop.count_frames();
 #pragma unroll 1
@@ -127,7 +111,7 @@ __global__ void NEAROPS_MAX_REGISTERS(Tuning::registers(HeadDim, Owner::Query, k
         const Scores grad_weights = grad_out.times(loop.for_dots(patch) + loop.kSecond);
         add_bias(scores, p, loop, patch);
         const Mask mask = loop.mask(patch);
-        pull_back(scores, grad_weights, mask, p.remaining_scale<kVariant>());
+        pull_back(scores, grad_weights, mask, p.remaining_scale<kVariant>(), norms, delta);
         grad_query.add(scores, loop.for_sums(patch));
         if (sums_bias) bias_sums.add(scores, mask, patch);
       }
@@ -144,7 +128,7 @@ __global__ void NEAROPS_MAX_REGISTERS(Tuning::registers(HeadDim, Owner::Query, k
   if (!g.query) return;
   extra.for_each_patch([&](TokenPatch<HeadDim> patch, Mask mask) {
     Scores scores = query.times(patch.for_dots());
-    pull_back(scores, grad_out.times(patch.for_dots() + patch.kSecond), mask, p.scale_base2);
+    pull_back(scores, grad_out.times(patch.for_dots() + patch.kSecond), mask, p.scale_base2, norms, delta);
     grad_query.add(scores, patch.for_sums());
   });
   grad_query.scale(p.scale, p.scale);

@@ -27,8 +27,11 @@ struct Bias {
   // Copies the frame that begins at entry `first`. Keys see offsets mirrored, so they get it mirrored.
   template <class Base, Owner kOwner>
   NEAROPS_D void load(const Plan<kOwner>& plan, int head, int first) const {
+    load<Base, kOwner>(shared_memory<float>(plan.bias_offset), head, first);
+  }
+  template <class Base, Owner kOwner>
+  NEAROPS_D void load(float* table, int head, int first) const {
     const float* from = entries + int64_t(head) * head_size + first;
-    float* table = shared_memory<float>(plan.bias_offset);
 #pragma unroll 1
     for (int i = threadIdx.x; i < frame_size; i += blockDim.x)
       table[kOwner == Owner::Query ? i : frame_size - 1 - i] = Base::from_natural(from[i]);

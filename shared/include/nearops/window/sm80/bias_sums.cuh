@@ -74,27 +74,26 @@ struct BiasSums {
   }
 };
 
-// Here a table is a whole frame of the bias.
-template <int HeadDim>
-struct BiasSums<Mainloop<HeadDim, Owner::Query, Variant::Full>> {
-  const Mainloop<HeadDim, Owner::Query, Variant::Full>& loop;
-  const Bias& bias;
+// Tables that are each a whole frame of the bias, for owners in any arrangement.
+struct FrameSums {
+  int offset;  // in shared memory
+  int entries, warp;
 
-  NEAROPS_D float4* table(int warp) const {
-    return shared_memory<float4>(loop.plan.warps_offset) + warp * bias.frame_size;
-  }
+  NEAROPS_D float4* table(int of_warp) const { return shared_memory<float4>(offset) + of_warp * entries; }
 
   NEAROPS_D void clear() const {
-    for (int i = lane_id(); i < bias.frame_size; i += 32) table(loop.warp)[i] = {};
+    for (int i = lane_id(); i < entries; i += 32) table(warp)[i] = {};
   }
 
-  // Under coarser keys, any two of a column's owners may have the same offsets. So each of them has a turn.
-  NEAROPS_D void add(Scores& gradients, Mask mask, int patch) const {
-    float* const sums = reinterpret_cast<float*>(table(loop.warp)) + owner_column();
+  // entry_of(owner, row) is where a score has its bias. Any two of a column's owners may have the same
+  // offsets, so each of them has a turn.
+  template <class EntryOf>
+  NEAROPS_D void add(Scores& gradients, Mask mask, EntryOf entry_of) const {
+    float* const sums = reinterpret_cast<float*>(table(warp)) + owner_column();
 #pragma unroll
     for (int turn = 0; turn < kSide; ++turn) {
       const int o = turn % 2;
-      const auto entry = [&](int row) -> float& { return sums[kSide * bias.entry(loop, patch, o, row)]; };
+      const auto entry = [&](int row) -> float& { return sums[kSide * entry_of(o, row)]; };
       const Mask live{owner_row() + o == turn ? mask.bits : 0};
       float so_far[kSide];
 #pragma unroll
@@ -107,15 +106,32 @@ struct BiasSums<Mainloop<HeadDim, Owner::Query, Variant::Full>> {
     }
   }
 
-  NEAROPS_D void store(float* out) const {
-    for (int i = threadIdx.x; i < bias.frame_size; i += blockDim.x) {
-      float sum = 0;
-      for (int warp = 0; warp < loop.plan.warps(); ++warp) {
-        const float4 entry = table(warp)[i];
-        sum += (entry.x + entry.y) + (entry.z + entry.w);
-      }
-      out[i] = sum;
+  // The block's sum for one entry. Call it after a barrier.
+  NEAROPS_D float total(int entry, int warps) const {
+    float sum = 0;
+    for (int i = 0; i < warps; ++i) {
+      const float4 columns = table(i)[entry];
+      sum += (columns.x + columns.y) + (columns.z + columns.w);
     }
+    return sum;
+  }
+};
+
+template <int HeadDim>
+struct BiasSums<Mainloop<HeadDim, Owner::Query, Variant::Full>> {
+  const Mainloop<HeadDim, Owner::Query, Variant::Full>& loop;
+  const Bias& bias;
+
+  NEAROPS_D FrameSums sums() const { return {loop.plan.warps_offset, bias.frame_size, loop.warp}; }
+  NEAROPS_D void clear() const { sums().clear(); }
+
+  NEAROPS_D void add(Scores& gradients, Mask mask, int patch) const {
+    sums().add(gradients, mask, [&](int o, int row) { return bias.entry(loop, patch, o, row); });
+  }
+
+  NEAROPS_D void store(float* out) const {
+    for (int i = threadIdx.x; i < bias.frame_size; i += blockDim.x)
+      out[i] = sums().total(i, loop.plan.warps());
   }
 };
 

@@ -4,19 +4,18 @@
 
 #include "nearops/window/sm80/arguments.cuh"
 #include "nearops/window/sm80/epilogue.cuh"
+#include "nearops/window/sm80/softmax.cuh"
 
 namespace nearops::cuda::sm80 {
 
-// The online softmax of a lane's two queries, on whole fragments of scores, and their output so far.
+// A warp's queries, as the main loop brings their keys.
 template <class T, int HeadDim, Variant kVariant>
-struct WarpSoftmax {
+struct WarpSoftmax : OnlineOutput<T, HeadDim> {
+  using OnlineOutput<T, HeadDim>::row_max;
+  using OnlineOutput<T, HeadDim>::row_sum;
+  using OnlineOutput<T, HeadDim>::out;
   using Loop = Mainloop<HeadDim, Owner::Query, kVariant,
                         kVariant == Variant::Plain ? Keeping::Packed : Keeping::Whole>;
-
-  // A finite row_max keeps a softmax over nothing free of NaN.
-  float row_max[2] = {std::numeric_limits<float>::lowest(), std::numeric_limits<float>::lowest()};
-  float row_sum[2] = {};
-  Accumulator<T, HeadDim> out;
 
   // Takes in the patches of the current step.
   NEAROPS_D void add_step(const Problem& p, const Loop& loop, const Operand<T, HeadDim>& query) {
@@ -61,43 +60,8 @@ struct WarpSoftmax {
 #pragma unroll
       for (int i = 0; i < N; ++i) apply_mask(scores[i], loop.mask(first + i));
     }
-    add<N, Rows>(scores, p.remaining_scale<kVariant>(),
-                 [&](int i) { return loop.for_sums(first + i) + loop.kSecond; });
-  }
-
-  NEAROPS_D static void apply_mask(Scores& scores, Mask mask) {
-    Scores::for_each(
-        [&](int o, int row) { scores(o, row) = mask(o, row) ? scores(o, row) : -infinity<float>(); });
-  }
-
-  // One step of the softmax. values(i) is where patch i has its values.
-  template <int N, int Rows, class Values>
-  NEAROPS_D void add(Scores (&scores)[N], float scale, Values values) {
-    float rescale[2];
-#pragma unroll
-    for (int o = 0; o < 2; ++o) {
-      float new_max;
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        float patch_max = scores[i](o, 0);
-#pragma unroll
-        for (int row = 1; row < Rows; ++row) patch_max = fmaxf(patch_max, scores[i](o, row));
-        new_max = i == 0 ? patch_max : fmaxf(new_max, patch_max);
-      }
-      new_max = fmaxf(row_max[o], warp_max<4>(new_max) * scale);
-      rescale[o] = fast_exp2(row_max[o] - new_max);
-      row_sum[o] *= rescale[o];
-      row_max[o] = new_max;
-    }
-    out.scale(rescale[0], rescale[1]);
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      Scores::for_each([&](int o, int row) {
-        scores[i](o, row) = row < Rows ? fast_exp2(fmaf(scores[i](o, row), scale, -row_max[o])) : 0;
-        if (row < Rows) row_sum[o] += scores[i](o, row);
-      });
-      out.add(scores[i], values(i));
-    }
+    this->template add<N, Rows>(scores, p.remaining_scale<kVariant>(),
+                                [&](int i) { return loop.for_sums(first + i) + loop.kSecond; });
   }
 
   template <bool kPlanes>
@@ -172,7 +136,7 @@ __global__ void NEAROPS_MAX_REGISTERS(Tuning::forward_registers(HeadDim))
   }
   extra.for_each_patch([&](TokenPatch<HeadDim> patch, Mask mask) {
     Scores scores[1] = {query.times(patch.for_dots())};
-    softmax.apply_mask(scores[0], mask);
+    apply_mask(scores[0], mask);
     softmax.template add<1, kSide>(scores, p.scale_base2,
                                    [&](int) { return patch.for_sums() + patch.kSecond; });
   });

@@ -133,69 +133,105 @@ void forward(Cuda& device, const WindowAttention& problem) {
   unpack(device, p.out, problem.out);
 }
 
-template <class T, int HeadDim>
-void extra_grads(Cuda& device, const WindowAttention& p, const WindowAttentionGrads& g,
-                 const Grads& results) {
-  constexpr int kWarpsPerMultiprocessor = HeadDim > 64 ? 8 : HeadDim > 32 ? 12 : 24;
-  const ExtraSums sums(device, p, g,
-                       {.tokens_per_worker = kPatchTokens,
-                        .run_length = kPatchTokens,
-                        .enough_workers = kWarpsPerMultiprocessor * card_of(device).multiprocessors});
-  launch(device, "attention_extra_grads/tensor_core", extra_grads_kernel<T, HeadDim>,
-         Grid{.blocks = sums.workers(), .threads = 32, .shared_bytes = 2 * TokenPatch<HeadDim>::kBytes},
-         Problem(p, Variant::Full), results, sums);
-  sums.finish<T>(device, g);
+// The maps of a backward pass, packed where they need it, and room for the queries' terms.
+struct BackwardPass {
+  WindowAttention p;
+  WindowAttentionGrads g;
+  Map terms;
+  float* bias_partials = nullptr;  // a head's table for each block of queries
+
+  BackwardPass(Cuda& device, const WindowAttention& problem, const WindowAttentionGrads& grads,
+               Variant variant)
+      : p(problem), g(grads), terms(p.per_query(nullptr)) {
+    for (Map* map : {&p.query, &p.key, &p.value, &p.extra_key, &p.extra_value, &g.out})
+      *map = pack(device, *map);
+    p.out = pack_owners(device, p.out, p.window, variant);
+    for (Map* map : {&g.query, &g.key, &g.value}) *map = owners_staging(device, *map, p.window, variant);
+    terms.size[kChannel] = variant == Variant::Plain ? 1 : sizeof(Terms) / sizeof(float);
+    terms = device.scratch_like(terms, DType::Float32);
+  }
+
+  // The head must be the fastest part of a block's index.
+  void make_bias_partials(Cuda& device, int64_t blocks, bool needs_zeros) {
+    query_blocks_ = blocks;
+    if (g.bias) bias_partials = device.scratch<float>(blocks * p.window.bias_size());
+    if (needs_zeros) fill_bytes(device, bias_partials, 0, blocks * p.window.bias_size() * sizeof(float));
+  }
+
+  Grads results(Variant variant) const {
+    const auto pixels = [&](const Map& map) { return ByteMap(map, p.window, variant); };
+    return {.out = pixels(g.out),
+            .lse = pixels(p.per_query(g.lse)),
+            .query = pixels(g.query),
+            .key = pixels(g.key),
+            .value = pixels(g.value),
+            .terms = pixels(terms),
+            .bias_partials = bias_partials};
+  }
+
+  void finish(Cuda& device, const WindowAttentionGrads& grads) const {
+    if (g.bias) {
+      const int64_t heads = p.query.size[kHead];
+      sum_partials(device, bias_partials, query_blocks_ / heads, heads * p.window.bias_size(),
+                   static_cast<float*>(g.bias));
+    }
+    unpack(device, g.query, grads.query);
+    unpack(device, g.key, grads.key);
+    unpack(device, g.value, grads.value);
+  }
+
+ private:
+  int64_t query_blocks_ = 0;
+};
+
+// These two follow the kernel of the queries, which writes the terms.
+template <Variant kVariant>
+void key_grads(Cuda& device, const BackwardPass& pass) {
+  const WindowAttention& p = pass.p;
+  const Demand demand{.variant = kVariant, .head_dim = head_dim_of(p)};
+  const auto plan = choose_plan<Owner::Key>(card_of(device), p, demand);
+  with_tile_types(p.query.dtype, demand.head_dim, [&]<class T, int HeadDim>() {
+    launch(device, "attention_key_grads/tensor_core", key_grads_kernel<T, HeadDim, kVariant>, grid_of(plan),
+           Problem(p, kVariant), pass.results(kVariant), plan);
+  });
 }
 
 template <Variant kVariant>
-void backward(Cuda& device, const WindowAttention& problem, const WindowAttentionGrads& grads) {
-  const Card& card = card_of(device);
-  const int head_dim = head_dim_of(problem);
-  const auto by_query =
-      choose_plan<Owner::Query>(card, problem, query_grads_demand(problem, grads, kVariant));
-  const auto by_key =
-      choose_plan<Owner::Key>(card, problem, Demand{.variant = kVariant, .head_dim = head_dim});
-  WindowAttention p = problem;
-  WindowAttentionGrads g = grads;
-  for (Map* map : {&p.query, &p.key, &p.value, &p.extra_key, &p.extra_value, &g.out})
-    *map = pack(device, *map);
-  p.out = pack_owners(device, p.out, p.window, kVariant);
-  for (Map* map : {&g.query, &g.key, &g.value}) *map = owners_staging(device, *map, p.window, kVariant);
-  Map terms = p.per_query(nullptr);
-  terms.size[kChannel] = kVariant == Variant::Plain ? 1 : sizeof(Terms) / sizeof(float);
-  const int64_t bias_floats = by_query.blocks * p.window.bias_size();
-  float* partials = g.bias ? device.scratch<float>(bias_floats) : nullptr;
-  if (!p.window.is_flat())
-    fill_bytes(device, partials, 0, bias_floats * sizeof(float));  // a block skips frames
-
-  const auto pixels = [&](const Map& map) { return ByteMap(map, p.window, kVariant); };
-  const Problem given(p, kVariant);
-  const Grads results{.out = pixels(g.out),
-                      .lse = pixels(p.per_query(g.lse)),
-                      .query = pixels(g.query),
-                      .key = pixels(g.key),
-                      .value = pixels(g.value),
-                      .terms = pixels(device.scratch_like(terms, DType::Float32)),
-                      .bias_partials = partials};
-  with_tile_types(p.query.dtype, head_dim, [&]<class T, int HeadDim>() {
-    launch(device, "attention_query_grads/tensor_core", query_grads_kernel<T, HeadDim, kVariant>,
-           grid_of(by_query), given, results, by_query);
-    if (g.key || g.value) {
-      launch(device, "attention_key_grads/tensor_core", key_grads_kernel<T, HeadDim, kVariant>,
-             grid_of(by_key), given, results, by_key);
-    }
-    if constexpr (kVariant == Variant::Full) {
-      if (g.extra_key || g.extra_value) extra_grads<T, HeadDim>(device, p, g, results);
-    }
+void extra_grads(Cuda& device, const BackwardPass& pass) {
+  const WindowAttention& p = pass.p;
+  with_tile_types(p.query.dtype, head_dim_of(p), [&]<class T, int HeadDim>() {
+    constexpr int kWarpsPerMultiprocessor = HeadDim > 64 ? 8 : HeadDim > 32 ? 12 : 24;
+    const ExtraSums sums(device, p, pass.g,
+                         {.tokens_per_worker = kPatchTokens,
+                          .run_length = kPatchTokens,
+                          .enough_workers = kWarpsPerMultiprocessor * card_of(device).multiprocessors});
+    launch(device, "attention_extra_grads/tensor_core", extra_grads_kernel<T, HeadDim>,
+           Grid{.blocks = sums.workers(), .threads = 32, .shared_bytes = 2 * TokenPatch<HeadDim>::kBytes},
+           Problem(p, kVariant), pass.results(kVariant), sums);
+    sums.finish<T>(device, pass.g);
   });
-  if (g.bias) {
-    const int64_t heads = p.query.size[kHead];  // the fastest part of a block's index
-    sum_partials(device, partials, by_query.blocks / heads, heads * p.window.bias_size(),
-                 static_cast<float*>(g.bias));
+}
+
+// Two engines launch these, and a package that has either compiles them once.
+extern template void key_grads<Variant::Full>(Cuda&, const BackwardPass&);
+extern template void extra_grads<Variant::Full>(Cuda&, const BackwardPass&);
+
+template <Variant kVariant>
+void backward(Cuda& device, const WindowAttention& p, const WindowAttentionGrads& g) {
+  const Demand demand = query_grads_demand(p, g, kVariant);
+  const auto plan = choose_plan<Owner::Query>(card_of(device), p, demand);
+  BackwardPass pass(device, p, g, kVariant);
+  const bool skips_frames = !p.window.is_flat();
+  pass.make_bias_partials(device, plan.blocks, skips_frames);
+  with_tile_types(p.query.dtype, demand.head_dim, [&]<class T, int HeadDim>() {
+    launch(device, "attention_query_grads/tensor_core", query_grads_kernel<T, HeadDim, kVariant>,
+           grid_of(plan), Problem(pass.p, kVariant), pass.results(kVariant), plan);
+  });
+  if (g.key || g.value) key_grads<kVariant>(device, pass);
+  if constexpr (kVariant == Variant::Full) {
+    if (g.extra_key || g.extra_value) extra_grads<kVariant>(device, pass);
   }
-  unpack(device, g.query, grads.query);
-  unpack(device, g.key, grads.key);
-  unpack(device, g.value, grads.value);
+  pass.finish(device, g);
 }
 
 // Entries for a PathTable. Each variant takes long to compile, so a package lists only those that it needs.

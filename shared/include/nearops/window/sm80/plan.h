@@ -88,18 +88,6 @@ NEAROPS_HD Span fold(Span tokens, int bits) {
   return {begin, tokens.size() > 0 ? ((tokens.end - 1) >> bits) + 1 : begin};
 }
 
-// Takes the others of one axis from their lattice to their map, with no branch.
-struct Unwrap {
-  int dilation;
-  unsigned lap;  // the length of a wrapped axis, or else 0
-
-  NEAROPS_HD int operator()(int index, int residue) const {
-    const unsigned position = index * dilation + residue;
-    const unsigned raised = min(position, position + lap);
-    return int(min(raised, raised - lap));
-  }
-};
-
 // What the host has decided for one launch.
 template <Owner kOwner>
 struct Plan {
@@ -158,9 +146,9 @@ struct Extent {
   int blocks, longest_halo, longest_warp_halo, lead;
 };
 
+// A warp has `side` owners along it.
 template <Owner kOwner>
-Extent measure(const Axis& axis, int warps, int fold_bits) {
-  const int side = kSide << fold_bits;
+Extent measure(const Axis& axis, int warps, int side, int fold_bits = 0) {
   // Lattices come in two lengths, so the first and the last stand for all, unless their neighbours matter.
   const int residue_step = axis.wraps() && axis.stride.value > 1 ? 1 : max(axis.lattices() - 1, 1);
   Extent extent{};
@@ -209,8 +197,8 @@ Plan<kOwner> make_plan(const WindowAttention& p, Demand demand, Tuning::BlockSha
                                   : kOwnsQueries ? axis.keys
                                                  : axis.queries)};
   };
-  const Extent y = measure<kOwner>(rows, shape.warps_y, 0);
-  const Extent x = measure<kOwner>(window.x, 1 << shape.log_warps_x, fold_bits);
+  const Extent y = measure<kOwner>(rows, shape.warps_y, kSide);
+  const Extent x = measure<kOwner>(window.x, 1 << shape.log_warps_x, kSide << fold_bits, fold_bits);
   const int lead = ceil_div(y.lead, kSide);
   const int ring_rows = kSide * min(lead + 2, ceil_div(y.longest_halo, kSide));
   const int64_t row_bytes = ring_row_bytes(x.longest_halo, demand.head_dim);
