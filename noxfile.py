@@ -116,14 +116,16 @@ def sanitize(session: nox.Session, tool: str) -> None:
     """Run the kernels' tests under compute-sanitizer, which must see each tensor's own allocation."""
     install_project(session, *TEST_TOOLS)
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--launch-timeout", "300"]
-    sanitizer += [] if tool == "initcheck" else ["--kernel-name", "kns=nearops"]
     command = ["python", "-m", "pytest", "-q", "-m", "cuda and kernels", *session.posargs]
     env = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if tool in ("memcheck", "initcheck") else {}
     if tool == "synccheck":
-        # The tool's own count of barriers is too low, and the RNN's clusters need so many that it crawls.
-        session.run(*sanitizer, "--num-cuda-barriers", "65536", *command, "tests/rnn", external=True)
-        sanitizer += ["--num-cuda-barriers", "1024"]
-        command += ["--ignore", "tests/rnn"]
+        # The tool's own count of barriers is too low. The RNN's clusters need so many that room for them in
+        # every kernel would fill the card.
+        clusters = ["kns=persistent_cu", "kns=resident_cu"]
+        only = [f"--kernel-name={name}" for name in clusters]
+        session.run(*sanitizer, *only, "--num-cuda-barriers=65536", *command, "tests/rnn", external=True)
+        sanitizer += ["--num-cuda-barriers=1024", *(f"--kernel-name-exclude={name}" for name in clusters)]
+    sanitizer += [] if tool == "initcheck" else ["--kernel-name", "kns=nearops"]
     session.run(*sanitizer, *command, env=env, external=True)
 
 

@@ -58,6 +58,7 @@ CALLS = {
         attention((8, 56, 56, 4, 32), 7, torch.float32, border="shift"),
     ),
     "attention on a line": (local_attention, attention((2, 4096, 4, 64), 64, border="causal")),
+    "attention on a line, window 400": (local_attention, attention((2, 4096, 4, 32), 400, border="causal")),
     "attention 5x7x7": (local_attention, attention((1, 8, 48, 96, 4, 32), (5, 7, 7), border="wrap")),
     "f_similar 9x9": (local_attention, similar(9, torch.float16)),
     "f_similar 21x21, float32": (local_attention, similar(21, torch.float32)),

@@ -245,3 +245,15 @@ def test_the_layer_compiles_and_trains_under_autocast(device):
 def test_the_layer_refuses_bad_input(call, match):
     with pytest.raises(ValueError, match=match):
         call()
+
+
+@for_dtypes(torch.float32, torch.float16)
+@pytest.mark.kernels
+def test_the_gradient_of_a_bias_over_many_large_batches(device, dtype):
+    case = next(two_steps("batches", (9, 2, 20, 24, 4, 8), (2, 3, 3), border="shift", bias=True))
+    with trace_kernels() as kernels:
+        actual = case.run(case.make(device, dtype), wanted=["bias"])
+    assert_correct(
+        case, case.make("cpu", dtype), {name: x.cpu() for name, x in actual.items()}, wanted=["bias"]
+    )
+    assert device == "cpu" or "batch_sums" in kernels

@@ -1,5 +1,6 @@
 // similar in half precision on the gathered engine, for small windows on lines and images.
 #include "cuda/tensor_core.cuh"
+#include "nearops/window/gathered/planner.h"
 #include "nearops/window/gathered/stream.cuh"
 
 namespace nearops::local_attention::gathered {
@@ -37,7 +38,7 @@ __global__ void NEAROPS_MAX_REGISTERS(registers(HeadDim))
     first.arrange();
     second.arrange();
     keys.run([&](const Step& step) {
-      keys.template for_each_group<2>(step, [&]<size_t N>(const std::array<Patch<HeadDim>, N>& group) {
+      keys.template for_each_group<2>(step, [&]<size_t N>(const Group<HeadDim, N>& group) {
         Scores scores[N];
 #pragma unroll
         for (int i = 0; i < N; ++i) {
@@ -74,7 +75,7 @@ Planner<Owner::Query> planner(const Card& card, const WindowAttention& shape, in
 
 bool accepts(const Card& card, const Bilinear& p) {
   return tensor_core::accepts<Owner::Query, kAnyOption, true>(card, p) && takes_window(p.window) &&
-         p.window.is_flat() && half_head_dim(p) <= kMostHeadDim &&
+         can_address(p.coarse) && p.window.is_flat() && half_head_dim(p) <= kMostHeadDim &&
          planner(card, tensor_core::shape_of(p), half_head_dim(p)).can_run();
 }
 

@@ -18,7 +18,7 @@ NEAROPS_D void renormalise(const Problem& p, const Keys<HeadDim>& keys, const Op
                            Norm (&norms)[2]) {
   sm80::Renormaliser softmax;
   keys.run([&](const Step& step) {
-    keys.template for_each_group<1>(step, [&](const std::array<Patch<HeadDim>, 1>& group) {
+    keys.template for_each_group<1>(step, [&](const Group<HeadDim, 1>& group) {
       Scores logits = query.times(group[0].for_dots());
       keys.add_bias(&logits, group, p.scale_base2);
       softmax.add(logits, keys.masks(group, step)[0], 1);
@@ -47,6 +47,7 @@ template <class T, int HeadDim>
 __global__ void NEAROPS_MAX_REGISTERS(Tuning::query_grads(HeadDim).registers)
     query_grads_kernel(const __grid_constant__ Problem p, const __grid_constant__ Grads g,
                        const __grid_constant__ Plan<Owner::Query> plan) {
+  constexpr Tuning::Kernel kTuning = Tuning::query_grads(HeadDim);
   Keys<HeadDim> keys(p, plan);
   const sm80::FrameSums bias_sums{plan.warps_offset, p.bias.frame_size, int(uniform_warp_id())};
   const auto block_table = [&] { return g.bias_partials + int64_t(blockIdx.x) * p.bias.head_size; };
@@ -89,30 +90,29 @@ __global__ void NEAROPS_MAX_REGISTERS(Tuning::query_grads(HeadDim).registers)
 
     Accumulator<T, HeadDim> grad_query;
     keys.run([&](const Step& step) {
-      keys.template for_each_group<Tuning::query_grads(HeadDim).group>(
-          step, [&]<size_t N>(const std::array<Patch<HeadDim>, N>& group) {
-            const std::array masks = keys.masks(group, step);
-            Scores scores[N], grad_weights[N];
+      keys.template for_each_group<kTuning.group>(step, [&]<size_t N>(const Group<HeadDim, N>& group) {
+        const std::array masks = keys.masks(group, step);
+        Scores scores[N], grad_weights[N];
 #pragma unroll
-            for (int i = 0; i < N; ++i) {
-              const uint32_t for_dots = group[i].for_dots();
-              scores[i] = query.times(for_dots);
-              grad_weights[i] = grad_out.times(for_dots + Patch<HeadDim>::kSecond);
-            }
-            keys.add_bias(scores, group, p.scale_base2);
+        for (int i = 0; i < N; ++i) {
+          const uint32_t for_dots = group[i].for_dots();
+          scores[i] = query.times(for_dots);
+          grad_weights[i] = grad_out.times(for_dots + Patch<HeadDim>::kSecond);
+        }
+        keys.add_bias(scores, group, p.scale_base2);
 #pragma unroll
-            for (int i = 0; i < N; ++i) {
-              pull_back(scores[i], grad_weights[i], masks[i], p.remaining_scale<kAnyOption>(), norms, delta);
-              grad_query.add(scores[i], group[i].for_sums());
-            }
-            if (!g.bias_partials) return;
+        for (int i = 0; i < N; ++i) {
+          pull_back(scores[i], grad_weights[i], masks[i], p.remaining_scale<kAnyOption>(), norms, delta);
+          grad_query.add(scores[i], group[i].for_sums());
+        }
+        if (!g.bias_partials) return;
 #pragma unroll
-            for (int i = 0; i < N; ++i) {
-              const std::array entries = group[i].entries();
-              bias_sums.add(scores[i], masks[i],
-                            [&](int o, int row) { return keys.place.own_entry[o] + entries[row]; });
-            }
-          });
+        for (int i = 0; i < N; ++i) {
+          const std::array entries = group[i].entries();
+          bias_sums.add(scores[i], masks[i],
+                        [&](int o, int row) { return keys.place.own_entry[o] + entries[row]; });
+        }
+      });
       if (g.bias_partials && !p.window.is_flat()) move_bias_sums(bias_sums, block_table() + step.bias);
     });
     if (!g.query) return;
@@ -132,6 +132,7 @@ template <class T, int HeadDim>
 __global__ void NEAROPS_MAX_REGISTERS(Tuning::key_grads(HeadDim).registers)
     key_grads_kernel(const __grid_constant__ Problem p, const __grid_constant__ Grads g,
                      const __grid_constant__ Plan<Owner::Key> plan) {
+  constexpr Tuning::Kernel kTuning = Tuning::key_grads(HeadDim);
   Stream<HeadDim, Owner::Key> queries(p.window, plan,
                                       Source{p.query, g.out, &g.terms, nullptr, p.bias, p.head_ratio});
   queries.for_each_sample([&] {
@@ -149,24 +150,22 @@ __global__ void NEAROPS_MAX_REGISTERS(Tuning::key_grads(HeadDim).registers)
     const unsigned kept = (is_kept[0] ? kOneOwner : 0) | (is_kept[1] ? kOneOwner << kSide : 0);
 
     queries.run([&](const Step& step) {
-      queries.template for_each_group<Tuning::key_grads(HeadDim).group>(
-          step, [&]<size_t N>(const std::array<Patch<HeadDim>, N>& group) {
-            Scores scores[N], grads[N];
+      queries.template for_each_group<kTuning.group>(step, [&]<size_t N>(const Group<HeadDim, N>& group) {
+        Scores scores[N], grads[N];
 #pragma unroll
-            for (int i = 0; i < N; ++i) {
-              const uint32_t for_dots = group[i].for_dots();
-              scores[i] = keys.key.times(for_dots);
-              grads[i] = keys.value.times(for_dots + Patch<HeadDim>::kSecond);
-            }
-            queries.add_bias(scores, group, p.scale_base2);
+        for (int i = 0; i < N; ++i) {
+          const uint32_t for_dots = group[i].for_dots();
+          scores[i] = keys.key.times(for_dots);
+          grads[i] = keys.value.times(for_dots + Patch<HeadDim>::kSecond);
+        }
+        queries.add_bias(scores, group, p.scale_base2);
 #pragma unroll
-            for (int i = 0; i < N; ++i) {
-              const std::array spares = group[i].spares();
-              keys.add(scores[i], grads[i], p.remaining_scale<kAnyOption>(),
-                       Mask{group[i].mask().bits & kept}, group[i].for_sums(),
-                       [&](int row) { return *shared_memory<Terms>(spares[row]); });
-            }
-          });
+        for (int i = 0; i < N; ++i) {
+          const std::array spares = group[i].spares();
+          keys.add(scores[i], grads[i], p.remaining_scale<kAnyOption>(), Mask{group[i].mask().bits & kept},
+                   group[i].for_sums(), [&](int row) { return *shared_memory<Terms>(spares[row]); });
+        }
+      });
     });
 
     keys.grad_key.scale(p.scale, p.scale);

@@ -12,20 +12,22 @@ using sm80::Operand;
 using sm80::Problem;
 using sm80::TokenPatch;
 
-// The keys of a block's queries: the window's, and then any extra tokens.
-template <int HeadDim>
+// The keys of a block's queries: the window's, and then any extra tokens. With `kBare`, the code for a bias,
+// a key mask and tokens is left out.
+template <int HeadDim, bool kBare = false>
 class Keys : public Stream<HeadDim, Owner::Query> {
  public:
   NEAROPS_D Keys(const Problem& p, const Plan<Owner::Query>& plan)
       : Stream<HeadDim, Owner::Query>(p.window, plan,
-                                      Source{p.key, p.value, nullptr, &p.key_mask, p.bias, p.head_ratio}),
+                                      Source{p.key, p.value, nullptr, kBare ? nullptr : &p.key_mask, p.bias,
+                                             p.head_ratio, !kBare && p.bias.entries}),
         p_(p),
         plan_(plan) {}
 
   // The tokens arrive with the first frame.
   NEAROPS_D void start() const {
     Stream<HeadDim, Owner::Query>::start();
-    if (p_.extra_tokens == 0 || this->place.block_frames.size() <= 0) return;
+    if (kBare || p_.extra_tokens == 0 || this->place.block_frames.size() <= 0) return;
     const ImageId image{.batch = this->batch / p_.window.batch_ratio,
                         .head = this->owners.head / p_.head_ratio};
     TokenPatch<HeadDim>{plan_.tokens_offset}.request(p_.extra_key, p_.extra_value, image, 0, 0,
@@ -36,7 +38,7 @@ class Keys : public Stream<HeadDim, Owner::Query> {
   template <class F>
   NEAROPS_D void for_each_token_patch(F f) const {
 #pragma unroll 1
-    for (int first = 0; first < p_.extra_tokens; first += kPatchPixels) {
+    for (int first = 0; !kBare && first < p_.extra_tokens; first += kPatchPixels) {
       f(TokenPatch<HeadDim>{plan_.tokens_offset + first * pixel_bytes(HeadDim)},
         TokenPatch<HeadDim>::mask(p_.extra_tokens - first));
     }
@@ -47,10 +49,11 @@ class Keys : public Stream<HeadDim, Owner::Query> {
   const Plan<Owner::Query>& plan_;
 };
 
-template <class T, int HeadDim>
-__global__ void NEAROPS_MAX_REGISTERS(Tuning::forward(HeadDim).registers)
+template <class T, int HeadDim, bool kBare>
+__global__ void NEAROPS_MAX_REGISTERS(Tuning::forward(HeadDim, kBare).registers)
     forward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Plan<Owner::Query> plan) {
-  Keys<HeadDim> keys(p, plan);
+  constexpr Tuning::Kernel kTuning = Tuning::forward(HeadDim, kBare);
+  Keys<HeadDim, kBare> keys(p, plan);
   keys.for_each_sample([&] {
     Operand<T, HeadDim> query;
     query.request(keys.own_pixels(p.query));
@@ -59,19 +62,17 @@ __global__ void NEAROPS_MAX_REGISTERS(Tuning::forward(HeadDim).registers)
 
     sm80::OnlineOutput<T, HeadDim> softmax;
     keys.run([&](const Step& step) {
-      keys.template for_each_group<Tuning::forward(HeadDim).group>(
-          step, [&]<size_t N>(const std::array<Patch<HeadDim>, N>& group) {
-            const std::array masks = keys.masks(group, step);
-            Scores scores[N];
+      keys.template for_each_group<kTuning.group>(step, [&]<size_t N>(const Group<HeadDim, N>& group) {
+        const std::array masks = keys.masks(group, step);
+        Scores scores[N];
 #pragma unroll
-            for (int i = 0; i < N; ++i) scores[i] = query.times(group[i].for_dots());
-            keys.add_bias(scores, group, p.scale_base2);
+        for (int i = 0; i < N; ++i) scores[i] = query.times(group[i].for_dots());
+        keys.add_bias(scores, group, p.scale_base2);
 #pragma unroll
-            for (int i = 0; i < N; ++i) apply_mask(scores[i], masks[i]);
-            softmax.template add<N, kSide>(scores, p.remaining_scale<kAnyOption>(), [&](int i) {
-              return group[i].for_sums() + Patch<HeadDim>::kSecond;
-            });
-          });
+        for (int i = 0; i < N; ++i) apply_mask(scores[i], masks[i]);
+        softmax.template add<N, kSide>(scores, kBare ? p.scale_base2 : p.remaining_scale<kAnyOption>(),
+                                       [&](int i) { return group[i].for_sums() + Patch<HeadDim>::kSecond; });
+      });
     });
     keys.for_each_token_patch([&](TokenPatch<HeadDim> patch, Mask mask) {
       Scores scores[1] = {query.times(patch.for_dots())};

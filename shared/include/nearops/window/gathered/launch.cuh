@@ -3,16 +3,21 @@
 #pragma once
 
 #include "nearops/window/gathered/backward.cuh"
+#include "nearops/window/gathered/planner.h"
 #include "nearops/window/sm80/launch.cuh"
 
 namespace nearops::cuda::gathered {
 
+inline bool is_bare(const WindowAttention& p) { return !p.bias && !p.key_mask && !p.extra_key; }
+
 inline Planner<Owner::Query> forward_planner(const Card& card, const WindowAttention& p) {
   const int head_dim = head_dim_of(p);
-  return {card, p, Demand{.head_dim = head_dim, .registers = Tuning::forward(head_dim).registers}};
+  return {card, p,
+          Demand{.head_dim = head_dim, .registers = Tuning::forward(head_dim, is_bare(p)).registers}};
 }
 
-inline Planner<Owner::Query> query_planner(const Card& card, const WindowAttention& p, const WindowAttentionGrads& g) {
+inline Planner<Owner::Query> query_planner(const Card& card, const WindowAttention& p,
+                                           const WindowAttentionGrads& g) {
   const int head_dim = head_dim_of(p);
   return {card, p,
           Demand{.head_dim = head_dim,
@@ -27,6 +32,7 @@ inline Planner<Owner::Key> key_planner(const Card& card, const WindowAttention& 
 
 inline bool takes_attention(const Card& card, const WindowAttention& p) {
   return sm80::takes_attention<kAnyOption>(card, p) && takes_window(p.window) &&
+         std::ranges::all_of(std::array{p.query, p.key, p.value, p.key_mask}, can_address) &&
          head_dim_of(p) <= kMostHeadDim && p.extra_tokens() <= sm80::Tuning::kMostTokens;
 }
 
@@ -40,9 +46,8 @@ inline bool full_takes_keys(const Card& card, const WindowAttention& p) {
 }
 
 inline bool accepts_backward(const Card& card, const WindowAttention& p, const WindowAttentionGrads& g) {
-  return takes_attention(card, p) && ByteMap::can_hold(g.out, p.window) &&
-         query_planner(card, p, g).can_run() &&
-         (key_planner(card, p).can_run() || full_takes_keys(card, p));
+  return takes_attention(card, p) && ByteMap::can_hold(g.out, p.window) && can_address(g.out) &&
+         query_planner(card, p, g).can_run() && (key_planner(card, p).can_run() || full_takes_keys(card, p));
 }
 
 inline bool forward_pays(const Card& card, const WindowAttention& p) {
@@ -66,8 +71,9 @@ inline void forward(Cuda& device, const WindowAttention& problem) {
   for (Map* map : {&p.query, &p.key, &p.value, &p.extra_key, &p.extra_value}) *map = pack(device, *map);
   p.out = staging(device, p.out);
   with_tile_types(p, [&]<class T, int HeadDim>() {
-    launch(device, "attention/gathered", forward_kernel<T, HeadDim>, grid_of(plan), Problem(p, kAnyOption),
-           plan);
+    launch(device, "attention/gathered",
+           is_bare(p) ? forward_kernel<T, HeadDim, true> : forward_kernel<T, HeadDim, false>, grid_of(plan),
+           Problem(p, kAnyOption), plan);
   });
   unpack(device, p.out, problem.out);
 }

@@ -15,6 +15,15 @@ using sm80::Mask;
 using sm80::OwnerRows;
 using sm80::Scores;
 
+// Each pixel of the stage gets the channels of both maps. Its spare bytes get a query's `terms`, or what the
+// `key_mask` says of a key.
+struct Source {
+  const ByteMap &first, &second, *terms, *key_mask;
+  const Bias& bias;
+  Divisor head_ratio;
+  bool has_bias = bias.entries;
+};
+
 // Where a PatchList has the patch's i-th pixel.
 NEAROPS_D int list_index(int i) { return i % 8 / 2 * kSide + i / 8 * 2 + i % 2; }
 
@@ -34,7 +43,8 @@ struct Place {
   int first_tap[2];  // for queries, the part of the key under tap 0
 
   // A barrier must come before the lists are read.
-  NEAROPS_D Place(const Window& window, const Plan<kOwner>& plan, const Bias& bias) {
+  NEAROPS_D Place(const Window& window, const Plan<kOwner>& plan, const Source& source) {
+    const Bias& bias = source.bias;
     int block = blockIdx.x;
     share = pop_coordinate(block, plan.shares);
     // Frames come early, so that blocks that share others run together.
@@ -51,7 +61,7 @@ struct Place {
     block_frames = along_z.halo;
     warp_frames = along_z.reach(owner_z);
 
-    list_halo(window, plan, along_y, along_x);
+    list_halo(window, plan, source, along_y, along_x);
     const Course<kOwner> rows(plan.y, along_y.on.residue, top, plan.tile_rows.value);
     const Course<kOwner> columns(plan.x, along_x.on.residue, left, plan.tile_columns());
     const auto entry = [&](int row, int column) {  // from the corner of the warp's halo
@@ -131,19 +141,24 @@ struct Place {
     return row * plan.row_bytes + column * pixel_bytes(HeadDim);
   }
 
-  NEAROPS_D void list_halo(const Window& window, const Plan<kOwner>& plan, const Course<kOwner>& rows,
-                           const Course<kOwner>& columns) {
+  NEAROPS_D void list_halo(const Window& window, const Plan<kOwner>& plan, const Source& source,
+                           const Course<kOwner>& rows, const Course<kOwner>& columns) {
     const unsigned width = max(columns.halo.size(), 0);
     halo_pixels = max(rows.halo.size(), 0) * width;
 #pragma unroll 1
     for (int i = threadIdx.x; i < halo_pixels; i += blockDim.x) {
       const int at_y = rows.other_position(rows.halo.begin + i / width);
       const int at_x = columns.other_position(columns.halo.begin + i % width);
-      shared_memory<HaloPixel>(plan.pixels_offset)[i] = {
-          .y = kOwner == Owner::Query ? at_y : at_y * window.y.ratio.value,
-          .x = kOwner == Owner::Query ? at_x : at_x * window.x.ratio.value,
-          .offset = offset_of(plan, i / width, i % width),
-          .inside = plan.y.has_key(at_y) && plan.x.has_key(at_x)};
+      const auto in = [&](const ByteMap& map) {
+        const unsigned row = kOwner == Owner::Query ? at_y : at_y * window.y.ratio.value;
+        const unsigned column = kOwner == Owner::Query ? at_x : at_x * window.x.ratio.value;
+        const bool inside = plan.y.has_key(at_y) && plan.x.has_key(at_x);
+        return inside ? row * map.residue_stride[0] + column * map.residue_stride[1] : HaloPixel::kOutside;
+      };
+      const ByteMap* const small = source.terms ? source.terms : source.key_mask;
+      shared_memory<HaloPixel>(plan.pixels_offset)[i] = {{in(source.first), in(source.second)},
+                                                         small ? in(*small) : 0,
+                                                         offset_of(plan, i / width, i % width)};
     }
   }
 };

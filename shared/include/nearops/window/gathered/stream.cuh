@@ -7,22 +7,13 @@
 
 namespace nearops::cuda::gathered {
 
-// Each pixel of a stage gets the channels of both maps. Its spare bytes get a query's `terms`, or what the
-// `key_mask` says of a key.
-struct Source {
-  const ByteMap &first, &second, *terms, *key_mask;
-  const Bias& bias;
-  Divisor head_ratio;
-};
-
-// A warp's view of one patch in a stage.
+// A warp's view of one patch in the stage.
 template <int HeadDim>
 struct Patch {
   static constexpr int kSecond = 2 * HeadDim;  // the byte offset of a pixel's second row of channels
   static constexpr int kSpare = 4 * HeadDim;   // and of its spare bytes
 
   const PatchList* list;
-  int stage;  // in shared memory
 
   // For Operand::times and for Accumulator::add.
   NEAROPS_D uint32_t for_dots() const { return matrix_row(lane_id() / 16, lane_id() / 8 % 2); }
@@ -33,8 +24,7 @@ struct Patch {
   // For the lane's four others: where their spare bytes are, and their parts of a bias entry's number.
   NEAROPS_D std::array<int, kSide> spares() const {
     const int4 four = reinterpret_cast<const int4*>(list->offset)[sm80::patch_column()];
-    const int first = stage + kSpare;
-    return {first + four.x, first + four.y, first + four.z, first + four.w};
+    return {kSpare + four.x, kSpare + four.y, kSpare + four.z, kSpare + four.w};
   }
   NEAROPS_D std::array<int, kSide> entries() const {
     const ushort4 four = reinterpret_cast<const ushort4*>(list->bias)[sm80::patch_column()];
@@ -43,19 +33,21 @@ struct Patch {
 
  private:
   NEAROPS_D uint32_t matrix_row(int half, int chunk) const {
-    return shared_address(shared_memory<char>(stage)) + 16 * chunk +
+    return shared_address(shared_memory<char>()) + 16 * chunk +
            list->offset[list_index(8 * half + lane_id() % 8)];
   }
 };
 
+template <int HeadDim, size_t N>
+using Group = std::array<Patch<HeadDim>, N>;
+
 // One frame of others, for one head.
 struct Step {
   ImageId image;  // whose residues are the phase
-  int z;        // on the lattice
-  int stage;    // in shared memory
-  int bias;     // the first entry of the head's bias for this frame
-  bool inside;  // or else it is padding
-  bool has_masked_keys;
+  int z;          // on the lattice
+  int bias;       // the first entry of the head's bias for this frame
+  bool inside;    // or else it is padding
+  int has_masked_keys;
 };
 
 // `Base` is that of the exponentials that the bias is meant for.
@@ -73,7 +65,7 @@ class Stream {
   ImageId owners;
 
   NEAROPS_D Stream(const Window& window, const Plan<kOwner>& plan, const Source& source)
-      : place(window, plan, source.bias),
+      : place(window, plan, source),
         window_(window),
         plan_(plan),
         source_(source),
@@ -93,7 +85,7 @@ class Stream {
     }
   }
 
-  // Asks for the first frame, once every warp has left the stages.
+  // Asks for the first frame, once every warp has left the stage.
   NEAROPS_D void start() const {
     __syncthreads();
     if (steps() > 0) fetch(step(0));
@@ -102,43 +94,44 @@ class Stream {
   // The whole block calls visit(step) for each frame, once that has arrived. start() must have been called.
   template <class Visit>
   NEAROPS_D void run(Visit visit) const {
-    Step next = step(0);
 #pragma unroll 1
-    for (int i = 1; i <= steps(); ++i) {
-      Step present = next;
-      arrive(present);
-      const bool has_next = i < steps();
-      if (has_next) next = step(i);
-      if (has_next && plan_.stages > 1) fetch(next);
-      visit(present);
-      if (has_next && plan_.stages == 1) {
+    for (int i = 0; i < steps(); ++i) {
+      Step present = step(i);
+      if (i > 0) {
         __syncthreads();
-        fetch(next);
+        fetch(present);
       }
+      arrive(present);
+      visit(present);
     }
   }
 
   // Calls f(patches) with an array of up to `Most`, until the warp has met all its others in this frame.
   template <int Most, class F>
   NEAROPS_D void for_each_group(const Step& step, F f) const {
-    static_assert(Most <= 4);
+    static_assert(Most <= 4, "each size is a copy of the code");
     const int patches = place.warp_frames.contains(step.z) ? place.patches : 0;
 #pragma unroll 1
     for (int first = 0; first < patches; first += Most) {
-      with_ceiling<1, 2, 3, 4>(min(patches - first, Most), [&](auto count) {
-        if constexpr (count <= Most) {
-          std::array<Patch<HeadDim>, count> group;
+      const auto take = [&](auto count) {
+        Group<HeadDim, count> group;
 #pragma unroll
-          for (int i = 0; i < count; ++i) group[i] = {lists_ + first + i, step.stage};
-          f(group);
-        }
-      });
+        for (int i = 0; i < count; ++i) group[i] = {lists_ + first + i};
+        f(group);
+      };
+      if (first + Most <= patches) {
+        take(std::integral_constant<int, Most>{});
+      } else if constexpr (Most > 1) {
+        with_ceiling<1, 2, 3>(min(patches - first, Most - 1), [&](auto count) {
+          if constexpr (count < Most) take(count);
+        });
+      }
     }
   }
 
   // The pairs that count, with the key mask.
   template <size_t N>
-  NEAROPS_D std::array<Mask, N> masks(const std::array<Patch<HeadDim>, N>& group, const Step& step) const {
+  NEAROPS_D std::array<Mask, N> masks(const Group<HeadDim, N>& group, const Step& step) const {
     std::array<Mask, N> result;
 #pragma unroll
     for (int i = 0; i < N; ++i) result[i] = group[i].mask();
@@ -156,10 +149,12 @@ class Stream {
 
   // Scales the dot products, and adds the bias, if there is one. Masked ones may become anything.
   template <size_t N>
-  NEAROPS_D void add_bias(Scores* scores, const std::array<Patch<HeadDim>, N>& group, float scale) const {
-    if (!source_.bias.entries) return;
-    const int table = group[0].stage + plan_.bias_offset;
-    const int of_owner[2] = {opaque(table + 4 * place.own_entry[0]), opaque(table + 4 * place.own_entry[1])};
+  NEAROPS_D void add_bias(Scores* scores, const Group<HeadDim, N>& group, float scale) const {
+    if (!source_.has_bias) return;
+    const auto row_of = [&](int o) {
+      return opaque(plan_.bias_offset + int(sizeof(float)) * place.own_entry[o]);
+    };
+    const int of_owner[2] = {row_of(0), row_of(1)};
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const std::array entries = group[i].entries();
@@ -173,12 +168,13 @@ class Stream {
   // Keys meet each frame in every phase, head and batch of queries that shares them.
   NEAROPS_D int steps() const {
     const int phases = window_.y.ratio.value * window_.x.ratio.value;
-    return place.block_frames.size() * (kOwnsQueries ? 1 : phases * source_.head_ratio.value * window_.batch_ratio.value);
+    return place.block_frames.size() *
+           (kOwnsQueries ? 1 : phases * source_.head_ratio.value * window_.batch_ratio.value);
   }
 
   NEAROPS_D Step step(int i) const {
     const Axis& axis = window_.z;
-    Step step{.stage = (i & (plan_.stages - 1)) * plan_.stage_bytes};
+    Step step{};
     int offset;  // along z, of the key from the query's centre
     if constexpr (kOwnsQueries) {
       step.image = {.batch = batch / window_.batch_ratio, .head = owners.head / source_.head_ratio};
@@ -204,50 +200,53 @@ class Stream {
   // Calls f(HaloPixel) for the pixels that are the thread's, where `Threads` share each.
   template <int Threads, class F>
   NEAROPS_D void for_each_pixel(F f) const {
-    constexpr int kAtOnce = Threads > 1 ? Tuning::kCopiesAtOnce : 1;
+    constexpr int kAtOnce = Threads > 1 ? Tuning::kPixelsAtOnce : 1;
+    const HaloPixel* const table = shared_memory<HaloPixel>(plan_.pixels_offset);
     const int stride = blockDim.x / Threads;
 #pragma unroll 1
-    for (int first = fresh_thread_id() / Threads; first < place.halo_pixels; first += kAtOnce * stride) {
+    for (int first = threadIdx.x / Threads; first < place.halo_pixels; first += kAtOnce * stride) {
       HaloPixel pixels[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i)
-        pixels[i] =
-            shared_memory<HaloPixel>(plan_.pixels_offset)[min(first + i * stride, place.halo_pixels - 1)];
+      for (int i = 0; i < kAtOnce; ++i) pixels[i] = table[min(first + i * stride, place.halo_pixels - 1)];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i * stride < place.halo_pixels) f(pixels[i]);
+        if (i == 0 || first + i * stride < place.halo_pixels) f(pixels[i]);
       }
     }
   }
 
-  NEAROPS_D static const char* find(const char* corner, const int (&stride)[2], const HaloPixel& pixel) {
-    return step_from(step_from(corner, pixel.y, stride[0]), pixel.x, stride[1]);
-  }
-
-  // A thread always takes the same chunk of a pixel.
+  // A thread always takes the same chunk of both maps.
   NEAROPS_D void fetch(const Step& step) const {
-    const unsigned chunk = fresh_thread_id() % kChunks;
-    const int channel_bytes = chunk % (kChunks / 2) * 16;
-    const ByteMap map = chunk < kChunks / 2 ? source_.first : source_.second;
-    const char* const corner = step.image.origin(map) + channel_bytes;
-    const int real = step.inside && channel_bytes < map.bytes;
-    const uint32_t stage = shared_address(shared_memory<char>(step.stage));
-    for_each_pixel<kChunks>([&](const HaloPixel pixel) {
-      copy_async<16>(stage + 16 * chunk + pixel.offset, find(corner, map.residue_stride, pixel),
-                     pixel.inside & real);
+    constexpr int kLanes = kChunks / 2;
+    const int byte = threadIdx.x % kLanes * 16;
+    const uint32_t stage = shared_address(shared_memory<char>());
+    const ByteMap* const maps[2] = {&source_.first, &source_.second};
+    const char* frame[2];
+    unsigned real_below[2];  // all else becomes zeros
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      frame[i] = opaque(step.image.origin(*maps[i]) + byte);
+      real_below[i] = opaque(step.inside && byte < maps[i]->bytes ? HaloPixel::kOutside : 0);
+    }
+    for_each_pixel<kLanes>([&](const HaloPixel pixel) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        copy_async<16>(stage + byte + pixel.in_stage + i * Patch<HeadDim>::kSecond,
+                       frame[i] + pixel.in_map[i], pixel.in_map[i] < real_below[i]);
+      }
     });
     if (!source_.terms) return;
     const char* const terms = step.image.origin(*source_.terms);
     for_each_pixel<1>([&](const HaloPixel pixel) {
-      copy_async<sm80::kSpareBytes>(stage + pixel.offset + Patch<HeadDim>::kSpare,
-                                    find(terms, source_.terms->residue_stride, pixel));
+      copy_async<sm80::kSpareBytes>(stage + pixel.in_stage + Patch<HeadDim>::kSpare,
+                                    terms + pixel.in_small_map);
     });
   }
 
   // Adds the bias and the key mask to the stage while its copies are under way, and waits for those.
   NEAROPS_D void arrive(Step& step) const {
-    if (source_.bias.entries) {
-      source_.bias.load<Base, kOwner>(shared_memory<float>(step.stage + plan_.bias_offset),
+    if (source_.has_bias) {
+      source_.bias.load<Base, kOwner>(shared_memory<float>(plan_.bias_offset),
                                       kOwnsQueries ? owners.head : step.image.head, step.bias);
     }
     if (!source_.key_mask || !*source_.key_mask) {
@@ -256,13 +255,13 @@ class Stream {
     }
 
     const auto left_out = [&](const HaloPixel& pixel) -> unsigned& {
-      return *shared_memory<unsigned>(step.stage + pixel.offset + Patch<HeadDim>::kSpare);
+      return *shared_memory<unsigned>(pixel.in_stage + Patch<HeadDim>::kSpare);
     };
     const char* const kept = step.image.corner(*source_.key_mask);
     bool any = false;
     for_each_pixel<1>([&](const HaloPixel pixel) {
       const bool masked =
-          step.inside && pixel.inside && !__ldg(find(kept, source_.key_mask->residue_stride, pixel));
+          step.inside && pixel.in_small_map != HaloPixel::kOutside && !__ldg(kept + pixel.in_small_map);
       left_out(pixel) = Mask::of_both_owners(masked).bits;
       any |= masked;
     });
@@ -273,8 +272,7 @@ class Stream {
     for_each_pixel<1>([&](const HaloPixel pixel) {
       if (!left_out(pixel)) return;
 #pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk)
-        shared_memory<uint4>(step.stage + pixel.offset)[chunk] = {};
+      for (int chunk = 0; chunk < kChunks; ++chunk) shared_memory<uint4>(pixel.in_stage)[chunk] = {};
     });
     __syncthreads();
   }
