@@ -117,9 +117,7 @@ __global__ void NEAROPS_MAX_REGISTERS(Tuning::query_grads(HeadDim).registers)
     });
     if (!g.query) return;
     keys.for_each_token_patch([&](TokenPatch<HeadDim> patch, Mask mask) {
-      Scores scores = query.times(patch.for_dots());
-      pull_back(scores, grad_out.times(patch.for_dots() + patch.kSecond), mask, p.scale_base2, norms, delta);
-      grad_query.add(scores, patch.for_sums());
+      pull_back_tokens(grad_query, query, grad_out, patch, mask, p.scale_base2, norms, delta);
     });
     grad_query.scale(p.scale, p.scale);
     grad_query.store(keys.own_pixels(g.query));

@@ -74,12 +74,8 @@ __global__ void NEAROPS_MAX_REGISTERS(Tuning::forward(HeadDim, kBare).registers)
                                        [&](int i) { return group[i].for_sums() + Patch<HeadDim>::kSecond; });
       });
     });
-    keys.for_each_token_patch([&](TokenPatch<HeadDim> patch, Mask mask) {
-      Scores scores[1] = {query.times(patch.for_dots())};
-      apply_mask(scores[0], mask);
-      softmax.template add<1, kSide>(scores, p.scale_base2,
-                                     [&](int) { return patch.for_sums() + patch.kSecond; });
-    });
+    keys.for_each_token_patch(
+        [&](TokenPatch<HeadDim> patch, Mask mask) { softmax.add_tokens(query, patch, mask, p.scale_base2); });
 
     const OwnerRows lse = keys.own_pixels(p.lse);
     float normaliser[2];

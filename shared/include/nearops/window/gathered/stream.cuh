@@ -246,8 +246,7 @@ class Stream {
   // Adds the bias and the key mask to the stage while its copies are under way, and waits for those.
   NEAROPS_D void arrive(Step& step) const {
     if (source_.has_bias) {
-      source_.bias.load<Base, kOwner>(shared_memory<float>(plan_.bias_offset),
-                                      kOwnsQueries ? owners.head : step.image.head, step.bias);
+      source_.bias.load<Base>(plan_, kOwnsQueries ? owners.head : step.image.head, step.bias);
     }
     if (!source_.key_mask || !*source_.key_mask) {
       wait_for_copies();

@@ -127,9 +127,7 @@ __global__ void NEAROPS_MAX_REGISTERS(Tuning::registers(HeadDim, Owner::Query, k
   }
   if (!g.query) return;
   extra.for_each_patch([&](TokenPatch<HeadDim> patch, Mask mask) {
-    Scores scores = query.times(patch.for_dots());
-    pull_back(scores, grad_out.times(patch.for_dots() + patch.kSecond), mask, p.scale_base2, norms, delta);
-    grad_query.add(scores, patch.for_sums());
+    pull_back_tokens(grad_query, query, grad_out, patch, mask, p.scale_base2, norms, delta);
   });
   grad_query.scale(p.scale, p.scale);
   if constexpr (!loop.kFull) {  // finding the place anew costs less than keeping it through the loop

@@ -25,12 +25,9 @@ struct Bias {
         pad_logit(Base2::from_natural(float(natural_pad_logit))) {}
 
   // Copies the frame that begins at entry `first`. Keys see offsets mirrored, so they get it mirrored.
-  template <class Base, Owner kOwner>
-  NEAROPS_D void load(const Plan<kOwner>& plan, int head, int first) const {
-    load<Base, kOwner>(shared_memory<float>(plan.bias_offset), head, first);
-  }
-  template <class Base, Owner kOwner>
-  NEAROPS_D void load(float* table, int head, int first) const {
+  template <class Base, template <Owner> class SomePlan, Owner kOwner>
+  NEAROPS_D void load(const SomePlan<kOwner>& plan, int head, int first) const {
+    float* table = shared_memory<float>(plan.bias_offset);
     const float* from = entries + int64_t(head) * head_size + first;
 #pragma unroll 1
     for (int i = threadIdx.x; i < frame_size; i += blockDim.x)

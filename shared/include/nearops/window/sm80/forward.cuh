@@ -134,12 +134,8 @@ __global__ void NEAROPS_MAX_REGISTERS(Tuning::forward_registers(HeadDim))
     if (i == 0) query.arrange();
     loop.run(ring, [&] { softmax.add_step(p, loop, query); });
   }
-  extra.for_each_patch([&](TokenPatch<HeadDim> patch, Mask mask) {
-    Scores scores[1] = {query.times(patch.for_dots())};
-    apply_mask(scores[0], mask);
-    softmax.template add<1, kSide>(scores, p.scale_base2,
-                                   [&](int) { return patch.for_sums() + patch.kSecond; });
-  });
+  extra.for_each_patch(
+      [&](TokenPatch<HeadDim> patch, Mask mask) { softmax.add_tokens(query, patch, mask, p.scale_base2); });
   softmax.template store<false>(p, loop);
 }
 

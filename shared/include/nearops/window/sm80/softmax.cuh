@@ -2,7 +2,7 @@
 #pragma once
 
 #include "nearops/cuda/softmax.cuh"
-#include "nearops/window/sm80/fragments.cuh"
+#include "nearops/window/sm80/tokens.cuh"
 
 namespace nearops::cuda::sm80 {
 
@@ -48,6 +48,14 @@ struct OnlineOutput {
       out.add(scores[i], values(i));
     }
   }
+
+  // The same for a patch of extra tokens.
+  NEAROPS_D void add_tokens(const Operand<T, HeadDim>& query, TokenPatch<HeadDim> patch, Mask mask,
+                            float scale) {
+    Scores scores[1] = {query.times(patch.for_dots())};
+    apply_mask(scores[0], mask);
+    add<1, kSide>(scores, scale, [&](int) { return patch.for_sums() + patch.kSecond; });
+  }
 };
 
 using Norm = RowNorm<float, Base2>;
@@ -80,6 +88,16 @@ NEAROPS_D void pull_back(Scores& scores, Scores grad_weights, Mask mask, float s
     const float weight = fast_exp2(fmaf(scores(o, row), scale, -norms[o].shift));
     scores(o, row) = mask(o, row) ? weight * fmaf(grad_weights(o, row), norms[o].normaliser, -delta[o]) : 0;
   });
+}
+
+// Adds what a patch of extra tokens gives to the queries' gradient.
+template <class T, int HeadDim>
+NEAROPS_D void pull_back_tokens(Accumulator<T, HeadDim>& grad_query, const Operand<T, HeadDim>& query,
+                                const Operand<T, HeadDim>& grad_out, TokenPatch<HeadDim> patch, Mask mask,
+                                float scale, const Norm (&norms)[2], const float (&delta)[2]) {
+  Scores scores = query.times(patch.for_dots());
+  pull_back(scores, grad_out.times(patch.for_dots() + patch.kSecond), mask, scale, norms, delta);
+  grad_query.add(scores, patch.for_sums());
 }
 
 }  // namespace nearops::cuda::sm80
