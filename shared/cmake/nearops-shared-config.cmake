@@ -27,7 +27,8 @@ function(nearops_add_package family)
 
   if(NEAROPS_WITH_CUDA)
     file(GLOB kernels CONFIGURE_DEPENDS csrc/cuda/*.cu)
-    target_sources(native PRIVATE ${kernels})
+    file(CONFIGURE OUTPUT runtime.cu CONTENT "#include <nearops/cuda/runtime.cuh>\n")
+    target_sources(native PRIVATE ${kernels} "${CMAKE_CURRENT_BINARY_DIR}/runtime.cu")
     if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90(-real)?(;|$)")
       # These use Hopper's own instructions. The driver prefers their code for sm_90a to that for sm_90.
       list(FILTER kernels INCLUDE REGEX "_sm90a\\.cu$")

@@ -38,14 +38,18 @@ std::string text(const T& part) {
     return part;
   }
 }
+
+// Kept out of line, since there are hundreds of callers.
+template <class... Parts>
+[[noreturn, gnu::cold, gnu::noinline]] void refuse(Parts... parts) {
+  throw std::invalid_argument((std::string("nearops: ") + ... + text(parts)));
+}
 }  // namespace detail
 
 // Throws the parts, joined into a message, unless `condition` holds. Python sees a ValueError.
 template <class... Parts>
 void require(bool condition, const Parts&... parts) {
-  if (!condition) [[unlikely]] {
-    throw std::invalid_argument((std::string("nearops: ") + ... + detail::text(parts)));
-  }
+  if (!condition) detail::refuse(parts...);
 }
 
 // The text has the words of torch's own allocators, which batch-size finders look for. The Python run-time

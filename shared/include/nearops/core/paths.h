@@ -29,7 +29,7 @@ class PathTable {
 
   // The last path must be "general". Others may share a name.
   PathTable(const char* job, std::initializer_list<Entry> paths) : job_(job), paths_(paths) {
-    for (const Entry& path : paths) path_names().insert(path.name);
+    for (const Entry& path : paths) add_path_name(path.name);
   }
 
   void run(SomeDevice& device, const Problem&... problem) const {

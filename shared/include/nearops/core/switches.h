@@ -3,10 +3,8 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
+#include <cstdint>
 #include <optional>
-#include <set>
-#include <string>
 #include <string_view>
 
 namespace nearops {
@@ -30,32 +28,25 @@ struct Card {
   }
 };
 
+// switch_state.h defines these three.
+std::optional<Card> described_card();  // the GPU is taken to be no more than this
+void add_path_name(const char* name);  // while the library loads
+void add_to_trace(std::string_view kernel, std::string_view suffix);
+
 struct Switches {
-  std::atomic<const char*> forced_path{nullptr};  // one of path_names()
+  std::atomic<const char*> forced_path{nullptr};  // a name that has been added
   std::atomic<bool> tracing{false};
   std::atomic<bool> planning{false};  // CUDA launches are traced for the described card, and nothing runs
-
-  std::mutex mutex;
-  std::string trace;                   // kernel names, a line each
-  std::optional<Card> described_card;  // the GPU is taken to be no more than this
 
   bool is_forced(std::string_view name) const {
     const char* forced = forced_path;
     return forced && name == forced;
   }
 
-  void record(std::string_view kernel, std::string_view suffix = "") {
-    if (!tracing) return;
-    const std::lock_guard lock(mutex);
-    trace.append(kernel).append(suffix).push_back('\n');
+  void record(std::string_view kernel, std::string_view suffix = "") const {
+    if (tracing) add_to_trace(kernel, suffix);
   }
 };
 inline Switches switches;
-
-// Those of all this package's paths. It is filled while the library loads.
-inline std::set<std::string>& path_names() {
-  static std::set<std::string> names{"general"};
-  return names;
-}
 
 }  // namespace nearops

@@ -31,8 +31,8 @@ inline Instructions best_instructions() {
 
 // The instruction sets are the paths of every CPU kernel.
 inline const bool kNamesAreListed = [] {
-  if (best_instructions() >= Instructions::Avx2) path_names().insert("avx2");
-  if (best_instructions() >= Instructions::Avx512) path_names().insert("avx512");
+  if (best_instructions() >= Instructions::Avx2) add_path_name("avx2");
+  if (best_instructions() >= Instructions::Avx512) add_path_name("avx512");
   return true;
 }();
 

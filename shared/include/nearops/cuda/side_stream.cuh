@@ -1,6 +1,7 @@
 // Two pieces of work at once, each on half of the GPU.
 #pragma once
 
+#include "nearops/core/cached.h"
 #include "nearops/cuda/launch.cuh"
 
 namespace nearops::cuda {

@@ -5,6 +5,7 @@
 #include <memory>
 #include <tuple>
 
+#include "nearops/core/switch_state.h"
 #include "nearops/torch/devices.h"
 
 namespace nearops::torch {
@@ -151,8 +152,8 @@ NEAROPS_EXPORT void nearops_force_path(const char* name) {
 
 // Takes the first four fields of a Card. Null describes none.
 NEAROPS_EXPORT void nearops_describe_card(const int* card, int planning) {
-  const std::lock_guard lock(nearops::switches.mutex);
-  nearops::switches.described_card =
+  const std::lock_guard lock(nearops::switch_state.mutex);
+  nearops::switch_state.described_card =
       card ? std::optional(nearops::Card{card[0], card[1], card[2], card[3]}) : std::nullopt;
   nearops::switches.planning = planning;
 }
@@ -162,7 +163,7 @@ NEAROPS_EXPORT void nearops_set_tracing(int on) { nearops::switches.tracing = on
 // The kernels that ran since the last call, a line each.
 NEAROPS_EXPORT const char* nearops_take_trace() {
   thread_local std::string taken;
-  const std::lock_guard lock(nearops::switches.mutex);
-  taken = std::exchange(nearops::switches.trace, {});
+  const std::lock_guard lock(nearops::switch_state.mutex);
+  taken = std::exchange(nearops::switch_state.trace, {});
   return taken.c_str();
 }
