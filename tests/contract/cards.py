@@ -72,5 +72,5 @@ def paths_in(kernels):
 def expected_paths(case, dtype, card):
     """A case names its paths for compute capability 8.0 and later. Older cards have only the general one."""
     if case.on_hopper and card.architecture == 90 and dtype.itemsize == 2:
-        return {"hopper"}
+        return {"hopper", "streamed"} if "bias" in case.inputs else {"hopper"}  # which borrows a kernel
     return set(case.paths.get(dtype, "general").split()) if card.architecture >= 80 else {"general"}

@@ -112,4 +112,11 @@ BilinearPaths paths() {
 
 AttentionPaths attention_paths() { return {.forward = kForward, .backward = kBackward}; }
 
+void attention_if(Cuda& device, const WindowAttention& p, const int* flag) { forward_if(device, p, flag); }
+void attention_backward_if(Cuda& device, const WindowAttention& p, const WindowAttentionGrads& g,
+                           const int* flag, void* room) {
+  static_assert(sizeof(Terms) <= 16);
+  backward_if(device, p, g, flag, room);
+}
+
 }  // namespace nearops::local_attention::direct

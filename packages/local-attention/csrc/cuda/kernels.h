@@ -4,6 +4,10 @@
 #include "nearops/core/paths.h"
 #include "problems.h"
 
+namespace nearops::cuda::jobs {
+struct BackwardPass;
+}
+
 namespace nearops::local_attention {
 
 struct BilinearPaths {
@@ -20,10 +24,12 @@ namespace hopper {
 AttentionPaths attention_paths();
 }
 
-// The same for any card, and with a bias, on the streamed engine.
+// The same for any card, and in float32 too, on the streamed engine.
 namespace streamed {
 AttentionPaths attention_paths();
-}
+// The queries' half of a backward pass in half precision, which the sm90 engine borrows.
+void query_half(Cuda&, const WindowAttention&, const WindowAttentionGrads&, const cuda::jobs::BackwardPass&);
+}  // namespace streamed
 
 // Half precision, on the gathered engine: small windows with any option.
 namespace gathered {
@@ -47,6 +53,11 @@ BilinearPaths paths();
 namespace direct {
 BilinearPaths paths();
 AttentionPaths attention_paths();
+// For maps that need no packing. They do nothing unless a flag on the device is set. `room` is scratch
+// memory, of 16 bytes to a query.
+void attention_if(Cuda&, const WindowAttention&, const int* flag);
+void attention_backward_if(Cuda&, const WindowAttention&, const WindowAttentionGrads&, const int* flag,
+                           void* room);
 }  // namespace direct
 
 // Any dtype and size.

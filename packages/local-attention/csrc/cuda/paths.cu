@@ -23,20 +23,27 @@ const PathTable<Cuda, Bilinear> kSimilarPaths("similar",
 const auto kWeightingPaths = bilinear_table("weighting", &BilinearPaths::weighting);
 const auto kSpreadPaths = bilinear_table("spread", &BilinearPaths::spread);
 
-const PathTable<Cuda, WindowAttention> kAttentionPaths("attention",
-                                                       {
-                                                           hopper::attention_paths().forward,
-                                                           streamed::attention_paths().forward,
-                                                           sm80::kForward<Variant::Plain>,
-                                                           sm80::kForward<Variant::Biased>,
-                                                           gathered::attention_paths().forward,
-                                                           tensor_core::full_attention_paths().forward,
-                                                           hopper::attention_paths().forward.as_fallback(),
-                                                           streamed::attention_paths().forward.as_fallback(),
-                                                           simt::kForward,
-                                                           direct::attention_paths().forward,
-                                                           general::attention_paths().forward,
-                                                       });
+// For a second, lower place in a table, where a path takes what the others for half precision have refused.
+template <class... Grads>
+auto for_other_halves(Path<Cuda, WindowAttention, Grads...> path) {
+  path.pays = [](const Card&, const WindowAttention& p, const Grads&...) { return is_half(p.query.dtype); };
+  return path;
+}
+
+const PathTable<Cuda, WindowAttention> kAttentionPaths(
+    "attention", {
+                     hopper::attention_paths().forward,
+                     streamed::attention_paths().forward,
+                     sm80::kForward<Variant::Plain>,
+                     sm80::kForward<Variant::Biased>,
+                     gathered::attention_paths().forward,
+                     tensor_core::full_attention_paths().forward,
+                     for_other_halves(hopper::attention_paths().forward),
+                     for_other_halves(streamed::attention_paths().forward),
+                     simt::kForward,
+                     direct::attention_paths().forward,
+                     general::attention_paths().forward,
+                 });
 
 const PathTable<Cuda, WindowAttention, WindowAttentionGrads> kAttentionBackwardPaths(
     "attention_backward", {
@@ -46,8 +53,8 @@ const PathTable<Cuda, WindowAttention, WindowAttentionGrads> kAttentionBackwardP
                               sm80::kBackward<Variant::Biased>,
                               gathered::attention_paths().backward,
                               tensor_core::full_attention_paths().backward,
-                              hopper::attention_paths().backward.as_fallback(),
-                              streamed::attention_paths().backward.as_fallback(),
+                              for_other_halves(hopper::attention_paths().backward),
+                              for_other_halves(streamed::attention_paths().backward),
                               simt::kBackward,
                               direct::attention_paths().backward,
                               general::attention_paths().backward,

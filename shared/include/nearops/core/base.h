@@ -128,7 +128,7 @@ struct Divisor {
   unsigned shift = 0;
 
   Divisor() = default;
-  Divisor(int64_t divisor) : value(int(max(divisor, 1))) {
+  NEAROPS_HD Divisor(int64_t divisor) : value(int(max(divisor, 1))) {
     if (value == 1) return;
     while ((int64_t(1) << shift) < value) ++shift;
     multiplier = unsigned((((uint64_t(1) << shift) - value) << 32) / value + 1);

@@ -17,9 +17,6 @@ struct Path {
   // this.
   bool (*pays)(const Card&, const Problem&...) = nullptr;
   void (*run)(SomeDevice&, const Problem&...);
-
-  // For a second, lower place in a table, where it takes whatever the paths above have refused.
-  Path as_fallback() const { return {name, accepts, nullptr, run}; }
 };
 
 template <class SomeDevice, class... Problem>

@@ -14,12 +14,17 @@ __global__ void find_coarse_kernel(const A* lse, int64_t rows, int* any_coarse) 
   }
 }
 
+inline int* new_flag(Cuda& device) {
+  int* flag = device.scratch<int>(1);
+  fill_bytes(device, flag, 0, sizeof(int));
+  return flag;
+}
+
 // Gives the flag. `lse` is dense.
 template <class A>
-const int* find_coarse_rows(Cuda& device, const void* lse, int64_t rows) {
+int* find_coarse_rows(Cuda& device, const void* lse, int64_t rows) {
   constexpr int kRowsPerThread = 4;
-  int* any_coarse = device.scratch<int>(1);
-  fill_bytes(device, any_coarse, 0, sizeof(int));
+  int* any_coarse = new_flag(device);
   launch(device, "find_coarse", find_coarse_kernel<A>, thread_per_item(ceil_div(rows, kRowsPerThread)),
          static_cast<const A*>(lse), rows, any_coarse);
   return any_coarse;

@@ -10,7 +10,9 @@ constexpr int kSumWarps = 16;
 
 // A block sums `share` rows of 32 columns: a lane owns a column, and the warps take turns at the rows.
 template <class A, class T>
-__global__ void sum_rows_kernel(const A* partials, int64_t rows, int64_t columns, int64_t share, T* out) {
+__global__ void sum_rows_kernel(const A* partials, int64_t rows, int64_t columns, int64_t share, T* out,
+                                const int* only_if) {
+  if (only_if && !*only_if) return;
   __shared__ A sums[kSumWarps][32];
   int64_t part = blockIdx.x;
   const int64_t column = int64_t(pop_coordinate(part, ceil_div(columns, 32))) * 32 + lane_id();
@@ -26,9 +28,10 @@ __global__ void sum_rows_kernel(const A* partials, int64_t rows, int64_t columns
   out[part * columns + column] = T(sum);
 }
 
-// out[column] = the sum of partials[row][column] over the rows.
+// out[column] = the sum of partials[row][column] over the rows. `only_if` is null, or a flag on the device.
 template <class A, class T>
-void sum_partials(Cuda& device, const A* partials, int64_t rows, int64_t columns, T* out) {
+void sum_partials(Cuda& device, const A* partials, int64_t rows, int64_t columns, T* out,
+                  const int* only_if = nullptr) {
   constexpr int64_t kShare = 256;
   if (columns == 0) return;
   const int64_t strips = ceil_div(columns, 32);
@@ -36,12 +39,13 @@ void sum_partials(Cuda& device, const A* partials, int64_t rows, int64_t columns
     const int64_t parts = ceil_div(rows, kShare);
     A* fewer = device.scratch<A>(parts * columns);
     launch(device, "sum_partials", sum_rows_kernel<A, A>,
-           Grid{.blocks = strips * parts, .threads = 32 * kSumWarps}, partials, rows, columns, kShare, fewer);
+           Grid{.blocks = strips * parts, .threads = 32 * kSumWarps}, partials, rows, columns, kShare, fewer,
+           only_if);
     partials = fewer;
     rows = parts;
   }
   launch(device, "sum_partials", sum_rows_kernel<A, T>, Grid{.blocks = strips, .threads = 32 * kSumWarps},
-         partials, rows, columns, rows, out);
+         partials, rows, columns, rows, out, only_if);
 }
 
 }  // namespace nearops::cuda

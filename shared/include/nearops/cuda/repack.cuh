@@ -13,12 +13,13 @@ union Chunk {
 };
 
 // A thread moves a chunk of each of `Pixels` neighbouring pixels. With 8, `map` is planar and the thread
-// transposes a square in registers. Chunks move fastest along the lanes, then as many `heads` as lie within
-// a pixel, then pixels, so that a warp covers whole sectors on both sides.
-template <bool kPack, int Pixels>
+// transposes a square in registers. With 1, it moves runs of `Channels` in `map`. Chunks move fastest along
+// the lanes, then as many `heads` as lie within a pixel, then pixels, so that a warp covers whole sectors on
+// both sides.
+template <bool kPack, int Pixels, int Channels>
 __global__ void repack_kernel(Map map, Map packed, Divisor chunks, Divisor heads, Divisor width,
                               int per_plane) {
-  int64_t plane = blockIdx.x;
+  unsigned plane = blockIdx.x;
   int item = pop_coordinate(plane, per_plane) * blockDim.x + threadIdx.x;
   const int c = pop_coordinate(item, chunks) * 8;
   const int head = heads.value > 1 ? pop_coordinate(item, heads) : pop_coordinate(plane, map.size[kHead]);
@@ -29,28 +30,33 @@ __global__ void repack_kernel(Map map, Map packed, Divisor chunks, Divisor heads
   uint16_t* plain = map.at<uint16_t>(plane, y, x, head, c);
   uint16_t* rows = packed.at<uint16_t>(plane, y, x, head, c);
   const auto row = [&](int i) -> uint4& { return *reinterpret_cast<uint4*>(rows + i * packed.stride[kX]); };
-  struct alignas(2 * Pixels) Run {
-    uint16_t element[Pixels];
+  constexpr int kRun = Pixels * Channels;
+  struct alignas(2 * kRun) Run {
+    uint16_t element[kRun];
   };
-  const auto run = [&](int i) -> Run& { return *reinterpret_cast<Run*>(plain + i * map.stride[kChannel]); };
+  const auto run = [&](int i) -> Run& {
+    return *reinterpret_cast<Run*>(plain + i * Channels * map.stride[kChannel]);
+  };
 
-  Run runs[8];
+  Run runs[8 / Channels];
   Chunk pixels[Pixels];
   if constexpr (kPack) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) runs[i] = i < channels ? run(i) : Run{};
+    for (int i = 0; i < 8 / Channels; ++i) runs[i] = i * Channels < channels ? run(i) : Run{};
 #pragma unroll
-    for (int i = 0; i < 8 * Pixels; ++i) pixels[i / 8].element[i % 8] = runs[i % 8].element[i / 8];
+    for (int i = 0; i < 8 * Pixels; ++i)
+      pixels[i / 8].element[i % 8] = runs[i % 8 / Channels].element[i / 8 + i % Channels];
 #pragma unroll
     for (int i = 0; i < Pixels; ++i) row(i) = pixels[i].vector;
   } else {
 #pragma unroll
     for (int i = 0; i < Pixels; ++i) pixels[i].vector = row(i);
 #pragma unroll
-    for (int i = 0; i < 8 * Pixels; ++i) runs[i % 8].element[i / 8] = pixels[i / 8].element[i % 8];
+    for (int i = 0; i < 8 * Pixels; ++i)
+      runs[i % 8 / Channels].element[i / 8 + i % Channels] = pixels[i / 8].element[i % 8];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if (i < channels) run(i) = runs[i];
+    for (int i = 0; i < 8 / Channels; ++i) {
+      if (i * Channels < channels) run(i) = runs[i];
     }
   }
 }
@@ -65,15 +71,17 @@ void repack(Cuda& device, const Map& map, const Map& packed) {
                        map.dtype,
                        {n[kBatch], n[kHead], n[kChannel], pixels},
                        {s[kBatch], s[kHead], s[kChannel], s[kX]}};
-  with_flag(s[kY] == n[kX] && planes.has_aligned_rows(16), [&](auto planar) {
-    constexpr int kPixels = planar ? 8 : 1;
-    constexpr int kThreads = 128;
-    const int64_t heads = s[kHead] < s[kX] && pixels * chunks * n[kHead] < 1 << 30 ? n[kHead] : 1;
-    const int per_plane = int(ceil_div(pixels / kPixels * heads * chunks, kThreads));
-    launch(device, kPack ? "pack" : "unpack", repack_kernel<kPack, kPixels>,
-           Grid{.blocks = n[kBatch] * n[kHead] / max(heads, 1) * per_plane, .threads = kThreads}, map, packed,
-           Divisor(chunks), Divisor(heads), Divisor(n[kX]), per_plane);
-  });
+  constexpr int kThreads = 256;
+  const bool is_planar = s[kY] == n[kX] && planes.has_aligned_rows(16);
+  const auto kernel = is_planar                 ? repack_kernel<kPack, 8, 1>
+                      : map.has_aligned_rows(8) ? repack_kernel<kPack, 1, 4>
+                                                : repack_kernel<kPack, 1, 1>;
+  const int threads = is_planar ? kThreads / 2 : kThreads;
+  const int64_t heads = s[kHead] < s[kX] && pixels * chunks * n[kHead] < 1 << 30 ? n[kHead] : 1;
+  const int per_plane = int(ceil_div(pixels / (is_planar ? 8 : 1) * heads * chunks, threads));
+  launch(device, kPack ? "pack" : "unpack", kernel,
+         Grid{.blocks = n[kBatch] * n[kHead] / max(heads, 1) * per_plane, .threads = threads}, map, packed,
+         Divisor(chunks), Divisor(heads), Divisor(n[kX]), per_plane);
 }
 
 }  // namespace detail

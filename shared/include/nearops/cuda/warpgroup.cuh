@@ -3,6 +3,7 @@
 #pragma once
 
 #include "nearops/cuda/ptx.cuh"
+#include "nearops/cuda/warp.cuh"
 
 namespace nearops::cuda::warpgroup {
 
@@ -21,13 +22,6 @@ struct alignas(1024) SharedMatrix {
   static constexpr int kPanelBytes = Rows * kPanelRowBytes;
 
   char panels[kPanels][kPanelBytes];
-
-  // Where the chunk of 16 bytes lies that is `chunk` after a column. The two must not have a bit in common,
-  // nor lead out of the panel. The swizzle moves a chunk within its row, by the row's number.
-  NEAROPS_D uint32_t address(unsigned row, unsigned chunk, int column) const {
-    const unsigned in_panel = (row * kPanelRowBytes + (chunk ^ row % 8) * 16) ^ column % kPanelColumns * 2;
-    return shared_address(this) + column / kPanelColumns * kPanelBytes + in_panel;
-  }
 
   // How wgmma names the part that starts at an element.
   NEAROPS_D uint64_t descriptor(int row, int column) const {
@@ -91,5 +85,21 @@ struct Factor {
     for (uint32_t& word : words) asm volatile("" : "+r"(word)::"memory");
   }
 };
+
+// Writes `count` channels of one of the thread's rows, times `scale`. Neighbouring lanes trade halves first,
+// so that four lanes fill a whole sector.
+template <class T, int Columns>
+NEAROPS_D void store_row(Sums<Columns>& sums, int row, float scale, T* channels, int count) {
+  const bool odd = threadIdx.x % 2;
+  const int first = odd * 8 + threadIdx.x % 4 / 2 * 4;
+#pragma unroll
+  for (int i = 0; i < sums.kPerRow; i += 4) {
+    const uint32_t left = pack_pair<T>(sums(row, i) * scale, sums(row, i + 1) * scale);
+    const uint32_t right = pack_pair<T>(sums(row, i + 2) * scale, sums(row, i + 3) * scale);
+    const uint32_t traded = exchange(odd ? left : right, 1);
+    const uint2 four{odd ? traded : left, odd ? right : traded};
+    store_if(reinterpret_cast<uint2*>(channels + first + 4 * i), four, 4 * i < count - first);
+  }
+}
 
 }  // namespace nearops::cuda::warpgroup

@@ -63,6 +63,7 @@ class BiasSums {
 static __global__ void __launch_bounds__(Tuning::kThreads, Tuning::kQueryGradsBlocks)
     query_grads_kernel(const __grid_constant__ Problem p, const __grid_constant__ Grads g,
                        const __grid_constant__ Plan plan) {
+  if (!p.is_wanted()) return;
   const Tile<Owner::Query> tile(plan);
   const Owners query = tile.load(p.query);
   const Owners grad_out = tile.load(g.out);
@@ -113,6 +114,7 @@ struct TileKeys {
 static __global__ void __launch_bounds__(Tuning::kThreads, Tuning::kKeyGradsBlocks)
     key_grads_kernel(const __grid_constant__ Problem p, const __grid_constant__ Grads g,
                      const __grid_constant__ Plan plan) {
+  if (!p.is_wanted()) return;
   Tile<Owner::Key> tile(plan);
   TileKeys keys{.key = tile.load(p.key), .value = tile.load(p.value)};
   if (tile.owns && p.key_mask && !*tile.own(p.key_mask)) tile.x.reach = {};

@@ -12,8 +12,9 @@ struct Problem {
   const float* bias;
   int bias_size, extra_tokens;
   float scale;
+  const int* only_if;  // null, or a flag without which the kernels end at once
 
-  explicit Problem(const WindowAttention& p)
+  explicit Problem(const WindowAttention& p, const int* only_if = nullptr)
       : query(p.query),
         key(p.key),
         value(p.value),
@@ -25,7 +26,10 @@ struct Problem {
         bias(static_cast<const float*>(p.bias)),
         bias_size(p.window.bias_size()),
         extra_tokens(p.extra_tokens()),
-        scale(float(p.scale)) {}
+        scale(float(p.scale)),
+        only_if(only_if) {}
+
+  NEAROPS_D bool is_wanted() const { return !only_if || *only_if; }
 
   NEAROPS_D float bias_of(int query_head, const Window::Frame& frame, const Other& other) const {
     uint32_t bits = 0;
@@ -79,6 +83,7 @@ NEAROPS_D void for_each_key(const Problem& p, const Tile<Owner::Query>& tile, co
 
 static __global__ void __launch_bounds__(Tuning::kThreads, Tuning::kForwardBlocks)
     forward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
+  if (!p.is_wanted()) return;
   const Tile<Owner::Query> tile(plan);
   const Owners query = tile.load(p.query);
   Owners out;

@@ -46,11 +46,12 @@ inline WindowAttention pack_inputs(Cuda& device, WindowAttention p) {
   return p;
 }
 
-inline void forward(Cuda& device, const WindowAttention& problem) {
+// With `only_if`, no map may need packing.
+inline void forward_if(Cuda& device, const WindowAttention& problem, const int* only_if) {
   const Plan plan = plan_attention(card_of(device), problem, Owner::Query);
   WindowAttention p = pack_inputs(device, problem);
   p.out = staging(device, p.out);
-  launch(device, "attention/tiled", forward_kernel, plan.grid, Problem(p), plan);
+  launch(device, "attention/tiled", forward_kernel, plan.grid, Problem(p, only_if), plan);
   unpack(device, p.out, problem.out);
 }
 
@@ -66,7 +67,9 @@ inline void extra_grads(Cuda& device, const WindowAttention& p, const WindowAtte
                      [&]<class T>() { sums.finish<T>(device, g); });
 }
 
-inline void backward(Cuda& device, const WindowAttention& problem, const WindowAttentionGrads& grads) {
+// Likewise, and there must then be no extra token. `room` is null, or scratch memory for every query's Terms.
+inline void backward_if(Cuda& device, const WindowAttention& problem, const WindowAttentionGrads& grads,
+                        const int* only_if, void* room) {
   const Plan by_query = plan_attention(card_of(device), problem, Owner::Query, grads.bias);
   const Plan by_key = plan_attention(card_of(device), problem, Owner::Key);
   WindowAttention p = pack_inputs(device, problem);
@@ -80,26 +83,33 @@ inline void backward(Cuda& device, const WindowAttention& problem, const WindowA
   if (!p.window.is_flat())
     fill_bytes(device, partials, 0, bias_floats * sizeof(float));  // a block skips frames
 
-  const Grads results{.out = ByteMap(g.out),
-                      .lse = ByteMap(p.per_query(g.lse)),
-                      .query = ByteMap(g.query),
-                      .key = ByteMap(g.key),
-                      .value = ByteMap(g.value),
-                      .terms = ByteMap(device.scratch_like(terms, DType::Float32)),
-                      .bias_partials = partials};
-  launch(device, "attention_query_grads/tiled", query_grads_kernel, by_query.grid, Problem(p), results,
-         by_query);
+  const Grads results{
+      .out = ByteMap(g.out),
+      .lse = ByteMap(p.per_query(g.lse)),
+      .query = ByteMap(g.query),
+      .key = ByteMap(g.key),
+      .value = ByteMap(g.value),
+      .terms = ByteMap(terms.dense(room ? room : device.scratch<Terms>(p.rows()), DType::Float32)),
+      .bias_partials = partials};
+  launch(device, "attention_query_grads/tiled", query_grads_kernel, by_query.grid, Problem(p, only_if),
+         results, by_query);
   if (g.key || g.value)
-    launch(device, "attention_key_grads/tiled", key_grads_kernel, by_key.grid, Problem(p), results, by_key);
+    launch(device, "attention_key_grads/tiled", key_grads_kernel, by_key.grid, Problem(p, only_if), results,
+           by_key);
   if (g.extra_key || g.extra_value) extra_grads(device, p, g, results, by_key.log_lanes);
   if (g.bias) {
     const int64_t heads = p.query.size[kHead];  // the fastest part of a block's index
     sum_partials(device, partials, by_query.grid.blocks / heads, heads * p.window.bias_size(),
-                 static_cast<float*>(g.bias));
+                 static_cast<float*>(g.bias), only_if);
   }
   unpack(device, g.query, grads.query);
   unpack(device, g.key, grads.key);
   unpack(device, g.value, grads.value);
+}
+
+inline void forward(Cuda& device, const WindowAttention& p) { forward_if(device, p, nullptr); }
+inline void backward(Cuda& device, const WindowAttention& p, const WindowAttentionGrads& g) {
+  backward_if(device, p, g, nullptr, nullptr);
 }
 
 constexpr ForwardPath kForward{.name = "tiled", .accepts = accepts_forward, .run = forward};

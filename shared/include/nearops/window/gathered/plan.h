@@ -8,7 +8,7 @@
 #pragma once
 
 #include "nearops/cuda/launch.cuh"
-#include "nearops/window/jobs/plan.h"
+#include "nearops/window/jobs/course.h"
 #include "nearops/window/sm80/plan.h"
 
 namespace nearops::cuda::gathered {

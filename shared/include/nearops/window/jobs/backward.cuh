@@ -1,7 +1,7 @@
-// What the backward passes of both engines share.
+// What the backward passes of the sm90 and the streamed engine share.
 #pragma once
 
-#include "nearops/cuda/softmax.cuh"
+#include "nearops/cuda/packet.cuh"
 #include "nearops/window/jobs/forward.cuh"
 
 namespace nearops::cuda::jobs {
@@ -23,11 +23,10 @@ struct alignas(16) Terms {
   float shift, delta, normaliser;
 };
 
-struct BackwardResults {
-  Map through_scores;  // the gradient of the queries, or of the keys; it may be absent
-  Map values;          // likewise
-  Map terms;
-  float scale, scale_base2;
+// The gradients that one end of the pairs owns. Either may be absent.
+struct Gradients {
+  Map through_scores;  // of the queries, or of the keys
+  Map values;
 };
 
 // Eight lanes find the Terms of a query.
@@ -36,7 +35,7 @@ constexpr int kTermLanes = 8;
 template <class T>
 __global__ void terms_kernel(Map out, Map grad_out, int64_t rows, const float* lse, const float* grad_lse,
                              Terms* terms) {
-  constexpr int kChunk = 8;  // channels
+  constexpr int kChunk = 16 / sizeof(T);  // channels
   const int64_t row = min(thread_item() / kTermLanes, rows - 1);
   unsigned frame = unsigned(row);
   const int head = pop_coordinate(frame, unsigned(out.size[kHead]));
@@ -45,14 +44,10 @@ __global__ void terms_kernel(Map out, Map grad_out, int64_t rows, const float* l
   float sum = 0;
 #pragma unroll 2
   for (int c = threadIdx.x % kTermLanes * kChunk; c < int(out.size[kChannel]); c += kTermLanes * kChunk) {
-    const auto a = std::bit_cast<std::array<uint32_t, 4>>(load_past_l1(out.at<T>(frame, y, x, head) + c));
-    const auto b =
-        std::bit_cast<std::array<uint32_t, 4>>(load_past_l1(grad_out.at<T>(frame, y, x, head) + c));
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      sum = fmaf(unpack_pair<T>(a[i]).x, unpack_pair<T>(b[i]).x, sum);
-      sum = fmaf(unpack_pair<T>(a[i]).y, unpack_pair<T>(b[i]).y, sum);
-    }
+    const auto load = [&](const Map& map) {
+      return Packet<T, kChunk>::template load<Reuse::NotSoon>(map.at<T>(frame, y, x, head), c);
+    };
+    sum += load(out).dot(load(grad_out));
   }
   sum = warp_sum<kTermLanes>(sum);
   if (thread_item() != row * kTermLanes) return;
@@ -60,23 +55,18 @@ __global__ void terms_kernel(Map out, Map grad_out, int64_t rows, const float* l
   reinterpret_cast<float4*>(terms)[row] = {shift, sum - (grad_lse ? grad_lse[row] : 0), 1, 0};
 }
 
-// The maps of a backward pass, packed where they need it, and the queries' Terms.
-struct BackwardPass {
-  MapPair queries, keys;
-  Map terms;
-  BackwardResults by_query, by_key;
+struct BackwardPass : Inputs {
+  Gradients by_query, by_key;
 
   BackwardPass(Cuda& device, const WindowAttention& p, const WindowAttentionGrads& g)
-      : queries{pack(device, p.query), pack(device, g.out)},
-        keys{pack(device, p.key), pack(device, p.value)},
-        terms(p.per_query(nullptr)) {
+      : Inputs(device, p, g.out),
+        by_query{.through_scores = staging(device, g.query)},
+        by_key{.through_scores = staging(device, g.key), .values = staging(device, g.value)} {
+    terms = p.per_query(nullptr);
     terms.size[kChannel] = sizeof(Terms) / sizeof(float);
     terms = device.scratch_like(terms, DType::Float32);
-    const float scale_base2 = float(p.scale * kLog2E);
-    by_query = {staging(device, g.query), Map{}, terms, float(p.scale), scale_base2};
-    by_key = {staging(device, g.key), staging(device, g.value), terms, float(p.scale), scale_base2};
     const Map out = pack(device, p.out);
-    with_half(out.dtype, [&]<class T>() {
+    with_float_or_half(out.dtype, [&]<class T>() {
       launch(device, "deltas", terms_kernel<T>, thread_per_item(p.rows() * kTermLanes), out, queries[1],
              p.rows(), static_cast<const float*>(p.lse), static_cast<const float*>(g.lse),
              static_cast<Terms*>(terms.data));

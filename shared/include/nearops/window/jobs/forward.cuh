@@ -1,16 +1,12 @@
-// What the forward passes of both engines share.
+// What the forward passes of the sm90 and the streamed engine share.
 #pragma once
 
 #include "nearops/cuda/repack.cuh"
-#include "nearops/cuda/warp.cuh"
-#include "nearops/window/jobs/owners.cuh"
+#include "nearops/cuda/softmax.cuh"
+#include "nearops/cuda/warpgroup.cuh"
+#include "nearops/window/jobs/course.h"
 
 namespace nearops::cuda::jobs {
-
-struct ForwardResults {
-  Map out, lse;
-  float scale_base2;
-};
 
 // The online softmax of a thread's two queries.
 struct RowSoftmax {
@@ -22,8 +18,19 @@ struct RowSoftmax {
   // Turns scores into weights, not yet normalised.
   template <int Columns>
   NEAROPS_D void add(warpgroup::Sums<Columns>& scores, float scale) {
-    float largest[2] = {scores(0, 0), scores(1, 0)};
+    raise(largest_of(scores), scale);
+    weigh(scores, scale);
+  }
+
+  // The steps of that. The largest scores are those of this thread alone.
+  template <int Columns>
+  NEAROPS_D static std::array<float, 2> largest_of(warpgroup::Sums<Columns>& scores) {
+    std::array largest{scores(0, 0), scores(1, 0)};
     scores.for_each([&](int row, int i) { largest[row] = fmaxf(largest[row], scores(row, i)); });
+    return largest;
+  }
+
+  NEAROPS_D void raise(std::array<float, 2> largest, float scale) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float new_max = fmaxf(row_max[row], warp_max<4>(largest[row]) * scale);
@@ -31,6 +38,10 @@ struct RowSoftmax {
       row_sum[row] *= rescale[row];
       row_max[row] = new_max;
     }
+  }
+
+  template <int Columns>
+  NEAROPS_D void weigh(warpgroup::Sums<Columns>& scores, float scale) {
     scores.for_each([&](int row, int i) {
       scores(row, i) = fast_exp2(fmaf(scores(row, i), scale, -row_max[row]));
       row_sum[row] += scores(row, i);
@@ -51,21 +62,22 @@ inline int64_t head_dim_of(const WindowAttention& p) {
 // For the rules that choose an engine: 0 for heads of up to 32, 1 for those up to 64, and 2 for the rest.
 inline int depth_class(const WindowAttention& p) { return (head_dim_of(p) > 32) + (head_dim_of(p) > 64); }
 
-inline bool can_read(const Map& map) {
-  return is_half(map.dtype) && can_repack(map) && map.size[kBatch] < 1 << 30;
+// The keys of one lattice in one frame.
+inline int64_t frame_lattice(const WindowAttention& p) {
+  return int64_t(p.window.y.lattice_keys(0)) * p.window.x.lattice_keys(0);
 }
 
-// What both engines need. Each says for itself whether it takes a bias.
+inline bool can_read(const Map& map) { return can_repack(map) && map.size[kBatch] < 1 << 30; }
+
+inline bool can_cut(const Axis& axis) {
+  const bool tiles_fit = axis.dilation.value <= Axis::kFar / kMostOwners;
+  return axis.border <= Border::Causal && tiles_fit && axis.step.value == 1 &&
+         (axis.ratio.value == 1 || axis.dilation.value == 1);
+}
+
+// What both engines need. Each says for itself which dtypes and which bias it takes.
 inline bool can_cut(const WindowAttention& p) {
-  const auto takes_axis = [](const Axis& axis) {
-    const Border border = axis.border;
-    const bool has_border = border == Border::Mask || border == Border::Zero || border == Border::Shift ||
-                            border == Border::Wrap || border == Border::Causal;
-    const bool tiles_fit = axis.dilation.value <= Axis::kFar / kMostOwners;
-    return has_border && tiles_fit && axis.step.value == 1 &&
-           (axis.ratio.value == 1 || axis.dilation.value == 1);
-  };
-  const bool takes_window = !p.window.halved && takes_axis(p.window.y) && takes_axis(p.window.x);
+  const bool takes_window = !p.window.halved && can_cut(p.window.y) && can_cut(p.window.x);
   // The softmax finds a row's largest score before it scales them.
   const bool takes_logits = !p.key_mask && !p.extra_key && p.pad_logit == 0 && float(p.scale) > 0;
   const bool counts_fit = p.rows() < 1 << 30;  // there are no more jobs than rows
@@ -81,17 +93,37 @@ void with_tile_types(const WindowAttention& p, F f) {
   });
 }
 
-// The maps of a forward pass, packed where they need it.
-struct ForwardPass {
+static __global__ void to_base2_kernel(const float* natural, int64_t count, float* base2) {
+  if (thread_item() < count) base2[thread_item()] = Base2::from_natural(natural[thread_item()]);
+}
+
+// What the kernels read, packed where it needs that.
+struct Inputs {
   MapPair queries, keys;
-  ForwardResults results;
+  Map terms;              // of the queries, in a backward pass
+  float* bias = nullptr;  // in base 2
+  int64_t bias_count;
+  float scale_base2;
+
+  Inputs(Cuda& device, const WindowAttention& p, const Map& grad_out)
+      : queries{pack(device, p.query), pack(device, grad_out)},
+        keys{pack(device, p.key), pack(device, p.value)},
+        bias_count(p.query.size[kHead] * p.window.bias_size()),
+        scale_base2(float(p.scale * kLog2E)) {
+    if (!p.bias) return;
+    bias = device.scratch<float>(bias_count);
+    launch(device, "to_base2", to_base2_kernel, thread_per_item(bias_count),
+           static_cast<const float*>(p.bias), bias_count, bias);
+  }
+};
+
+struct ForwardPass : Inputs {
+  Map out;
 
   ForwardPass(Cuda& device, const WindowAttention& p)
-      : queries{pack(device, p.query), Map{}},
-        keys{pack(device, p.key), pack(device, p.value)},
-        results{staging(device, p.out), p.per_query(p.lse), float(p.scale * kLog2E)} {}
+      : Inputs(device, p, Map{}), out(staging(device, p.out)) {}
 
-  void finish(Cuda& device, const WindowAttention& p) const { unpack(device, results.out, p.out); }
+  void finish(Cuda& device, const WindowAttention& p) const { unpack(device, out, p.out); }
 };
 
 }  // namespace nearops::cuda::jobs

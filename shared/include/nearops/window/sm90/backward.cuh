@@ -7,8 +7,9 @@
 namespace nearops::cuda::sm90 {
 
 // The tiles of others are as large as the registers allow, and the stages fill shared memory.
-template <int HeadDim, Wanted kWanted>
+template <int HeadDim, Wanted kWanted, bool kHasBias>
 struct BackwardShape : Wants<kWanted> {
+  static constexpr bool kBiased = kHasBias;
   static constexpr int kHeadDim = HeadDim;
   static constexpr int kRegisters = kWanted == Wanted::KeysAndValues ? 232 : 224;
   static constexpr int kOwnerStages = HeadDim == 64 ? 2 : 1;
@@ -18,11 +19,17 @@ struct BackwardShape : Wants<kWanted> {
   static constexpr int kStages = HeadDim == 256 ? 3 : HeadDim == 128 && kWanted == Wanted::Queries ? 2 : 4;
 };
 
+struct BackwardResults : Gradients {
+  Map terms;
+  const float* bias;  // in base 2, or null
+  float scale, scale_base2;
+};
+
 // A thread's part of the owners' gradients.
 template <class T, class Shape>
-class Gradients {
+class GradientSums {
  public:
-  NEAROPS_D Gradients(const Owners<Shape>& owners, const BackwardResults& results)
+  NEAROPS_D GradientSums(const Owners<Shape>& owners, const BackwardResults& results)
       : owners_(owners), results_(results) {
     if constexpr (Shape::kOwner == Owner::Query) {
 #pragma unroll
@@ -48,10 +55,18 @@ class Gradients {
     };
 
     wgmma::wait<Shape::kThroughScores>(weights);
-    mask.apply(weights);
-    weights.for_each([&](int row, int i) {
-      weights(row, i) = fast_exp2(fmaf(weights(row, i), results_.scale_base2, -terms(row, i).shift));
-    });
+    if constexpr (Shape::kBiased) {
+      owners_.add_bias(weights, mask, results_.bias + feed.first_bias(step), results_.scale_base2);
+      mask.apply(weights);
+      weights.for_each([&](int row, int i) {
+        weights(row, i) = fast_exp2(weights(row, i) - terms(row, i).shift) * terms(row, i).normaliser;
+      });
+    } else {
+      mask.apply(weights);
+      weights.for_each([&](int row, int i) {
+        weights(row, i) = fast_exp2(fmaf(weights(row, i), results_.scale_base2, -terms(row, i).shift));
+      });
+    }
     if constexpr (Shape::kThroughScores) {
       weights.pin();
       wgmma::wait<0>(grads);
@@ -95,7 +110,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
                     const __grid_constant__ BackwardResults results) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   run_jobs<Shape, Owners<Shape>>(sources, plan, [&](Feed<Shape>& feed, const Owners<Shape>& owners) {
-    Gradients<T, Shape> gradients(owners, results);
+    GradientSums<T, Shape> gradients(owners, results);
     if (owners.steps > 0) {
       feed.wait_for_owners();
 #pragma unroll 1

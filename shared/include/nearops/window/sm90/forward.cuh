@@ -6,8 +6,9 @@
 
 namespace nearops::cuda::sm90 {
 
-template <int HeadDim>
+template <int HeadDim, bool kHasBias>
 struct ForwardShape {
+  static constexpr bool kBiased = kHasBias;
   static constexpr Owner kOwner = Owner::Query;
   static constexpr int kHeadDim = HeadDim;
   static constexpr int kRegisters = 224;
@@ -15,6 +16,12 @@ struct ForwardShape {
   static constexpr int kOwnerStages = HeadDim == 64 ? 2 : 1;
   static constexpr int kTileOthers = HeadDim == 256 ? 32 : 128;
   static constexpr int kStages = HeadDim == 128 ? 3 : 5;
+};
+
+struct ForwardResults {
+  Map out, lse;
+  const float* bias;  // in base 2, or null
+  float scale_base2;
 };
 
 // Makes the consumers start their products in turn, so that one's softmax falls in the other's products.
@@ -35,8 +42,10 @@ NEAROPS_D void attend(Feed<Shape>& feed, const Owners<Shape>& queries, const For
   const auto weigh = [&](auto step, auto pending) {
     const auto mask = queries.mask(feed.piece(step));
     wgmma::wait<pending>(scores);
+    if constexpr (Shape::kBiased)
+      queries.add_bias(scores, mask, results.bias + feed.first_bias(step), results.scale_base2);
     mask.apply(scores);
-    softmax.add(scores, results.scale_base2);
+    softmax.add(scores, Shape::kBiased ? 1 : results.scale_base2);
   };
 
   feed.wait_for_owners();
@@ -66,7 +75,7 @@ NEAROPS_D void attend(Feed<Shape>& feed, const Owners<Shape>& queries, const For
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const float row_sum = warp_sum<4>(softmax.row_sum[row]);
-    const float lse = (softmax.row_max[row] + fast_log2(row_sum)) * kLn2;
+    const float lse = Base2::to_natural(softmax.row_max[row] + fast_log2(row_sum));
     store_if(queries.template in<float>(results.lse, row), lse, queries.exists(row) && threadIdx.x % 4 == 0);
     normaliser[row] = fast_softmax_scale(row_sum);
   }

@@ -10,8 +10,9 @@ constexpr int kSharedBytes = 227 << 10;
 
 inline bool accepts_forward(const Card& card, const WindowAttention& p) {
   const int dilation = max(p.window.y.dilation.value, p.window.x.dilation.value);
-  return card.has_wgmma() && card.shared_bytes >= kSharedBytes && can_cut(p) && !p.bias &&
-         dilation <= TmaBox::kMostDilation && TensorMap::can_describe(p.query) &&
+  const bool takes_bias = p.window.y.ratio.value == 1 && p.window.x.ratio.value == 1;
+  return card.has_wgmma() && card.shared_bytes >= kSharedBytes && is_half(p.query.dtype) && can_cut(p) &&
+         (!p.bias || takes_bias) && dilation <= TmaBox::kMostDilation && TensorMap::can_describe(p.query) &&
          TensorMap::can_describe(p.key) && TensorMap::can_describe(p.value);
 }
 
@@ -34,13 +35,35 @@ inline bool outruns_sm80(const WindowAttention& p, bool is_backward) {
   const int* fewest = !window.is_flat()  ? (is_backward ? kOnVolumeBackward : kOnVolume)
                       : window.is_line() ? kOnLine
                                          : kOnImage;
-  return window.frame_taps() >= fewest[depth] &&
-         int64_t(window.y.lattice_keys(0)) * window.x.lattice_keys(0) >= kSmallestLattice;
+  return window.frame_taps() >= fewest[depth] && frame_lattice(p) >= kSmallestLattice;
 }
 
-inline bool forward_pays(const Card&, const WindowAttention& p) { return outruns_sm80(p, false); }
+// Whether so much of its tiles would lie idle that the streamed engine is quicker, whose steps take any
+// shape.
+inline bool wastes_tiles(const WindowAttention& p) {
+  constexpr int kDeepHead = 128;     // at which the tensor cores make up for half a tile
+  constexpr int kShortestRing = 24;  // a tile ends at the seam of a wrapped axis
+  constexpr int kLargeWindow = 12 * 12;
+  constexpr int kLargeFrame = 32 * 32;
+
+  const Window& window = p.window;
+  if (window.is_line())
+    return window.is_flat() && window.x.dilation.value * kMostOwners > TmaBox::kMostSide &&
+           head_dim_of(p) < kDeepHead;
+  const auto is_short_ring = [](const Axis& axis) {
+    return axis.wraps() && axis.lattice_keys(0) < kShortestRing;
+  };
+  const bool has_seams = window.y.wraps() || window.x.wraps();
+  const bool is_awkward_volume = !window.is_flat() && window.frame_taps() < kLargeWindow &&
+                                 (p.bias || has_seams || frame_lattice(p) < kLargeFrame);
+  return is_short_ring(window.y) || is_short_ring(window.x) || is_awkward_volume;
+}
+
+inline bool forward_pays(const Card&, const WindowAttention& p) {
+  return outruns_sm80(p, false) && !wastes_tiles(p);
+}
 inline bool backward_pays(const Card&, const WindowAttention& p, const WindowAttentionGrads&) {
-  return outruns_sm80(p, true);
+  return outruns_sm80(p, true) && !wastes_tiles(p);
 }
 
 template <class Shape, class Results>
@@ -68,32 +91,43 @@ void launch_jobs(Cuda& device, const char* name, void (*kernel)(Sources, Plan<Sh
 
 inline void forward(Cuda& device, const WindowAttention& p) {
   const ForwardPass pass(device, p);
+  const ForwardResults results{
+      .out = pass.out, .lse = p.per_query(p.lse), .bias = pass.bias, .scale_base2 = pass.scale_base2};
   with_tile_types(p, [&]<class T, int HeadDim>() {
-    using Shape = ForwardShape<HeadDim>;
-    launch_jobs<Shape>(device, "attention/hopper", forward_kernel<T, Shape>, p, pass.queries, pass.keys,
-                       Map{}, pass.results);
+    with_flag(p.bias, [&](auto biased) {
+      using Shape = ForwardShape<HeadDim, biased>;
+      launch_jobs<Shape>(device, "attention/hopper", forward_kernel<T, Shape>, p, pass.queries, pass.keys,
+                         Map{}, results);
+    });
   });
   pass.finish(device, p);
 }
 
-template <class T, int HeadDim>
-void launch_gradients(Cuda& device, const WindowAttention& p, const BackwardPass& pass) {
-  if (pass.by_query.through_scores) {
-    using Shape = BackwardShape<HeadDim, Wanted::Queries>;
+inline BackwardResults results_of(const WindowAttention& p, const BackwardPass& pass,
+                                  const Gradients& wanted) {
+  return {wanted, pass.terms, pass.bias, float(p.scale), pass.scale_base2};
+}
+
+// The queries' half of a backward pass, without a bias.
+inline void query_grads(Cuda& device, const WindowAttention& p, const BackwardPass& pass) {
+  with_tile_types(p, [&]<class T, int HeadDim>() {
+    using Shape = BackwardShape<HeadDim, Wanted::Queries, false>;
     launch_jobs<Shape>(device, "attention_query_grads/hopper", backward_kernel<T, Shape>, p, pass.queries,
-                       pass.keys, pass.terms, pass.by_query);
-  }
-  pass.for_keys<HeadDim>([&]<Wanted kWanted>() {
-    using Shape = BackwardShape<HeadDim, kWanted>;
-    launch_jobs<Shape>(device, "attention_key_grads/hopper", backward_kernel<T, Shape>, p, pass.keys,
-                       pass.queries, pass.terms, pass.by_key);
+                       pass.keys, pass.terms, results_of(p, pass, pass.by_query));
   });
 }
 
-inline void backward(Cuda& device, const WindowAttention& p, const WindowAttentionGrads& g) {
-  const BackwardPass pass(device, p, g);
-  with_tile_types(p, [&]<class T, int HeadDim>() { launch_gradients<T, HeadDim>(device, p, pass); });
-  pass.finish(device, g);
+// The keys' half. Under a bias, the Terms of coarse rows must have been renewed.
+inline void key_grads(Cuda& device, const WindowAttention& p, const BackwardPass& pass) {
+  with_tile_types(p, [&]<class T, int HeadDim>() {
+    pass.for_keys<HeadDim>([&]<Wanted kWanted>() {
+      with_flag(p.bias, [&](auto biased) {
+        using Shape = BackwardShape<HeadDim, kWanted, biased>;
+        launch_jobs<Shape>(device, "attention_key_grads/hopper", backward_kernel<T, Shape>, p, pass.keys,
+                           pass.queries, pass.terms, results_of(p, pass, pass.by_key));
+      });
+    });
+  });
 }
 
 }  // namespace nearops::cuda::sm90

@@ -6,11 +6,10 @@
 #include "nearops/cuda/tma.cuh"
 #include "nearops/cuda/wgmma.cuh"
 #include "nearops/window/jobs/backward.cuh"
+#include "nearops/window/sm90/owners.cuh"
 #include "nearops/window/sm90/ring.cuh"
 
 namespace nearops::cuda::sm90 {
-
-using namespace jobs;
 
 constexpr int kConsumers = kMostGroups;
 constexpr int kConsumerThreads = kConsumers * wgmma::kThreads;
@@ -35,6 +34,7 @@ struct Buffers {
   wgmma::SharedMatrix<Shape::kTileOthers, Shape::kHeadDim> others[Shape::kStages][2];
   Terms terms[Shape::kStages][kHasTerms ? Shape::kTileOthers : 1];
   Piece pieces[Shape::kStages];  // where the others lie
+  int first_biases[Shape::kStages];
   Sheet sheets[kSheets];
   Ring<kSheets> sheet_ring;
   Ring<Shape::kOwnerStages> owner_ring;
@@ -60,7 +60,7 @@ class Producer {
 #pragma unroll 1
     for (int step = 0; step < job.steps; ++step) {
       if (step > 0) walk.advance();
-      copy_others(walk.piece, walk.others());
+      copy_others(walk);
       if (step == 0) copy_owners(owners);
     }
   }
@@ -82,12 +82,14 @@ class Producer {
     owner_cursor_.advance();
   }
 
-  NEAROPS_D void copy_others(const Piece& piece, Corner corner) {
+  NEAROPS_D void copy_others(const Walk<kOwner>& walk) {
+    const Corner corner = walk.others();
     constexpr bool kHasTerms = Buffers<Shape>::kHasTerms;
     auto& tiles = buffers_.others[cursor_.stage];
     auto& terms = buffers_.terms[cursor_.stage];
     buffers_.ring.wait_until_empty(cursor_);
-    buffers_.pieces[cursor_.stage] = piece;
+    buffers_.pieces[cursor_.stage] = walk.piece;
+    if constexpr (Shape::kBiased) buffers_.first_biases[cursor_.stage] = walk.first_bias();
     Mbarrier& arrived = buffers_.ring.expect(cursor_, sizeof(tiles) + kHasTerms * sizeof(terms));
     for_each_panel<2>([&](int map, int panel, int channel) {
       sources_.others[map].copy(tiles[map].panels[panel], corner, channel, arrived);
@@ -129,6 +131,7 @@ struct Feed {
   NEAROPS_D void release(Step step) { buffers.ring.release(step); }
 
   NEAROPS_D const Piece& piece(Step step) const { return buffers.pieces[step.stage]; }
+  NEAROPS_D int first_bias(Step step) const { return buffers.first_biases[step.stage]; }
   NEAROPS_D const auto& others(Step step, int map) const { return buffers.others[step.stage][map]; }
 
   // Starts the dot products of this consumer's owners with a step's others, in one of the two maps.

@@ -1,74 +1,78 @@
-// The backward pass of window attention, with the halo streamed in tiles. One kernel serves queries and keys
+// The backward pass of window attention, with the halo streamed in steps. One kernel serves queries and keys
 // as owners.
 #pragma once
 
-#include "nearops/window/streamed/bias.cuh"
+#include "nearops/window/streamed/bias_sums.cuh"
 
 namespace nearops::cuda::streamed {
 
-template <int HeadDim, Wanted kWanted>
-struct BackwardShape : Wants<kWanted> {
+using jobs::Terms;
+using jobs::Wanted;
+
+template <class T, int HeadDim, Wanted kWanted>
+struct BackwardShape : jobs::Wants<kWanted> {
   static constexpr int kHeadDim = HeadDim;
-  static constexpr int kTileOwners = HeadDim == 256 ? 64 : 128;
-  static constexpr int kTileOthers = 4096 / HeadDim;
-  static constexpr bool kHoldsOwners = kWanted == Wanted::Queries && HeadDim < 256;
+  static constexpr int kChunk = HeadDim == 256 ? 16 : 32;
+  static constexpr bool kHoldsOwners = sizeof(T) == 2 && HeadDim <= (kWanted == Wanted::Queries ? 128 : 64);
+  static constexpr int kRegisters = HeadDim == 32 ? 128 : HeadDim == 64 ? 168 : 255;
 };
 
-// `bias_sums` is null, or has a table of zeros for each block, by its place in the head and then by head.
-template <class T, class Shape>
-__global__ void __launch_bounds__(kThreads<Shape>, 1)
-    backward_kernel(const __grid_constant__ Sources sources, const __grid_constant__ Plan<Shape::kOwner> plan,
-                    const __grid_constant__ BackwardResults results, float* bias_sums) {
-  using Scores = warpgroup::Sums<Shape::kTileOthers>;
-  using Factor = warpgroup::Factor<T, Shape::kTileOthers>;
-  constexpr bool kByQuery = Shape::kOwner == Owner::Query;
-  Stream<Shape> stream(sources, plan);
-  auto& buffers = stream.buffers;
-  if (kByQuery && bias_sums)
-    bias_sums +=
-        (int64_t(stream.place_in_head()) * plan.heads.value + stream.head()) * plan.window.bias_size();
+// Any of these may be absent.
+struct BackwardResults {
+  PacketMap through_scores;  // the gradient of the queries, or of the keys
+  PacketMap values;
+  float* bias_tables;
+  float scale;
+};
 
-  stream.for_each_job([&](const Job<Shape::kOwner>& job, const Owners<Shape>& owners) {
-    warpgroup::Sums<Shape::kHeadDim> through_scores{}, values{};
+template <class T, class Shape>
+__global__ void NEAROPS_MAX_REGISTERS(Shape::kRegisters)
+    backward_kernel(const __grid_constant__ Sources sources, const __grid_constant__ Plan plan,
+                    const __grid_constant__ BackwardResults results) {
+  constexpr bool kByQuery = Shape::kOwner == Owner::Query;
+  const Stream<T, Shape> stream(sources, plan);
+  stream.for_each_job([&](const Job<Shape::kOwner>& job) {
+    Sums<Shape::kHeadDim> through_scores{}, values{};
     Terms own_terms[2] = {};
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      if (kByQuery && owners.exists(row))
-        own_terms[row] = *reinterpret_cast<const Terms*>(owners.template in<float>(results.terms, row));
+      if (kByQuery && job.exists(row)) own_terms[row] = *job.template in<Terms>(sources.terms, row);
     }
 
-    OwnerRows<Shape> first_rows(buffers.owners[0]);
-    OwnerRows<Shape> second_rows(buffers.owners[Shape::kOwnerMaps - 1]);
-    const auto add_step = [&](const Step& step) {
-      const auto& others = buffers.others[step.stage];
+    auto first_rows = stream.owner_rows(0);
+    auto second_rows = stream.owner_rows(Shape::kOwnerMaps - 1);
+    const auto add = [&](const Chunk& chunk) {
       const auto terms = [&](int row, int i) {
-        return kByQuery ? own_terms[row] : buffers.terms[step.stage][kByQuery ? 0 : Scores::column_of(i)];
+        if constexpr (kByQuery) return own_terms[row];
+        const TermLists& lists = job.header().terms[chunk.list];
+        return Terms{.shift = stream.of_column(lists.shift, chunk, i),
+                     .delta = stream.of_column(lists.delta, chunk, i),
+                     .normaliser = stream.of_column(lists.normaliser, chunk, i)};
       };
-      const auto mask = owners.mask(step.piece);
-      Scores grads{};  // of the weights, and then of the logits
-      if (!mask.is_empty()) {
-        Scores weights = warpgroup::dots<T>(first_rows, others[0]);
-        if constexpr (Shape::kThroughScores) grads = warpgroup::dots<T>(second_rows, others[1]);
-        if (sources.bias) add_bias<Shape>(weights, mask, sources.bias, results.scale_base2, plan, job, step);
-        mask.apply(weights);
-        const float scale = sources.bias ? 1 : results.scale_base2;
-        weights.for_each([&](int row, int i) {
-          const Terms of_query = terms(row, i);
-          weights(row, i) = fast_exp2(fmaf(weights(row, i), scale, -of_query.shift)) * of_query.normaliser;
-          grads(row, i) = weights(row, i) * (grads(row, i) - of_query.delta);
-        });
-        if constexpr (Shape::kValues) warpgroup::add_product(values, Factor(weights), others[1]);
-        if constexpr (Shape::kThroughScores) warpgroup::add_product(through_scores, Factor(grads), others[0]);
-      }
-      if constexpr (kByQuery) {
-        if (bias_sums) sum_by_offset<T>(grads, bias_sums, buffers, plan, job, step);
+      auto weights = stream.products.template dots<Shape::kChunk>(first_rows, chunk.rows[0]);
+      const float scale = stream.mask_and_add_bias(weights, job, chunk);
+      weights.for_each([&](int row, int i) {
+        weights(row, i) = fast_exp2(fmaf(weights(row, i), scale, -terms(row, i).shift));
+      });
+      if (sizeof(T) == 2 && sources.bias)
+        weights.for_each([&](int row, int i) { weights(row, i) *= terms(row, i).normaliser; });
+      if constexpr (Shape::kValues) stream.products.add(values, weights, chunk.rows[1]);
+      if constexpr (Shape::kThroughScores) {
+        // Those of the weights, and then of the logits.
+        auto grads = stream.products.template dots<Shape::kChunk>(second_rows, chunk.rows[1]);
+        grads.for_each(
+            [&](int row, int i) { grads(row, i) = weights(row, i) * (grads(row, i) - terms(row, i).delta); });
+        stream.products.add(through_scores, grads, chunk.rows[0]);
+        if constexpr (kByQuery) {
+          if (results.bias_tables) BiasSums<Shape::kChunk>::add(results.bias_tables, grads, plan, chunk);
+        }
       }
     };
-    stream.for_each_step(job, add_step, first_rows, second_rows);
+    stream.for_each_chunk(job, add, first_rows, second_rows);
 
-    if (Shape::kThroughScores && results.through_scores)
-      owners.template store<T>(through_scores, {results.scale, results.scale}, results.through_scores);
-    if (Shape::kValues && results.values) owners.template store<T>(values, {1, 1}, results.values);
+    if constexpr (Shape::kThroughScores)
+      stream.store(through_scores, {results.scale, results.scale}, job, results.through_scores);
+    if constexpr (Shape::kValues) stream.store(values, {1, 1}, job, results.values);
   });
 }
 

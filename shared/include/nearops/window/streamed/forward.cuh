@@ -1,62 +1,72 @@
-// The forward pass of window attention, with the halo streamed in tiles.
+// The forward pass of window attention, with the halo streamed in steps.
 #pragma once
 
-#include "nearops/window/streamed/bias.cuh"
+#include "nearops/window/streamed/stream.cuh"
 
 namespace nearops::cuda::streamed {
 
-// Every shape of this engine fits a card with 99 KB of shared memory to a block.
-template <int HeadDim>
+template <class T, int HeadDim>
 struct ForwardShape {
   static constexpr Owner kOwner = Owner::Query;
   static constexpr int kHeadDim = HeadDim;
   static constexpr int kOwnerMaps = 1;
-  static constexpr int kTileOwners = HeadDim == 256 ? 64 : 128;
-  static constexpr int kTileOthers = HeadDim == 256 ? 32 : 64;
-  static constexpr int kBlocksAtOnce = HeadDim == 128 ? 1 : 2;
-  static constexpr bool kHoldsOwners = HeadDim == 128;
+  static constexpr int kChunk = HeadDim == 256 && sizeof(T) == 4 ? 16 : 32;
+  static constexpr bool kHoldsOwners = sizeof(T) == 2 && HeadDim < 256;
+  static constexpr int kRegisters = HeadDim <= 64 ? 128 : HeadDim == 128 ? 168 : 255;
+};
+
+// The online softmax keeps its maximum until a logit passes it by this much, and so rarely rescales.
+constexpr float kMaximumSlack = 6;
+
+struct ForwardResults {
+  PacketMap out;
+  Map lse;
 };
 
 // With `any_coarse`, the kernel only renews the Terms of coarse rows, and if there are none it ends at once.
 template <class T, class Shape>
-__global__ void __launch_bounds__(kThreads<Shape>, Shape::kBlocksAtOnce)
-    forward_kernel(const __grid_constant__ Sources sources, const __grid_constant__ Plan<Owner::Query> plan,
+__global__ void NEAROPS_MAX_REGISTERS(Shape::kRegisters)
+    forward_kernel(const __grid_constant__ Sources sources, const __grid_constant__ Plan plan,
                    const __grid_constant__ ForwardResults results, const int* any_coarse) {
   if (any_coarse && !*any_coarse) return;
-  Stream<Shape> stream(sources, plan);
-  stream.for_each_job([&](const Job<Owner::Query>& job, const Owners<Shape>& queries) {
-    warpgroup::Sums<Shape::kHeadDim> out{};
-    RowSoftmax softmax;
-    OwnerRows<Shape> rows(stream.buffers.owners[0]);
-    const auto add_step = [&](const Step& step) {
-      const auto mask = queries.mask(step.piece);
-      if (mask.is_empty()) return;
-      const auto& others = stream.buffers.others[step.stage];
-      auto scores = warpgroup::dots<T>(rows, others[0]);
-      if (sources.bias) add_bias<Shape>(scores, mask, sources.bias, results.scale_base2, plan, job, step);
-      mask.apply(scores);
-      softmax.add(scores, sources.bias ? 1 : results.scale_base2);
-      out.for_each([&](int row, int c) { out(row, c) *= softmax.rescale[row]; });
-      warpgroup::add_product(out, warpgroup::Factor<T, Shape::kTileOthers>(scores), others[1]);
+  const Stream<T, Shape> stream(sources, plan);
+  stream.for_each_job([&](const Job<Owner::Query>& job) {
+    Sums<Shape::kHeadDim> out{};
+    jobs::RowSoftmax softmax;
+    auto queries = stream.owner_rows(0);
+    const auto add = [&](const Chunk& chunk) {
+      auto scores = stream.products.template dots<Shape::kChunk>(queries, chunk.rows[0]);
+      const float scale = stream.mask_and_add_bias(scores, job, chunk);
+      const auto largest = softmax.largest_of(scores);
+      const auto passes = [&](int row) {
+        return largest[row] * scale > softmax.row_max[row] + kMaximumSlack;
+      };
+      if (__any_sync(kAllLanes, passes(0) | passes(1))) {
+        softmax.raise(largest, scale);
+        out.for_each([&](int row, int c) { out(row, c) *= softmax.rescale[row]; });
+      }
+      softmax.weigh(scores, scale);
+      stream.products.add(out, scores, chunk.rows[1]);
     };
-    stream.for_each_step(job, add_step, rows);
+    stream.for_each_chunk(job, add, queries);
 
     float normaliser[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float row_sum = warp_sum<4>(softmax.row_sum[row]);
       normaliser[row] = fast_softmax_scale(row_sum);
-      if (!queries.exists(row) || threadIdx.x % 4 != 0) continue;
-      float& lse = *queries.template in<float>(results.lse, row);
+      const OwnerPosition at = job.position(row);
+      if (!job.exists(row) || threadIdx.x % 4 != 0) continue;
+      float& lse = *results.lse.at<float>(at.frame, at.y, at.x, job.head);
       if (!any_coarse) {
         lse = Base2::to_natural(softmax.row_max[row] + fast_log2(row_sum));
       } else if (is_coarse(lse)) {
-        Terms& terms = *reinterpret_cast<Terms*>(queries.template in<float>(sources.terms, row));
+        jobs::Terms& terms = *job.in<jobs::Terms>(sources.terms, row);
         terms.shift = softmax.row_max[row];
         terms.normaliser = normaliser[row];
       }
     }
-    if (!any_coarse) queries.template store<T>(out, normaliser, results.out);
+    stream.store(out, normaliser, job, results.out);
   });
 }
 

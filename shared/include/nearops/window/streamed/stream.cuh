@@ -1,144 +1,257 @@
-// The frame of every streamed kernel. All threads of a block copy the next tile of others with cp.async, and
-// multiply the present one.
+// The frame of every streamed kernel. In each step, a block lists the others of the step after next, copies
+// those of the next with cp.async, and multiplies the present ones, a chunk at a time.
 #pragma once
 
-#include "nearops/cuda/warpgroup_mma.cuh"
+#include "nearops/cuda/warp_products.cuh"
 #include "nearops/window/jobs/backward.cuh"
+#include "nearops/window/streamed/job.cuh"
 
 namespace nearops::cuda::streamed {
 
-using namespace jobs;
+using warp_products::Sums;
+
+static_assert(kPatchOwners == warp_products::kRows);
 
 struct Sources {
-  MapPair owners, others;
-  Map terms;          // of the queries, in a backward pass
-  const float* bias;  // or null
-  int blocks_per_head;
+  PacketMap owners[2], others[2];  // each pair as a jobs::MapPair
+  PacketMap terms;                 // of the queries, in a backward pass
+  const float* bias;               // in base 2, or null
+  unsigned last_bias;              // the number of its last entry
+  float scale_base2;
+  int* spoiled;  // in float32: set if a result is not finite
 };
 
-// Where a step's others lie, for the mask and the bias.
-struct Step {
-  Piece piece;
-  int stage;
-  int head;        // of the others
-  int frame_bias;  // as in Walk
+// The others that a warp multiplies at once.
+struct Chunk {
+  int rows[2];  // where they begin in shared memory, for each map
+  int list, first;
+  bool all_count;  // for every owner of the warp
 };
 
-// A block's shared memory. `Shape` has the constants that this file names.
-template <class Shape>
-struct Buffers {
-  static constexpr bool kHasTerms = Shape::kOwner == Owner::Key;
-  static constexpr int kStages = 2;
-
-  warpgroup::SharedMatrix<Shape::kTileOwners, Shape::kHeadDim> owners[Shape::kOwnerMaps];
-  warpgroup::SharedMatrix<Shape::kTileOthers, Shape::kHeadDim> others[kStages][2];
-  Terms terms[kStages][kHasTerms ? Shape::kTileOthers : 1];
-  Sheet sheet;
-};
-
-// Two lanes share a row of sums.
-template <class Shape>
-constexpr int kThreads = 2 * Shape::kTileOwners;
-
-template <class Shape>
-using OwnerRows = warpgroup::WarpRows<Shape::kTileOwners, Shape::kHeadDim, Shape::kHoldsOwners>;
-
-template <class Shape>
+// `Shape` has the constants that this file names.
+template <class T, class Shape>
 class Stream {
  public:
   static constexpr Owner kOwner = Shape::kOwner;
+  using Job = streamed::Job<kOwner>;
+  using Scores = Sums<Shape::kChunk>;
 
-  Buffers<Shape>& buffers = *warpgroup::swizzled_memory<Buffers<Shape>>();
+  const warp_products::Products<T, Shape::kHeadDim, Shape::kHoldsOwners> products;
 
-  NEAROPS_D Stream(const Sources& sources, const Plan<kOwner>& plan) : sources_(sources), plan_(plan) {}
+  NEAROPS_D Stream(const Sources& sources, const Plan& plan)
+      : products(plan.depth, plan.pitch), sources_(sources), plan_(plan) {}
 
-  // A block keeps to one head, and takes every blocks_per_head-th of its jobs.
-  NEAROPS_D int head() const { return blockIdx.x / sources_.blocks_per_head; }
-  NEAROPS_D int place_in_head() const { return blockIdx.x % sources_.blocks_per_head; }
-
-  // Calls f(job, owners).
+  // Calls f(job).
   template <class F>
-  NEAROPS_D void for_each_job(F f) {
+  NEAROPS_D void for_each_job(F f) const {
+    clear_rows();
+    int head = blockIdx.x;
 #pragma unroll 1
-    for (int i = place_in_head(); i < plan_.jobs_per_head; i += sources_.blocks_per_head) {
-      const int index = plan_.index_of(head(), i);
-      if (threadIdx.x < 32) buffers.sheet.fill(plan_, index, threadIdx.x);
-      const Job<kOwner> job = plan_.job(index);
+    for (int i = pop_coordinate(head, plan_.blocks_per_head); i < plan_.jobs_per_head;
+         i += plan_.blocks_per_head.value) {
+      const Job job(plan_, head, i);
       __syncthreads();
-      f(job, Owners<Shape>(plan_, buffers.sheet, threadIdx.x / warpgroup::kThreads));
+      f(job);
       __syncthreads();
     }
   }
 
-  // Calls f(step), once its others have arrived. Before the first, it prepares the owners' rows.
-  template <class F, class... Rows>
-  NEAROPS_D void for_each_step(const Job<kOwner>& job, F f, Rows&... rows) {
-    if (job.steps == 0) return;
-    Walk<kOwner> walk(plan_, job);
-    copy<Shape::kOwnerMaps>(buffers.owners, sources_.owners, plan_.owners, walk.owners());
-    copy_others(0, walk.others());
+  NEAROPS_D auto owner_rows(int map) const { return products.rows(owners(map)); }
+
+  // Calls f(chunk) on those in which the warp needs an other. Before the first, it prepares the owners' rows.
+  template <class F, class... OwnerRows>
+  NEAROPS_D void for_each_chunk(const Job& job, F f, OwnerRows&... rows) const {
+    const int others = warp_uniform(Job::header().sheet.others);
+    if (others == 0) return;
+    const auto next = [](int list) { return list == kLists - 1 ? 0 : list + 1; };
+    int list = 0;
+    int stage = plan_.stages_offset;
+    copy_owners(job.head);
+#pragma unroll 1
+    for (int i = 0; i < 2; ++i) write_list(job, i, i * plan_.step);
+    __syncthreads();
+    copy_others(0, stage);
     wait_for_copies();
     __syncthreads();
-    (rows.prepare(), ...);
+    (products.prepare(rows), ...);
 #pragma unroll 1
-    for (int i = 0; i < job.steps; ++i) {
-      const Step step{walk.piece, i % 2, walk.others().head, walk.frame_bias};
-      if (i + 1 < job.steps) {
-        walk.advance();
-        copy_others(1 - step.stage, walk.others());
-      }
-      f(step);
+    for (int following = plan_.step;; following += plan_.step) {
+      const int next_stage = 2 * (plan_.stages_offset + plan_.map_bytes) - stage;
+      if (following < others) copy_others(next(list), next_stage);
+      if (following + plan_.step < others) write_list(job, next(next(list)), following + plan_.step);
+      multiply(job, list, stage, f);
+      if (following >= others) return;
       wait_for_copies();
       __syncthreads();
+      list = next(list);
+      stage = next_stage;
+    }
+  }
+
+  // Sets the scores that do not count to -inf. Gives the factor that then makes them logits in base 2.
+  NEAROPS_D float mask_and_add_bias(Scores& scores, const Job& job, const Chunk& chunk) const {
+    const List& list = Job::header().lists[chunk.list];
+    // In float32, a fused multiply-add would not take the largest of huge logits to exactly 0.
+    const bool scales = sources_.bias || sizeof(T) == 4;
+    if (sources_.bias) {
+      const unsigned own[2] = {Job::position(0).bias, Job::position(1).bias};
+      scores.for_each([&](int row, int i) {
+        // A pair that does not count may lie outside the bias.
+        const unsigned entry = min(own[row] + of_column(list.bias, chunk, i), sources_.last_bias);
+        scores(row, i) = fmaf(scores(row, i), sources_.scale_base2, __ldg(sources_.bias + entry));
+      });
+    } else if (scales) {
+      scores.for_each([&](int row, int i) { scores(row, i) *= sources_.scale_base2; });
+    }
+    if (!chunk.all_count) {
+      scores.for_each([&](int row, int i) {
+        if (!job.reach[row].holds(of_column(list.place, chunk, i), plan_))
+          scores(row, i) = -infinity<float>();
+      });
+    }
+    return scales ? 1 : sources_.scale_base2;
+  }
+
+  // The element of a list that goes with the thread's i-th column. Two of them share a load.
+  template <class U>
+  NEAROPS_D static U of_column(const U (&list)[kMostStep], const Chunk& chunk, int i) {
+    struct alignas(2 * sizeof(U)) Pair {
+      U of[2];
+    };
+    const Pair pair = reinterpret_cast<const Pair*>(list + chunk.first)[i / 2 * 4 + lane_id() % 4];
+    return pair.of[i % 2];
+  }
+
+  // Writes sums * scale[row].
+  NEAROPS_D void store(Sums<Shape::kHeadDim>& sums, const float (&scale)[2], const Job& job,
+                       const PacketMap& map) const {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int count = job.exists(row) ? map.packets * kPacketBytes / int(sizeof(T)) : 0;
+      warp_products::store_row(sums, row, scale[row], job.template in<T>(map, row), count);
+    }
+    if constexpr (sizeof(T) == 4) {
+      float zero = 0;
+      sums.for_each([&](int row, int c) { zero = fmaf(sums(row, c), 0, zero); });
+      if (zero != 0) *sources_.spoiled = 1;
     }
   }
 
  private:
-  struct Pixel {
-    int y, x;
-    bool inside;
-  };
-
-  NEAROPS_D Pixel pixel_of(int row, const Tile& tile, Corner at, const Map& map) const {
-    const int x = at.x + pop_coordinate(row, tile.columns) * plan_.window.x.dilation.value;
-    const int y = at.y + row * plan_.window.y.dilation.value;
-    return {y, x,
-            at.frame >= 0 && unsigned(y) < unsigned(map.size[kY]) && unsigned(x) < unsigned(map.size[kX])};
+  NEAROPS_D int owners(int map) const {
+    return plan_.owners_offset + (warp_id() * Shape::kOwnerMaps + map) * kPatchOwners * plan_.pitch;
   }
 
-  // Eight lanes copy a pixel. What lies outside the map, or past its channels, becomes zeros.
-  template <int Maps, int Rows>
-  NEAROPS_D void copy(warpgroup::SharedMatrix<Rows, Shape::kHeadDim>* to, const MapPair& maps,
-                      const Tile& tile, Corner at) const {
-    constexpr int kRowsAtOnce = kThreads<Shape> / 8;
-    static_assert(Rows % kRowsAtOnce == 0);
-    const int chunk = threadIdx.x % 8;
-#pragma unroll
-    for (int first = 0; first < Rows; first += kRowsAtOnce) {
-      const int row = first + threadIdx.x / 8;
-      const Pixel pixel = pixel_of(row, tile, at, maps[0]);
-#pragma unroll
-      for (int i = 0; i < Maps; ++i) {
-        const uint16_t* from = maps[i].template at<uint16_t>(at.frame, pixel.y, pixel.x, at.head) + 8 * chunk;
-        const int channels = pixel.inside ? int(maps[i].size[kChannel]) - 8 * chunk : 0;
-#pragma unroll
-        for (int c = 0; c < Shape::kHeadDim; c += warpgroup::kPanelColumns)
-          copy_async<16>(to[i].address(row, chunk, c), from + c, c < channels);
+  NEAROPS_D void write_list(const Job& job, int number, int first) const {
+    List& list = Job::header().lists[number];
+#pragma unroll 1
+    for (int i = threadIdx.x; i < plan_.step; i += blockDim.x) {
+      const auto other = job.other(first + i);
+      const auto packet_in = [&](const PacketMap& map) {
+        return other.inside ? map.packet(other.frame, other.y, other.x, other.head) : List::kOutside;
+      };
+      list.packets[i] = {packet_in(sources_.others[0]), packet_in(sources_.others[1])};
+      list.place[i] = other.place;
+      list.bias[i] = other.bias;
+      if constexpr (kOwner == Owner::Key) {
+        const auto* from =
+            reinterpret_cast<const jobs::Terms*>(sources_.terms.data + packet_in(sources_.terms));
+        TermLists& to = Job::header().terms[number];
+        copy_async<4>(shared_address(to.shift + i), &from->shift, other.inside);
+        copy_async<4>(shared_address(to.delta + i), &from->delta, other.inside);
+        copy_async<4>(shared_address(to.normaliser + i), &from->normaliser, other.inside);
       }
     }
   }
 
-  NEAROPS_D void copy_others(int stage, Corner at) {
-    copy<2>(buffers.others[stage], sources_.others, plan_.others, at);
-    if (Buffers<Shape>::kHasTerms && threadIdx.x < Shape::kTileOthers) {
-      const Pixel pixel = pixel_of(threadIdx.x, plan_.others, at, sources_.terms);
-      copy_async<16>(shared_address(&buffers.terms[stage][threadIdx.x]),
-                     sources_.terms.at<float>(at.frame, pixel.y, pixel.x, at.head), pixel.inside);
+  // The copies write only a map's own channels. Zeros stand in for those that the products take beyond them.
+  NEAROPS_D void clear_rows() const {
+    const auto is_short = [&](const PacketMap& map) {
+      return (map.packets + 1) * kPacketBytes < plan_.pitch;
+    };
+    if (!is_short(sources_.others[0]) && !is_short(sources_.others[1])) return;
+#pragma unroll 1
+    for (int at = plan_.owners_offset + threadIdx.x * kPacketBytes; at < plan_.warps_offset;
+         at += blockDim.x * kPacketBytes)
+      *shared_memory<uint4>(at) = {};
+  }
+
+  // A lane's share in the copies of a map's rows. A row outside the map becomes zeros.
+  struct RowCopier {
+    const uint4* from;
+    int packets;  // from the lane's first on
+
+    NEAROPS_D explicit RowCopier(const PacketMap& map)
+        : from(map.data + threadIdx.x % kRowLanes), packets(map.packets - threadIdx.x % kRowLanes) {}
+
+    NEAROPS_D static uint32_t address_in(int row) {
+      return warp_products::address_of(row + threadIdx.x % kRowLanes * kPacketBytes);
+    }
+
+    NEAROPS_D void copy(uint32_t to, int packet) const {
+      const uint4* row = step_from(from, packet, kPacketBytes);
+#pragma unroll
+      for (int i = 0; i < Shape::kHeadDim * int(sizeof(T)) / kPacketBytes; i += kRowLanes) {
+        if (i < packets) copy_async<kPacketBytes>(to + i * kPacketBytes, row + i, packet != List::kOutside);
+      }
+    }
+  };
+
+  // Each warp copies its own.
+  NEAROPS_D void copy_owners(int head) const {
+#pragma unroll 1
+    for (int i = 0; i < Shape::kOwnerMaps; ++i) {
+      const PacketMap& map = sources_.owners[i];
+      const RowCopier copier(map);
+#pragma unroll 1
+      for (int row = lane_id() / kRowLanes; row < kPatchOwners; row += 32 / kRowLanes) {
+        const OwnerPosition at = Job::positions()[row];
+        copier.copy(copier.address_in(owners(i) + row * plan_.pitch),
+                    at.frame < 0 ? List::kOutside : map.packet(at.frame, at.y, at.x, head));
+      }
+    }
+  }
+
+  // A stage has the rows of the first map, and then those of the second.
+  NEAROPS_D void copy_others(int list, int stage) const {
+    const RowCopier first(sources_.others[0]);
+    const RowCopier second(sources_.others[1]);
+    const int2* packets = Job::header().lists[list].packets + threadIdx.x / kRowLanes;
+    const int2* const end = Job::header().lists[list].packets + plan_.step;
+    uint32_t to = first.address_in(stage + threadIdx.x / kRowLanes * plan_.pitch);
+    int2 following = *packets;
+#pragma unroll 1
+    for (; packets < end; to += plan_.rows_at_once * plan_.pitch) {
+      const int2 both = following;
+      packets += plan_.rows_at_once;
+      if (packets < end) following = *packets;
+      first.copy(to, both.x);
+      second.copy(to + plan_.map_bytes, both.y);
+    }
+  }
+
+  template <class F>
+  NEAROPS_D void multiply(const Job& job, int list, int stage, F f) const {
+#pragma unroll 1
+    for (int first = 0; first < plan_.step; first += Shape::kChunk) {
+      bool some = false;
+      bool all = true;
+#pragma unroll
+      for (int i = 0; i < Shape::kChunk; i += 32) {
+        const Place place = Job::header().lists[list].place[first + i + lane_id() % Shape::kChunk];
+        some |= job.of_some.holds(place, plan_);
+        all &= job.of_all.holds(place, plan_);
+      }
+      if (!__any_sync(kAllLanes, some)) continue;
+      f(Chunk{.rows = {stage + first * plan_.pitch, stage + first * plan_.pitch + plan_.map_bytes},
+              .list = list,
+              .first = first,
+              .all_count = bool(__all_sync(kAllLanes, all))});
     }
   }
 
   const Sources& sources_;
-  const Plan<kOwner>& plan_;
+  const Plan& plan_;
 };
 
 }  // namespace nearops::cuda::streamed

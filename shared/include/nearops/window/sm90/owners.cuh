@@ -3,9 +3,9 @@
 
 #include "nearops/cuda/warp.cuh"
 #include "nearops/cuda/warpgroup.cuh"
-#include "nearops/window/jobs/sheet.cuh"
+#include "nearops/window/sm90/sheet.cuh"
 
-namespace nearops::cuda::jobs {
+namespace nearops::cuda::sm90 {
 
 static_assert(kGroupOwners == warpgroup::kRows);
 
@@ -15,9 +15,6 @@ struct Mask {
   static constexpr uint32_t kAll = ~0u >> (32 - Columns / 4);
 
   uint32_t rows[2];
-
-  // For the whole warp.
-  NEAROPS_D bool is_empty() const { return !__any_sync(kAllLanes, rows[0] | rows[1]); }
 
   // Sets the scores that do not count to -inf. A tile inside all the warp's windows costs one vote.
   NEAROPS_D void apply(warpgroup::Sums<Columns>& scores) const {
@@ -75,25 +72,29 @@ class Owners {
     return mask;
   }
 
-  // Writes sums * scale[row]. Neighbouring lanes trade halves first, so that four lanes fill a whole sector.
+  // Turns the scores that count into logits in base 2. `first` is the entry that Walk::first_bias() names.
+  NEAROPS_D void add_bias(Scores& scores, Mask<Shape::kTileOthers> mask, const float* first,
+                          float scale_base2) const {
+    const int next = plan_.bias_offset(0, 1);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int owner = fresh_thread_id() / 32 * 16 + lane_id() / 4 + 8 * row;
+      const float* of_row = first + (next * Scores::column_of(0) - plan_.bias_offset(plan_.owners, owner));
+#pragma unroll
+      for (int i = 0; i < Scores::kPerRow; ++i) {
+        const float* entry = step_from(of_row, plan_.bias_offsets[i / 2], sizeof(float)) + next * (i % 2);
+        scores(row, i) = fmaf(scores(row, i), scale_base2, mask.rows[row] >> i & 1 ? __ldg(entry) : 0);
+      }
+    }
+  }
+
+  // Writes sums * scale[row].
   template <class T>
   NEAROPS_D void store(warpgroup::Sums<Shape::kHeadDim>& sums, const float (&scale)[2],
                        const Map& map) const {
-    const bool odd = threadIdx.x % 2;
-    const int first_channel = odd * 8 + threadIdx.x % 4 / 2 * 4;
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      T* channels = in<T>(map, row) + first_channel;
-      const int count = exists(row) ? int(map.size[kChannel]) - first_channel : 0;
-#pragma unroll
-      for (int i = 0; i < sums.kPerRow; i += 4) {
-        const uint32_t left = pack_pair<T>(sums(row, i) * scale[row], sums(row, i + 1) * scale[row]);
-        const uint32_t right = pack_pair<T>(sums(row, i + 2) * scale[row], sums(row, i + 3) * scale[row]);
-        const uint32_t traded = exchange(odd ? left : right, 1);
-        const uint2 four{odd ? traded : left, odd ? right : traded};
-        store_if(reinterpret_cast<uint2*>(channels + 4 * i), four, 4 * i < count);
-      }
-    }
+    for (int row = 0; row < 2; ++row)
+      warpgroup::store_row(sums, row, scale[row], in<T>(map, row), exists(row) ? int(map.size[kChannel]) : 0);
   }
 
  private:
@@ -116,4 +117,4 @@ class Owners {
   const Plan<kOwner>& plan_;
 };
 
-}  // namespace nearops::cuda::jobs
+}  // namespace nearops::cuda::sm90

@@ -1,65 +1,21 @@
-// How the sm90 and the streamed engine cut a problem into jobs, and a job into steps.
+// How the sm90 engine cuts a problem into jobs, and a job into steps.
 //
 // A job is a tile of owners, on one lattice of one head of one frame. Each step brings one tile of the others
 // that they reach. Halos are streamed along every axis, so a window may have any size.
 #pragma once
 
-#include "nearops/window/problem.h"
+#include "nearops/window/jobs/course.h"
 
-namespace nearops::cuda::jobs {
+namespace nearops::cuda::sm90 {
 
-constexpr int kMostOwners = 128;
+using namespace jobs;
+
 constexpr int kGroupOwners = 64;  // that one warpgroup takes
 constexpr int kLeastColumns = 8;  // of a tile, so that a thread has the same columns in each of its rows
 
 // Its sides are powers of two.
 struct Tile {
   Divisor rows, columns;
-};
-
-// A job, along one axis. Indices count positions on the lattice.
-template <Owner kOwner>
-struct Course {
-  static constexpr Owner kOther = kOwner == Owner::Query ? Owner::Key : Owner::Query;
-
-  const Axis& axis;
-  Axis::Lattice on;
-  int first;  // owner
-  Span halo;
-
-  NEAROPS_HD Course(const Axis& axis, int residue, int first, int length)
-      : axis(axis), on(axis.lattice(residue)), first(first), halo(axis.halo<kOwner>(first, length, on)) {}
-
-  NEAROPS_HD bool has_owner(int owner) const { return owner < axis.owners<kOwner>(on); }
-  NEAROPS_HD Span reach(int owner) const { return has_owner(owner) ? axis.reach<kOwner>(owner, on) : Span{}; }
-
-  // The others that a step takes, from `begin` on. One copy cannot cross the seam of a wrapped axis.
-  NEAROPS_HD Span piece(int begin, int length) const {
-    const int seam = !axis.wraps() || begin >= others() ? Axis::kFar : begin < 0 ? 0 : others();
-    return {begin, min(begin + length, seam)};
-  }
-
-  NEAROPS_HD int pieces(const Divisor& length) const {
-    const auto within = [&](Span part) {
-      return (max(halo.within(part).size(), 0) + length.value - 1) / length;
-    };
-    if (!axis.wraps()) return within(halo);
-    return within({-Axis::kFar, 0}) + within({0, others()}) + within({others(), Axis::kFar});
-  }
-
-  // On the whole axis.
-  NEAROPS_HD int owner_position(int owner) const { return owner * axis.dilation.value + on.residue; }
-  NEAROPS_HD int other_position(int other) const {
-    const int position = owner_position(other);
-    const int side = kOwner == Owner::Query ? axis.keys : axis.queries;
-    return !axis.wraps()      ? position
-           : position < 0     ? position + side
-           : position >= side ? position - side
-                              : position;
-  }
-
- private:
-  NEAROPS_HD int others() const { return axis.owners<kOther>(on); }
 };
 
 template <Owner kOwner>
@@ -74,9 +30,8 @@ struct Plan {
   Window window;
   Tile owners, others;
   Divisor tile_rows, tile_columns, row_lattices, column_lattices, heads, head_ratio;
-  uint32_t line_starts;    // in a thread's mask for a tile of others, the first bit of each line
-  Divisor jobs_in_sample;  // for one head of one batch
-  int jobs_per_head;
+  uint32_t line_starts;               // in a thread's mask for a tile of others, the first bit of each line
+  int bias_offsets[kMostOwners / 8];  // of every eighth other of a tile, from the first
   int64_t jobs;
   double cost;  // an estimate for one head of one frame, in steps of 128 others
 
@@ -97,23 +52,17 @@ struct Plan {
     return {frame, head, y, x, steps};
   }
 
-  // The index of a head's job.
-  NEAROPS_HD int index_of(int head, int i) const {
-    const int in_sample = pop_coordinate(i, jobs_in_sample);
-    return (i * heads.value + head) * jobs_in_sample.value + in_sample;
+  // From one entry of the bias to that of an other which is so much further on. It goes by key minus query.
+  NEAROPS_HD int bias_offset(int y, int x) const {
+    return (kOwner == Owner::Query ? 1 : -1) * (y * window.x.bias_size + x);
+  }
+  NEAROPS_HD int bias_offset(const Tile& tile, int pixel) const {
+    const int x = pop_coordinate(pixel, tile.columns);
+    return bias_offset(pixel, x);
   }
 
   NEAROPS_HD int other_head(int head, int i) const {
     return kOwner == Owner::Query ? head / head_ratio : head * head_ratio.value + i;
-  }
-};
-
-// A rectangle of others.
-struct alignas(16) Piece {
-  Span y, x;
-
-  NEAROPS_HD bool overlaps(const Piece& other) const {
-    return y.within(other.y).size() > 0 && x.within(other.x).size() > 0;
   }
 };
 
@@ -122,7 +71,6 @@ template <Owner kOwner>
 class Walk {
  public:
   Piece piece;
-  int frame_bias;  // the first entry of the bias for this frame of others
 
   NEAROPS_HD Walk(const Plan<kOwner>& plan, const Job<kOwner>& job) : plan_(plan), job_(job) {
     start_frame();
@@ -133,6 +81,14 @@ class Walk {
   }
   NEAROPS_HD Corner others() const {
     return {frame_, job_.y.other_position(piece.y.begin), job_.x.other_position(piece.x.begin), head_};
+  }
+
+  // The entry of the bias for the first owner and the first other, if keys and queries are equally fine.
+  NEAROPS_HD int first_bias() const {
+    const Window& window = plan_.window;
+    return (kOwner == Owner::Query ? job_.head : head_) * window.bias_size() + frame_bias_ +
+           window.y.bias_centre * window.x.bias_size + window.x.bias_centre +
+           plan_.bias_offset(piece.y.begin - job_.y.first, piece.x.begin - job_.x.first);
   }
 
   // Not past the last step.
@@ -158,14 +114,14 @@ class Walk {
     head_ = plan_.other_head(job_.head, kOwner == Owner::Key ? pop_coordinate(i, plan_.head_ratio) : 0);
     const Window::Frame frame = plan_.window.template frame<kOwner>(job_.frame, i);
     frame_ = frame.inside ? frame.index : -1;
-    frame_bias = frame.bias;
+    frame_bias_ = frame.bias;
     start_row(job_.y.halo.begin);
   }
 
   const Plan<kOwner>& plan_;
   const Job<kOwner>& job_;
   int sweep_ = 0;  // counts the frames and heads of others
-  int frame_, head_;
+  int frame_, head_, frame_bias_;
 };
 
 namespace detail {
@@ -233,10 +189,9 @@ Plan<kOwner> choose_plan(const WindowAttention& p, int tile_owners, int tile_oth
   plan.head_ratio = p.head_ratio;
   const int jobs_in_frame =
       plan.tile_rows.value * plan.tile_columns.value * plan.row_lattices.value * plan.column_lattices.value;
-  plan.jobs_in_sample = jobs_in_frame * (kOwner == Owner::Query ? window.z.queries : window.z.keys);
-  plan.jobs_per_head = jobs_in_frame * int(owned.size[kBatch]);
-  plan.jobs = plan.jobs_per_head * owned.size[kHead];
+  plan.jobs = jobs_in_frame * owned.size[kBatch] * owned.size[kHead];
+  for (int i = 0; i < tile_others / 8; ++i) plan.bias_offsets[i] = plan.bias_offset(plan.others, 8 * i);
   return plan;
 }
 
-}  // namespace nearops::cuda::jobs
+}  // namespace nearops::cuda::sm90

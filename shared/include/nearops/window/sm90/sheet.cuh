@@ -1,9 +1,9 @@
 // A job's geometry, as one warp works it out for the warps that multiply.
 #pragma once
 
-#include "nearops/window/jobs/plan.h"
+#include "nearops/window/sm90/plan.h"
 
-namespace nearops::cuda::jobs {
+namespace nearops::cuda::sm90 {
 
 constexpr int kMostGroups = kMostOwners / kGroupOwners;
 
@@ -54,4 +54,4 @@ struct alignas(16) Sheet {
   }
 };
 
-}  // namespace nearops::cuda::jobs
+}  // namespace nearops::cuda::sm90
