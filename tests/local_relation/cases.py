@@ -44,17 +44,20 @@ CASES = [
     ),
     relation("tiny-wide", (4, 3), (3, 3), (2, 3), ATTENTION, groups=2, flags=THOROUGH),
     relation(
-        "tiny-salient", (5, 4), (2, 3), (2, 1), WIDE, saliency=2, stride=2, sim_method=4, flags=THOROUGH
+        "tiny-salient", (5, 4), (2, 3), (2, 1), NARROW, saliency=2, stride=2, sim_method=4, flags=THOROUGH
     ),
     *(
         relation(f"{name}-{depth}", (9, 11), (3, 5), (depth, 5), paths, saliency=2, sim_method=name)
         for name in ["none", "dot", "key", "l1", "relative_l1", "relative_l2", "l2"]
-        for depth, paths in [(1, NARROW), (3, WIDE)]
+        for depth, paths in [(1, NARROW), (3, NARROW), (5, WIDE)]
     ),
     relation("paper", (21, 37), (7, 7), (1, 8), NARROW, sim_method=5, flags=LARGE),
     relation(
         "strided", (19, 70), (7, 7), (1, 16), NARROW, batch=1, stride=2, sim_method=5, no_define_value=0.5
     ),
+    relation("four-keys", (21, 37), (7, 7), (4, 8), NARROW, stride=2, sim_method=5, no_define_value=0.5),
+    relation("values-32", (21, 37), (7, 7), (1, 32), NARROW, groups=2, sim_method=5, flags=LARGE),
+    relation("values-19", (13, 35), (4, 5), (1, 19), NARROW, saliency=3, stride=2, sim_method=3),
     relation("stride-3-dilation-2", (20, 23), (5, 4), (1, 8), NARROW, stride=3, dilation=2),
     relation("stride-2-dilation-2", (13, 18), (3, 3), (1, 4), NARROW, stride=2, dilation=2),
     relation("far-taps", (9, 11), (3, 5), (1, 4), NARROW, dilation=(7, 4), no_define_value=0.0),
@@ -74,10 +77,11 @@ CASES = [
     relation("larger-than-image", (3, 2), (9, 7), (1, 8), NARROW, no_define_value=-2.0),
     relation("wide", (19, 24), (7, 7), (32, 32), ATTENTION, no_define_value=1.0, flags=LARGE),
     relation("wide-dilated", (13, 17), (4, 5), (12, 20), ATTENTION, dilation=2),
+    relation("wide-salient", (5, 4), (2, 3), (5, 1), WIDE, saliency=2, stride=2, sim_method=4),
     relation("wide-strided", (9, 10), (3, 3), (20, 18), WIDE, groups=1, stride=2),
     relation("wide-l1", (21, 37), (7, 7), (13, 9), WIDE, sim_method=2, no_define_value=0.5, flags=LARGE),
     relation("many-values", (19, 35), (5, 7), (1, 33), WIDE, stride=3, dilation=2, sim_method=5),
-    relation("wide-large-window", (12, 14), (13, 13), (4, 8), WIDE, groups=1, sim_method=5),
+    relation("wide-large-window", (12, 14), (13, 13), (4, 9), WIDE, groups=1, sim_method=5),
 ]
 
 BAD = [

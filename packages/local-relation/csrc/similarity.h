@@ -31,7 +31,12 @@ NEAROPS_HD V reciprocal(V x) {
   return 1 / x;
 }
 
-#ifdef __CUDA_ARCH__  // where these are one instruction, or none
+#ifdef __CUDA_ARCH__  // where these are two instructions at most
+template <>
+NEAROPS_HD float sign(float x) {
+  return copysignf(fabsf(x) > 0, x);
+}
+
 template <>
 NEAROPS_HD float magnitude(float x) {
   return fabsf(x);

@@ -61,6 +61,13 @@ struct Pending {
 
   static_assert(sizeof(T) <= sizeof(uint32_t));
   NEAROPS_D float operator[](int c) const { return widen<T>(bits[c]); }
+
+  NEAROPS_D Packet<float, N> widened() const {
+    Packet<float, N> result;
+#pragma unroll
+    for (int c = 0; c < N; ++c) result[c] = (*this)[c];
+    return result;
+  }
 };
 
 // One image and group of a map.
@@ -153,9 +160,8 @@ struct Tile {
 
   // Calls keep(row, column, load(row, column)) on the thread's share of the halo, with the loads of
   // several slots in flight.
-  template <class Load, class Keep>
+  template <int kAtOnce = 3, class Load, class Keep>
   NEAROPS_D static void for_each_slot(const Tiling& tiling, Load load, Keep keep) {
-    constexpr int kAtOnce = 3;
 #pragma unroll 1
     for (int first = threadIdx.x; first < tiling.halo_height * tiling.halo_width.value;
          first += kAtOnce * blockDim.x) {

@@ -1,6 +1,7 @@
 // A few neighbouring elements that move between memory and registers as one access.
 #pragma once
 
+#include <array>
 #include <initializer_list>
 #include <tuple>
 
@@ -30,10 +31,7 @@ struct Packet {
     } else {
       stored = *static_cast<const Stored*>(from);
     }
-    Packet packet;
-#pragma unroll
-    for (int i = 0; i < N; ++i) packet[i] = stored.element[i];
-    return packet;
+    return widened(stored);
   }
 
   template <Reuse kReuse = Reuse::Likely>
@@ -79,11 +77,29 @@ struct Packet {
   }
 
  private:
-  struct alignas(sizeof(T) * N) Stored {
+  struct alignas(min(sizeof(T) * N, 16)) Stored {
     T element[N];
   };
   using Bits = std::tuple_element_t<std::bit_width(min(sizeof(Stored), 16)) - 2,
                                     std::tuple<uint16_t, uint32_t, uint2, uint4>>;
+
+  NEAROPS_D static Packet widened(const Stored& stored) {
+    Packet packet;
+    if constexpr (std::is_same_v<T, BFloat16> && N > 1) {
+      // One by one, the upper number of each pair would take two instructions.
+      const auto words = std::bit_cast<std::array<uint32_t, N / 2>>(stored);
+#pragma unroll
+      for (int i = 0; i < N; i += 2) {
+        const float2 pair = unpack_pair<T>(words[i / 2]);
+        packet[i] = pair.x;
+        packet[i + 1] = pair.y;
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) packet[i] = stored.element[i];
+    }
+    return packet;
+  }
 };
 
 // Calls f.operator()<T, N>(). N fills `Bytes` if `aligned`, and is 1 otherwise.
