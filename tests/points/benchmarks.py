@@ -68,7 +68,7 @@ def step(number):
     return make
 
 
-def block(number, tables=True, by_steps=False):
+def block(number, tables=True, by_steps=False, dtype=torch.float32):
     def make(device):
         given = stage(device, number)
         edges, rel = given.edges, given.rel
@@ -92,7 +92,8 @@ def block(number, tables=True, by_steps=False):
             )
 
         ours = steps if by_steps else fused(points.edge_attention, check=False)
-        return workload(given.features + given.tables * tables, ours, fused(reference.edge_attention))
+        inputs = [x.to(dtype) for x in given.features + given.tables * tables]
+        return workload(inputs, ours, fused(reference.edge_attention))
 
     return make
 
@@ -303,6 +304,7 @@ ROWS = [
         original(8.83, 251)),
     Row("P2d", "edge_attention, stage 2, three tables", block(2), (0.3, 1.5), None, original(4.37, 54.8)),
     Row("P2e", "building Edges for stage 0, with its sort", building, (1.0,)),
+    Row("P2f", "P2b in bfloat16", block(0, dtype=torch.bfloat16), (0.55, 3.0), on_cpu=False),
     Row("P3a", "sample 17,500 of each of two 70,000", sampling(17500), (10,), None,
         original(248, **{"torch-quickfps": (529,)})),
     Row("P3b", "sample 512 of each of 32 clouds of 2,048", sampling(512, 32, 2048), (0.25,), None,

@@ -186,3 +186,42 @@ def test_more_than_2_to_the_31_elements():
     assert torch.equal(torch.autograd.grad(grouped, rows, grouped)[0][last], rows[last])
     ones = torch.ones(count, 1, 4, device="cuda")
     assert torch.equal(points.aggregation(rows, grouped, ones, index[:, None])[last], 2 * rows[last])
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("depth", "skipped"), [(4, 0), (8, 0), (20, 0), (24, 0), (128, 0), (132, 0), (6, 0), (16, 1)]
+)
+@pytest.mark.parametrize("tables", ["none", "half", "mixed"])
+def test_half_precision_attention_is_float32_rounded_once(device, dtype, depth, skipped, tables):
+    edges = Edges(*torch.randint(50, (2, 700), device=device), 50, 50)
+    index = torch.randint(9, (700, 3), device=device)
+    features = torch.randn(skipped + 4 * 50 * 3 * depth, device=device).to(dtype)[skipped:]
+    *inputs, grad = features.view(4, 50, 3, depth)
+    kinds = {"none": [], "half": [dtype] * 3, "mixed": [dtype, torch.float32, dtype]}[tables]
+    inputs += [torch.randn(9, 3, depth, 3, device=device).to(kind) / 8 for kind in kinds]
+
+    def run(*given):
+        leaves = [x.detach().requires_grad_() for x in given]
+        named = dict(zip(["query_table", "key_table", "value_table"], leaves[3:], strict=False))
+        out = points.edge_attention(*leaves[:3], edges, table_index=index, **named)
+        return [out, *torch.autograd.grad(out, leaves, grad.to(out.dtype))]
+
+    for found, exact, like in zip(
+        run(*inputs), run(*(x.float() for x in inputs)), [grad, *inputs], strict=True
+    ):
+        assert found.dtype == like.dtype
+        torch.testing.assert_close(
+            found.float(), exact, rtol=torch.finfo(dtype).eps, atol=1e-5 * float(exact.detach().abs().max())
+        )
+
+
+@pytest.mark.cuda
+def test_attention_makes_no_copy_of_half_precision(card):
+    q, k, v = torch.randn(3, 20000, 4, 32, device="cuda", dtype=torch.bfloat16)
+    edges = Edges(*torch.randint(20000, (2, 1000), device="cuda"), 20000, 20000)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    points.edge_attention(q, k, v, edges)
+    assert (torch.cuda.max_memory_allocated() - before < 4 * q.nbytes) == (card.architecture >= 80)

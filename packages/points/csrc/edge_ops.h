@@ -11,14 +11,17 @@ struct GraphArguments : Arguments {
   Graph graph;
 
   GraphArguments(const Tensor& rows, int64_t own_count, const Tensor& own, const Tensor& order = {})
-      : Arguments(wide_floating(rows)), graph{own.size(0)} {
+      : GraphArguments(wide_floating(rows), rows, own_count, own, order) {}
+
+  GraphArguments(DType dtype, const Tensor& rows, int64_t own_count, const Tensor& own, const Tensor& order)
+      : Arguments(dtype), graph{own.size(0)}, stored_(dtype) {
     require(rows.rank() >= 3, "features must have shape (N, heads, d)");
     graph.own = indices("the query index", own, {graph.edges});
     graph.order = indices("the order", order, {graph.edges});
     graph.own_count = count_of(own_count);
     graph.heads = count_of(rows.size(rows.rank() - 2));
     graph.head_dim = count_of(rows.size(rows.rank() - 1));
-    graph.dtype = rows.dtype();
+    graph.dtype = dtype;
     count_of(graph.width() * bytes_of(graph.dtype));
   }
 
@@ -36,7 +39,7 @@ struct GraphArguments : Arguments {
     require(bool(rows) == bool(other), "rows and their index must come together");
     if (rows && !graph.other) graph.other_count = count_of(rows.size(0));
     graph.other = indices("the key index", other, {graph.edges});
-    return numbers("the key's rows", rows, {graph.other_count, graph.heads, graph.head_dim});
+    return stored("the key's rows", rows, {graph.other_count, graph.heads, graph.head_dim});
   }
 
   void use_tables(const Tensor& table_rows, int64_t length) {
@@ -49,8 +52,15 @@ struct GraphArguments : Arguments {
   void* table(const Tensor& table, const Tensor& table_rows) {
     if (!table) return nullptr;
     require(bool(table_rows), "a table needs its index");
-    return numbers("a table", table, {3, graph.table_length, graph.heads, graph.head_dim});
+    return stored("a table", table, {3, graph.table_length, graph.heads, graph.head_dim});
   }
+
+ protected:
+  void* stored(const char* name, const Tensor& tensor, const Shape& shape) {
+    return take(name, tensor, shape, stored_).data();
+  }
+
+  DType stored_;  // see Attention::stored
 };
 
 inline Tensor edge_dot_op(const Tensor& own_rows, const OptionalTensor& rows, const OptionalTensor& table,
@@ -107,24 +117,48 @@ inline Tensor table_sum_op(const Tensor& scalars, const Tensor& own_rows, const 
   return out;
 }
 
-inline Attention make_attention(GraphArguments& in, const Tensor& query, const Tensor& key,
-                                const Tensor& value, const Tensor& bias, const Tensor& query_table,
-                                const Tensor& key_table, const Tensor& value_table, const Tensor& other,
-                                const Tensor& table_rows, const Tensor& offsets, double scale) {
-  for (const Tensor* table : {&query_table, &key_table, &value_table}) {
-    if (*table) in.use_tables(table_rows, table->size(1));
-  }
+class AttentionArguments : public GraphArguments {
+ public:
   Attention p{};
-  p.query = in.own_rows(query);
-  p.key = {.rows = in.other_rows(key, other), .table = in.table(query_table, table_rows)};
-  p.value = {.rows = in.other_rows(value, other), .table = in.table(value_table, table_rows)};
-  p.key_table = in.table(key_table, table_rows);
-  p.bias = in.per_edge(bias);
-  p.offsets = in.indices("the offsets", offsets, {query.size(0) + 1});
-  p.scale = scale;
-  p.graph = in.graph;
-  return p;
-}
+
+  AttentionArguments(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& bias,
+                     const Tensor& query_table, const Tensor& key_table, const Tensor& value_table,
+                     const Tensor& own, const Tensor& other, const Tensor& table_rows, const Tensor& order,
+                     const Tensor& offsets, double scale)
+      : GraphArguments(accumulator(query.floating("the query")), query, query.size(0), own, order) {
+    for (const Tensor* table : {&query_table, &key_table, &value_table}) {
+      if (*table) use_tables(table_rows, table->size(1));
+    }
+    const Tensor* given[] = {&query, &key, &value, &query_table, &key_table, &value_table};
+    if (is_half(query.dtype())) keep_or_widen(given);
+    p.query = stored("the query's rows", *given[0], {graph.own_count, graph.heads, graph.head_dim});
+    p.key = {.rows = other_rows(*given[1], other), .table = table(*given[3], table_rows)};
+    p.value = {.rows = other_rows(*given[2], other), .table = table(*given[5], table_rows)};
+    p.key_table = table(*given[4], table_rows);
+    p.bias = per_edge(bias);
+    p.offsets = indices("the offsets", offsets, {query.size(0) + 1});
+    p.scale = scale;
+    p.stored = stored_;
+    p.graph = graph;
+  }
+
+ private:
+  static constexpr int kFeatures = 6;
+
+  void keep_or_widen(const Tensor* (&given)[kFeatures]) {
+    const Tensor& query = *given[0];
+    bool stays = std::ranges::all_of(given, [](const Tensor* x) { return uintptr_t(x->data()) % 16 == 0; });
+    on_device_of(query, [&](auto& device) { stays &= reads_half(device, graph); });
+    if (stays) stored_ = query.dtype();
+    for (int i = 0; !stays && i < kFeatures; ++i) {
+      if (!*given[i] || given[i]->dtype() != query.dtype()) continue;
+      widened_[i] = given[i]->contiguous(graph.dtype);
+      given[i] = &widened_[i];
+    }
+  }
+
+  Tensor widened_[kFeatures];
+};
 
 inline std::array<Tensor, 2> attention_op(const Tensor& query, const Tensor& key, const Tensor& value,
                                           const OptionalTensor& bias, const OptionalTensor& query_table,
@@ -132,11 +166,11 @@ inline std::array<Tensor, 2> attention_op(const Tensor& query, const Tensor& key
                                           const Tensor& own, const Tensor& other,
                                           const OptionalTensor& table_rows, const OptionalTensor& order,
                                           const Tensor& offsets, double scale) {
-  GraphArguments in(query, query.size(0), own, order);
-  Attention p = make_attention(in, query, key, value, bias, query_table, key_table, value_table, other,
-                               table_rows, offsets, scale);
-  const Tensor out = query.empty_like();
-  const Tensor lse = query.new_empty({query.size(0), query.size(1)});
+  AttentionArguments in(query, key, value, bias, query_table, key_table, value_table, own, other, table_rows,
+                        order, offsets, scale);
+  Attention& p = in.p;
+  const Tensor out = query.new_empty(query.shape(), p.graph.dtype);
+  const Tensor lse = out.new_empty({query.size(0), query.size(1)});
   p.out = out.data();
   p.lse = lse.data();
   if (p.graph.edges && p.graph.has_ends()) {
@@ -155,16 +189,18 @@ inline std::array<Tensor, 5> attention_backward_op(
     const Tensor& offsets, const Tensor& out, const Tensor& lse, const Tensor& grad_out,
     const OptionalTensor& grad_lse, double scale, bool need_query, bool need_key, bool need_value,
     bool need_weights, bool need_logits) {
-  GraphArguments in(query, query.size(0), own, order);
-  Attention p = make_attention(in, query, key, value, bias, query_table, key_table, value_table, other,
-                               table_rows, offsets, scale);
+  AttentionArguments in(query, key, value, bias, query_table, key_table, value_table, own, other, table_rows,
+                        order, offsets, scale);
+  Attention& p = in.p;
   p.out = in.own_rows(out);
   p.lse = in.per_own(lse);
-  const auto per_edge = [&](bool wanted) {
-    return wanted ? query.new_empty({p.graph.edges, p.graph.heads}) : query.empty_like(false);
+  const auto result = [&](bool wanted, const Shape& shape) {
+    return out.new_empty(wanted ? shape : Shape{0});
   };
-  const std::array grads{query.empty_like(need_query), key.empty_like(need_key), value.empty_like(need_value),
-                         per_edge(need_weights), per_edge(need_logits)};
+  const Shape per_edge{p.graph.edges, p.graph.heads};
+  const std::array grads{result(need_query, query.shape()), result(need_key, key.shape()),
+                         result(need_value, value.shape()), result(need_weights, per_edge),
+                         result(need_logits, per_edge)};
   const AttentionGrads g{.grad_out = in.own_rows(grad_out),
                          .grad_lse = in.per_own(grad_lse),
                          .query = grads[0].data(),

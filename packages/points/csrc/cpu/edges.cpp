@@ -240,6 +240,8 @@ void table_sum(Cpu& device, const Trilinear& problem) {
   });
 }
 
+bool reads_half(Cpu&, const Graph&) { return false; }
+
 void attention(Cpu& device, const Attention& problem) {
   launch(device, "attention", problem.graph, problem.graph.own_count,
          [&]<class A, bool kWhole>(const Reader<A, kWhole>& in, int64_t begin, int64_t end) {

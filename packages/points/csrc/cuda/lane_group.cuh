@@ -81,10 +81,13 @@ struct GroupPlan {
 };
 
 // With kDeep, a head may have more packets than the lane group has lanes, even where it sums over the head.
-template <class A, int N, bool kTables, bool kDeep>
+// Queries, far ends and tables are stored as T. All else is in its accumulator.
+template <class T, int N, bool kTables, bool kDeep>
 struct LaneGroup {
+  using A = Acc<T>;
+  using Wide = LaneGroup<A, N, kTables, kDeep>;
   static constexpr int kPacket = N;
-  static constexpr int kBatch = kTables ? 2 : 4;  // edges whose loads are issued together
+  static constexpr int kBatch = (kTables ? 2 : 4) / (N > 4 ? 2 : 1);  // edges whose loads are issued together
   static_assert(4 % kBatch == 0, "a run's length is a multiple of 4");
   static_assert(3 * kTableRowBits <= 64);
   using Number = A;
@@ -124,9 +127,14 @@ struct LaneGroup {
   NEAROPS_D int64_t in_rows(int row, int c) const {
     return int64_t(row) * int(graph.width()) + (head * graph.head_dim + c);
   }
-  NEAROPS_D const A* address(const void* rows, int row, int c) const {
-    return step_from(static_cast<const A*>(rows) + unsigned(head * graph.head_dim + c), row,
-                     graph.heads * graph.head_dim * sizeof(A));
+  template <class Element = A>
+  NEAROPS_D const Element* address(const void* rows, int row, int c) const {
+    return step_from(static_cast<const Element*>(rows) + unsigned(head * graph.head_dim + c), row,
+                     graph.heads * graph.head_dim * sizeof(Element));
+  }
+  template <class Element, Reuse kReuse = Reuse::Likely>
+  NEAROPS_D Row load(const void* rows, int row, int c) const {
+    return std::bit_cast<Row>(Packet<Element, N>::template load<kReuse>(address<Element>(rows, row, c)));
   }
   NEAROPS_D int64_t in_scalars(int64_t row) const { return row * graph.heads + head; }
 
@@ -153,9 +161,10 @@ struct LaneGroup {
   }
 
   // What these give for an edge that is not valid may be anything.
+  template <class Element>
   NEAROPS_D void load_own(Rows& to, const void* rows, const Batch& edges, int c) const {
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) to[i] = Row::load(address(rows, max(edges[i].own, 0), c));
+    for (int i = 0; i < kBatch; ++i) to[i] = load<Element>(rows, max(edges[i].own, 0), c);
   }
   NEAROPS_D void load_own(Numbers& to, const void* per_own, const Batch& edges) const {
 #pragma unroll
@@ -165,17 +174,18 @@ struct LaneGroup {
   }
   NEAROPS_D void load_other(Rows& to, const void* rows, const Batch& edges, int c) const {
     constexpr Reuse kReuse = kTables ? Reuse::NotSoon : Reuse::Likely;
+    // Only attention reads half precision, and it has all its rows. A branch would wait to convert them.
+    constexpr bool kHasRows = !kTables || sizeof(T) == 2;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      to[i] = !kTables || rows ? Row::template load<kReuse>(address(rows, max(edges[i].other, 0), c)) : Row{};
+      to[i] = kHasRows || rows ? load<T, kReuse>(rows, max(edges[i].other, 0), c) : Row{};
     }
   }
   NEAROPS_D void add_table(Rows& to, const void* table, const Batch& edges, int c) const {
     if constexpr (kTables) {
       if (!table) return;
 #pragma unroll
-      for (int i = 0; i < 3 * kBatch; ++i)
-        to[i / 3].add(1, Row::load(address(table, edges[i / 3].table_row(i % 3), c)));
+      for (int i = 0; i < 3 * kBatch; ++i) to[i / 3].add(1, load<T>(table, edges[i / 3].table_row(i % 3), c));
     }
   }
 
@@ -208,7 +218,7 @@ struct LaneGroup {
     sum_over_head(sums, [&](int c) {
       Rows other;
       load_other(other, far.rows, edges, c);
-      load_own(own, own_rows, edges, c);
+      load_own<A>(own, own_rows, edges, c);
       add_table(other, far.table, edges, c);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) sums[i] += own[i].dot(other[i]);
@@ -227,7 +237,7 @@ struct LaneGroup {
       Rows key;
       Rows by_table = {};
       load_other(key, p.key.rows, edges, c);
-      load_own(mine.by_key, p.query, edges, c);
+      load_own<T>(mine.by_key, p.query, edges, c);
       add_table(by_table, p.key.table, edges, c);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) mine.by_key[i].scale(A(p.scale));
@@ -295,6 +305,9 @@ inline int count_tables(const Attention& p) {
   return bool(p.key.table) + bool(p.key_table) + bool(p.value.table);
 }
 
+// Of float32, and so of the half precision that is read into it.
+constexpr int kPacketChannels = kPacketBytes / sizeof(float);
+
 // Whether the `packed` path takes a problem.
 template <class Problem, class... Grads>
 bool can_pack(const Card& card, const Problem& p, const Grads&...) {
@@ -316,6 +329,23 @@ void with_lane_group(const Graph& graph, F f) {
       f.template operator()<LaneGroup<A, 1, true, true>>();
     }
   });
+}
+
+// For an attention in half precision, with N channels to a lane.
+template <int N, class F>
+void with_half_lane_group(const Attention& p, F f) {
+  with_half(p.stored, [&]<class T>() {
+    with_flag(p.has_tables(), [&](auto tables) { f.template operator()<LaneGroup<T, N, tables, false>>(); });
+  });
+}
+
+// For any attention.
+template <bool kPacked, class F>
+void with_lane_group(const Attention& p, F f) {
+  if constexpr (kPacked) {
+    if (is_half(p.stored)) return with_half_lane_group<kPacketChannels>(p, f);
+  }
+  with_lane_group<kPacked, true>(p.graph, f);
 }
 
 }  // namespace nearops::points

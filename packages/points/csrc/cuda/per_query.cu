@@ -240,7 +240,8 @@ void reduce(Cuda& device, const char* name, const Problem& p, bool sorted) {
   const int queries = std::is_base_of_v<Attention, Problem> ? p.graph.own_count : 0;
   Grid all = plan.grid;
   all.blocks = max(all.blocks, ceil_div(queries, kThreads));
-  if constexpr (std::is_same_v<Problem, Forward>) {
+  using Wide = typename LaneGroup::Wide;
+  if constexpr (std::is_same_v<Problem, Forward> && std::is_same_v<LaneGroup, Wide>) {
     // A graph this small is over sooner than the host can launch a second kernel.
     all.cooperative = !switches.is_forced("general") && all.blocks <= card_of(device).multiprocessors;
     if (all.cooperative)
@@ -248,7 +249,7 @@ void reduce(Cuda& device, const char* name, const Problem& p, bool sorted) {
   }
   launch(device, name, reduce_kernel<Stage::Reduce, Part, LaneGroup, Problem>, plan.grid, p, plan, split);
   if (sorted)
-    launch(device, "join", reduce_kernel<Stage::Join, Part, LaneGroup, Problem>,
+    launch(device, "join", reduce_kernel<Stage::Join, Part, Wide, Problem>,
            cuda::Grid{.blocks = all.blocks, .threads = kThreads}, p, plan, split);
 }
 
@@ -267,9 +268,14 @@ void reduce_forward(Cuda& device, const char* name, const Forward& p) {
 
 template <bool kPacked>
 void run_attention(Cuda& device, const Attention& p) {
-  with_lane_group<kPacked, true>(p.graph, [&]<class LaneGroup>() {
+  const auto run = [&]<class LaneGroup>() {
     reduce_forward<LaneGroup>(device, kPacked ? "attention/packed" : "attention/general", {p});
-  });
+  };
+  // Fewer lanes spend less on an edge's indices. In the backward pass, their atomics would each fill only
+  // half of a sector.
+  constexpr int kHalves = 2 * kPacketChannels;
+  if (is_half(p.stored) && p.graph.head_dim % kHalves == 0) return with_half_lane_group<kHalves>(p, run);
+  with_lane_group<kPacked>(p, run);
 }
 
 template <bool kPacked>
@@ -284,7 +290,7 @@ void run_attention_backward(Cuda& device, const Attention& problem, const Attent
   const auto as_rows = [&](const void* array) {
     return Map{.size = {rows, 1, 1, 1, graph.head_dim}}.dense(const_cast<void*>(array), graph.dtype);
   };
-  with_lane_group<kPacked, true>(graph, [&]<class LaneGroup>() {
+  with_lane_group<kPacked>(p, [&]<class LaneGroup>() {
     using A = typename LaneGroup::Number;
     auto* norms = device.scratch<RowNorm<A>>(rows);
     reduce_forward<LaneGroup>(device, "norms", {problem, norms, find_coarse_rows<A>(device, p.lse, rows)});
@@ -350,6 +356,12 @@ const PathTable<Cuda, Attention, AttentionGrads> kAttentionBackwardPaths(
                           });
 
 }  // namespace
+
+// Such a problem takes the `packed` path, with no padding.
+bool reads_half(Cuda& device, const Graph& graph) {
+  return can_pack(card_of(device), Trilinear{graph}) && !switches.is_forced("general") &&
+         graph.head_dim % kPacketChannels == 0 && graph.head_dim <= 32 * kPacketChannels;
+}
 
 void edge_sum(Cuda& device, const Trilinear& p) { kSumPaths.run(device, p); }
 void attention(Cuda& device, const Attention& p) { kAttentionPaths.run(device, p); }

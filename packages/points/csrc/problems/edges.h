@@ -92,6 +92,7 @@ struct Attention {
   const void *key_table, *bias;
   double scale;
   void *out, *lse;
+  DType stored;  // of the query, keys, values and tables: the graph's, or one for which reads_half() holds
 
   NEAROPS_HD bool has_tables() const { return bool(graph.table_rows); }
 };
@@ -151,6 +152,7 @@ struct EdgeSort {
   void edge_dot(Device&, const Trilinear&);                                  \
   void edge_sum(Device&, const Trilinear&);                                  \
   void table_sum(Device&, const Trilinear&);                                 \
+  bool reads_half(Device&, const Graph&);                                    \
   void attention(Device&, const Attention&);                                 \
   void attention_backward(Device&, const Attention&, const AttentionGrads&); \
   void softmax(Device&, const Softmax&);                                     \

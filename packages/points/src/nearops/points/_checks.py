@@ -264,7 +264,9 @@ def per_edge(name: str, value: Tensor, like: tuple[str, Tensor], edges: int | No
     return checks.cast_to(value, checks.accumulator(like[1].dtype))
 
 
-def table(name: str, value: Tensor, like: tuple[str, Tensor], length: int | None = None) -> Tensor:
+def table(
+    name: str, value: Tensor, like: tuple[str, Tensor], length: int | None = None, widens: bool = True
+) -> Tensor:
     """Take an `(L, heads, d, 3)` table, and give it as the kernels read it: `(3, L, heads, d)`."""
     checks.floating(name, value, ("L", "heads", "d", "3"), autocast=False)
     checks.same_device(name, value, *like)
@@ -275,4 +277,5 @@ def table(name: str, value: Tensor, like: tuple[str, Tensor], length: int | None
         (rows, *like[1].shape[1:], 3),
         f"one length for all tables, and {like[0]}'s heads and depth",
     )
-    return checks.cast_to(value, checks.accumulator(like[1].dtype)).permute(3, 0, 1, 2).contiguous()
+    value = checks.cast_to(value, checks.accumulator(like[1].dtype)) if widens else value
+    return value.permute(3, 0, 1, 2).contiguous()

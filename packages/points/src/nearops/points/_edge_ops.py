@@ -2,7 +2,8 @@
 
 csrc/problems/edges.h defines them.
 
-They take float32 or float64, and tables of shape (3, L, heads, d).
+They take float32 or float64, and tables of shape (3, L, heads, d). Attention's features and tables may also
+be in half precision, and everything else is then in float32.
 """
 
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ import torch
 from torch import Tensor
 
 from . import _portable
+from ._checks import wide
+from ._runtime.checks import accumulator
 from ._runtime.derivatives import Call, needs_of
 from ._runtime.operators import Operator, Saved, empty_like_if
 
@@ -203,6 +206,11 @@ softmax = Operator(
 # logit's gradient, by which the tables' gradients are summed.
 
 
+def _widened(call: Call) -> Call:
+    names = "query", "key", "value", "query_table", "key_table", "value_table"
+    return call._replace(**{name: wide(x) for name in names if (x := getattr(call, name)) is not None})
+
+
 def _attention_graph(call: Call) -> Graph:
     tables = [x for x in (call.query_table, call.key_table, call.value_table) if x is not None]
     return Graph(call.own, call.other, call.table_rows, tables[0].shape[1] if tables else 0)
@@ -220,7 +228,7 @@ def _weights_and_lse(graph: Graph, call: Call) -> tuple[Tensor, Tensor]:
 
 
 def _attention_composite(call: Call) -> tuple[Tensor, Tensor]:
-    graph = _attention_graph(call)
+    call, graph = _widened(call), _attention_graph(call)
     weights, lse = _weights_and_lse(graph, call)
     return graph.sum(weights, call.value, call.value_table, call.query.shape[0]), lse
 
@@ -234,6 +242,7 @@ def _value_gradient(graph: Graph, inputs: Call, weights: Tensor, grad_out: Tenso
 
 
 def _attention_backward_composite(call: Call) -> tuple[Tensor, ...]:
+    call = _widened(call)
     graph, by_query, count = _attention_graph(call), Graph(call.own), call.query.shape[0]
     # From the inputs alone: the saved log-sum-exp may be coarse, and the saved result has no derivative.
     weights, _ = _weights_and_lse(graph, call)
@@ -254,9 +263,14 @@ def _attention_backward_composite(call: Call) -> tuple[Tensor, ...]:
     )
 
 
+def _attention_fake(call: Call) -> tuple[Tensor, Tensor]:
+    out = call.query.new_empty(call.query.shape, dtype=accumulator(call.query.dtype))
+    return out, out.new_empty(out.shape[:2])
+
+
 def _attention_backward_fake(call: Call) -> tuple[Tensor, ...]:
-    per_edge = call.query.new_empty(call.own.shape[0], call.query.shape[1])
-    likes = call.query, call.key, call.value, per_edge, per_edge
+    per_edge = call.out.new_empty(call.own.shape[0], call.query.shape[1])
+    likes = wide(call.query), wide(call.key), wide(call.value), per_edge, per_edge
     return tuple(map(empty_like_if, needs_of(call).values(), likes))
 
 
@@ -274,15 +288,15 @@ def _attention_backward(saved: Saved, grad_out: Tensor | None, grad_lse: Tensor 
         *inputs, out, lse, grad_out, grad_lse, scale, *wanted
     )
     if apart:
-        by_key = _key_gradient(graph, inputs, grad_logits, scale) if needs.key else None
+        by_key = _key_gradient(graph, _widened(inputs), grad_logits, scale) if needs.key else None
         by_value = _value_gradient(graph, inputs, weights, grad_out) if needs.value else None
     return (
         by_query,
         by_key,
         by_value,
         grad_logits,
-        scale * graph.sum_by_table(grad_logits, inputs.query) if needs.query_table else None,
-        graph.reversed().sum_by_table(grad_logits, inputs.key) if needs.key_table else None,
+        scale * graph.sum_by_table(grad_logits, wide(inputs.query)) if needs.query_table else None,
+        graph.reversed().sum_by_table(grad_logits, wide(inputs.key)) if needs.key_table else None,
         graph.sum_by_table(weights, grad_out) if needs.value_table else None,
     )
 
@@ -296,7 +310,7 @@ def _attention_backward_flops(call: Call) -> Any:
 
 attention = Operator(
     "attention",
-    fake=lambda call: (call.query.new_empty(call.query.shape), call.query.new_empty(call.query.shape[:2])),
+    fake=_attention_fake,
     backward=_attention_backward,
     composite=_attention_composite,
     saves_outputs=True,

@@ -85,12 +85,13 @@ def _tables(
     like: tuple[str, Tensor],
     edges: int,
     check: bool,
+    widens: bool,
 ) -> tuple[list[Tensor | None], Tensor]:
     """Take attention's three tables, of which at least one is there, and their index."""
     tables: list[Tensor | None] = []
     length = None
     for name, table in zip(("query_table", "key_table", "value_table"), given, strict=True):
-        tables.append(None if table is None else _checks.table(name, table, like, length))
+        tables.append(None if table is None else _checks.table(name, table, like, length, widens))
         length = length if table is None else table.shape[0]
     if index is None or length is None:
         raise ValueError("table_index must be given with a table, got None")
@@ -143,18 +144,22 @@ def edge_attention(
         _check_edges(edges, "query", query)
         checks.shape("query", query, (edges.num_queries, heads, depth), "a row per query of edges")
     usual = dtype, device, (edges.num_keys, heads, depth)
-    if not (dtype in _checks.WIDE and checks.is_like(key, *usual) and checks.is_like(value, *usual)):
+    tables: Sequence[Tensor | None] = query_table, key_table, value_table
+    # Half precision goes to the kernels as it is, unless that would round a table.
+    stays = dtype in _checks.WIDE or all(getattr(table, "dtype", dtype) == dtype for table in tables)
+    if not (stays and checks.is_like(key, *usual) and checks.is_like(value, *usual)):
         key = _checks.features("key", key, like, edges.num_keys)
         value = _checks.features("value", value, like, edges.num_keys)
         query = wide(query)
     own, check = edges.query_index, checks.flag("check", check)
     if bias is not None:
         bias = _checks.per_edge("bias", bias, like, own.shape[0])
-    tables: Sequence[Tensor | None] = query_table, key_table, value_table
     if query_table is None and key_table is None and value_table is None:
         table_index = None
     else:
-        tables, table_index = _tables(tables, table_index, like, own.shape[0], check)
+        tables, table_index = _tables(
+            tables, table_index, like, own.shape[0], check, query.dtype in _checks.WIDE
+        )
 
     scale = (operator.index(depth) or 1) ** -0.5 if scale is None else checks.number("scale", scale)
     indices = own, edges.key_index, table_index, edges.order, edges.offsets
