@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_packed_sequence
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from nearops import rnn
 from nearops.rnn import reference
@@ -351,14 +351,25 @@ def test_whole_sequence_kernels_match_the_cpu(gates, path, batch, units, dtype, 
     torch.testing.assert_close(actual, run("cpu", torch.float32), rtol=0.01, atol=0.02)
 
 
+THIN_STEPS = [
+    (1, 8, 8, 1),
+    (37, 584, 72, 2),
+    (64, 40, 600, 1),
+    (19, 301, 77, 2),
+    (2, 3, 136, 1),
+    (77, 8, 456, 1),
+]
+STAGED_STEPS = [(333, 8, 8, 1), (321, 296, 72, 2), (384, 40, 296, 1)]
+
+
 @pytest.mark.cuda
 @pytest.mark.kernels
 @for_dtypes(torch.float32, torch.bfloat16)
 @pytest.mark.parametrize(
-    ("batch", "inputs", "units", "ways"),
-    [(1, 8, 8, 1), (37, 584, 72, 2), (64, 40, 600, 1), (19, 301, 77, 2), (2, 3, 136, 1)],
+    ("steps", "batch", "inputs", "units", "ways"),
+    [(steps, *sizes) for steps in (1, 2, 3) for sizes in THIN_STEPS]
+    + [(steps, *sizes) for steps in (1, 2) for sizes in STAGED_STEPS],
 )
-@pytest.mark.parametrize("steps", [1, 2, 3])
 @every_kind
 def test_a_lone_step_is_one_kernel(monkeypatch, kind, steps, batch, inputs, units, ways, dtype, card):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
@@ -374,6 +385,28 @@ def test_a_lone_step_is_one_kernel(monkeypatch, kind, steps, batch, inputs, unit
         actual = two_calls("cuda", dtype)
     assert (kernels == ["layer/lone_step"] * 2 * ways * steps) == (card.architecture >= 80)
     torch.testing.assert_close(actual, two_calls("cpu", torch.float32), rtol=0.01, atol=0.02)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("ways", [1, 2])
+@every_kind
+def test_the_gradients_of_a_lone_step_of_many_rows(monkeypatch, kind, ways, card):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    module = getattr(rnn, kind)(40, 72, bidirectional=ways == 2)
+    x, lengths = torch.randn(1, 333, 40), torch.arange(333) % 5 > 0
+    with torch.no_grad():
+        state = module(x)[1]
+
+    def run(device):
+        first = tree_map(lambda part: part.to(device), state)
+        outputs = module.to(device)(x.to(device), first, lengths=lengths.long())
+        return [result.cpu() for result in with_gradients(module, outputs)]
+
+    with rnn.trace_kernels() as kernels:
+        actual = run("cuda")
+    assert kernels.count("layer/lone_step") == ways * (card.architecture >= 80)
+    for found, expected in zip(actual, run("cpu"), strict=True):
+        assert (found - expected).norm() <= 2e-3 * expected.norm()  # TF32
 
 
 @pytest.mark.parametrize(("batch", "inputs", "units"), [(1, 3, 1), (2, 16, 8), (7, 45, 19), (8, 301, 130)])
@@ -401,7 +434,7 @@ def test_a_lone_step_of_several_layers(device, kind, options):
             states = [state for _, state in results]
         if not options:
             reset = torch.tensor([[True, False, False, True]], device=device)
-            kept = torch.utils._pytree.tree_map(lambda state: state * ~reset[..., None], states[1])
+            kept = tree_map(lambda state: state * ~reset[..., None], states[1])
             assert_all_close(tree_leaves(ours(x, states[0], reset=reset)), tree_leaves(theirs(x, kept)))
     assert all(state._base is None for state in tree_leaves(states[0]))
 

@@ -49,6 +49,7 @@ inline void run_layer(Layer& layer, bool keeps, const std::array<Tensor, 6>& res
       directions[i].p.keeps_c = keeps;
       directions[i].p.out = offers_out ? layer.first_column(out, i) : nullptr;
       directions[i].p.out_pitch = out.size(2);
+      directions[i].p.last_h = layer.adds_units() ? nullptr : layer.part_of(last_h, i);
     }
     sequence(device, directions);
 
@@ -57,7 +58,7 @@ inline void run_layer(Layer& layer, bool keeps, const std::array<Tensor, 6>& res
     const auto last = [&](const Tensor& all) {
       return all.strided(layer.state_shape(), {step, p.units, 1}, (p.steps - 1) * step);
     };
-    copies.add(last_h, last(h));
+    if (layer.adds_units() || !writes_last_h(device, directions)) copies.add(last_h, last(h));
     if (lstm && !c_is_last) copies.add(last_c, keeps ? last(c) : c);
     const bool has_out = h_is_out || (offers_out && writes_out(device, directions));
     for (int i = 0; !has_out && i < layer.ways; ++i) copies.add(layer.columns_of(out, i), slice_of(h, i));

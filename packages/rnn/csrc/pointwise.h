@@ -45,6 +45,7 @@ class Pointwise {
     if (kMaySum && p_.summed) store_summed_gates();
     store_wide(p_.wide_state, kKind == Kind::Lstm ? c : h);
     units_.store(p_.h, in_state_, h);
+    units_.store(p_.last_h, in_state_, h);
     units_.store(p_.c, in_state_, c);
   }
 

@@ -40,6 +40,7 @@ struct Step : Sizes {
   const void* old_h;                     // ? only idle rows need it
   const bool *idle, *reset;              // ? per row
   void *h, *c;
+  void* last_h;  // ? gets a copy of h
   void* summed;  // ? gets each summed_gate()
   // ? In a half-precision sequence, `state` in float32, which the step replaces. Rounding it at every step
   // would lose each change that is small beside it.
@@ -89,10 +90,11 @@ struct Sequence : Sizes {
   // The recurrent product, for the backward pass. An LSTM may have each summed_gate() written over its input
   // instead, by naming that array here. It then passes null to the backward pass.
   void* hidden;
-  void *h, *c;            // after each step
-  bool keeps_c = true;    // or else `c` has room for one step, and ends up with the last
-  void* out = nullptr;    // ? a copy of h, which is made only where writes_out() holds
-  int64_t out_pitch = 0;  // between its rows
+  void *h, *c;             // after each step
+  bool keeps_c = true;     // or else `c` has room for one step, and ends up with the last
+  void* out = nullptr;     // ? a copy of h, which is made only where writes_out() holds
+  int64_t out_pitch = 0;   // between its rows
+  void* last_h = nullptr;  // ? a copy of the last step's h, likewise where writes_last_h() holds
 
   NEAROPS_HD bool sums_gates() const { return hidden == input; }
   bool keeps_product() const { return hidden && !sums_gates(); }
@@ -147,7 +149,6 @@ using Directions = std::span<const Direction>;
 struct LoneStep : Sequence {
   const void *x, *input_weight, *hidden_weight;
   int64_t inputs;
-  void* last_h;
   void *kept_input, *kept_c;  // ? the first is for the GRU
 };
 
@@ -188,6 +189,7 @@ void small_products(Cuda&, std::span<const SmallProduct>);
   void side_by_side(Device&, const std::function<void(int)>&);             \
   bool takes_lone_step(Device&, const LoneStep&);                          \
   void lone_step(Device&, const LoneStep&);                                \
+  bool writes_last_h(Device&, Directions);                                 \
   bool writes_out(Device&, Directions);                                    \
   bool reads_pitched_grads(Device&, Directions);                           \
   bool reads_transposed_weights(Device&, Directions);                      \

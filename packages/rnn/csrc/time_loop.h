@@ -19,6 +19,7 @@ class TimeLoop {
       current.summed = p_.sums_gates() ? gates_at(p_.hidden, i) : nullptr;
       current.wide_state = wide_state;
       current.is_first = i == 0;
+      current.last_h = i + 1 == p_.steps ? p_.last_h : nullptr;
       step(device, current);
     }
   }

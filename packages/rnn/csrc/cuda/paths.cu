@@ -28,6 +28,14 @@ bool pays_forward(const Card& card, const Sequence& p, const RecurrentWeight&) {
   return kPays(card, p, false);
 }
 
+// A kernel on the tensor cores first loads its weights, which takes a few steps to repay.
+template <Pays kPays>
+bool repays_forward(const Card& card, const Sequence& p, const RecurrentWeight&) {
+  constexpr int kLongRowBytes = 1024;
+  const int fewest_steps = p.units * bytes_of(p.dtype) >= kLongRowBytes ? 4 : 2;
+  return p.steps >= fewest_steps && kPays(card, p, false);
+}
+
 // The backward pass of one step has no recurrent product.
 template <Pays kPays>
 bool pays_backward(const Card& card, const Sequence& p, const SequenceGrads&, const RecurrentWeight&) {
@@ -53,23 +61,23 @@ const PathTable<Cuda, Sequence, RecurrentWeight> kForwardPaths(
                      .run = in_warps::forward},
                     {.name = "in_block",
                      .accepts = by_sequence<in_block::accepts>,
-                     .pays = pays_forward<in_block::pays>,
+                     .pays = repays_forward<in_block::pays>,
                      .run = in_block::forward},
                     {.name = "sliced",
                      .accepts = by_sequence<sliced::accepts>,
-                     .pays = pays_forward<sliced::pays>,
+                     .pays = repays_forward<sliced::pays>,
                      .run = sliced::forward},
                     {.name = "resident",
                      .accepts = by_sequence<resident::accepts>,
-                     .pays = pays_forward<resident::pays>,
+                     .pays = repays_forward<resident::pays>,
                      .run = resident::forward},
                     {.name = "persistent",
                      .accepts = by_sequence<persistent::accepts>,
-                     .pays = pays_forward<persistent::pays>,
+                     .pays = repays_forward<persistent::pays>,
                      .run = persistent::forward},
                     {.name = "wide",
                      .accepts = by_sequence<wide::accepts>,
-                     .pays = pays_forward<wide::pays>,
+                     .pays = repays_forward<wide::pays>,
                      .run = wide::forward},
                     {.name = "general", .run = forward_by_steps},
                 });
@@ -131,6 +139,12 @@ Card share_of(Cuda& device, Directions directions, IsOneKernel is_one_kernel) {
 }
 
 }  // namespace
+
+bool writes_last_h(Cuda& device, Directions directions) {
+  const Card card = share_of(device, directions, is_one_forward_kernel);
+  return std::ranges::none_of(directions,
+                              [&](const Direction& way) { return is_one_forward_kernel(card, way); });
+}
 
 bool writes_out(Cuda& device, Directions directions) {
   const Card card = share_of(device, directions, is_one_forward_kernel);

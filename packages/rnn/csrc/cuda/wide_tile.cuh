@@ -67,7 +67,9 @@ class WideTile {
   }
 
  private:
-  static constexpr int kChunksAtOnce = 6;  // whose operands are in flight together
+  // Whose operands are in flight together, if each has `Count`.
+  template <int Count>
+  static constexpr int kChunksAtOnce = Count == 2 ? 8 : 6;
 
   using Fragments = typename BlockWeights<T>::Fragments;
 
@@ -76,11 +78,11 @@ class WideTile {
   template <int Count, class Fetch, class F>
   NEAROPS_D void for_each_weight(Fetch fetch, F f) const {
 #pragma unroll 1
-    for (int first = 0; first < chunks_; first += kChunksAtOnce) {
-      uint4 operands[Count][kChunksAtOnce];
+    for (int first = 0; first < chunks_; first += kChunksAtOnce<Count>) {
+      uint4 operands[Count][kChunksAtOnce<Count>];
       fetch(operands, first);
 #pragma unroll
-      for (int i = 0; i < kChunksAtOnce; ++i) {
+      for (int i = 0; i < kChunksAtOnce<Count>; ++i) {
         const int chunk = first + i;
         if (chunk >= chunks_) break;
         Fragments weights[kGates];
