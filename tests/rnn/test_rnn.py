@@ -315,7 +315,10 @@ def is_taken(path, card, gates, units, dtype):
     ("path", "batch", "units"),
     [("in_warps", *sizes) for sizes in [(3, 13), (5, 32), (11, 40), (3, 64), (300, 40)]]
     + [("in_block", *sizes) for sizes in [(1, 8), (3, 40), (2, 64), (11, 72), (4, 96), (701, 104), (5, 128)]]
-    + [("persistent", *sizes) for sizes in [(11, 72), (75, 264), (37, 512)]]
+    + [
+        ("persistent", *sizes)
+        for sizes in [(11, 72), (75, 264), (37, 512), (101, 632), (150, 520), (270, 520)]
+    ]
     + [("wide", *sizes) for sizes in [(3, 72), (21, 1000), (9, 1832)]]
     + [("resident", *sizes) for sizes in [(11, 40), (2500, 64), (300, 136), (1100, 256), (75, 392)]]
     + [("sliced", *sizes) for sizes in [(11, 40), (300, 136), (2100, 200), (7000, 376)]],
