@@ -1,5 +1,5 @@
 // A whole sequence in one kernel, on the tensor cores. See recurrent_tile.cuh.
-#include "cuda/alternating.cuh"
+#include "cuda/cell_thread.cuh"
 #include "cuda/kernels.h"
 #include "cuda/wide_tile.cuh"
 #include "nearops/cuda/launch.cuh"
@@ -7,17 +7,52 @@
 namespace nearops::rnn::persistent {
 namespace {
 
+// So many steps ahead, L2 is asked for a step's inputs, and for the memory that its results will be published
+// in.
+constexpr int kInputsAhead = 4;
+constexpr int kResultsAhead = 2;
+
+// The blocks form `groups`, each with all the units, which take turns at tiles of `rows` rows.
+struct Plan {
+  int blocks_per_group, groups, rows;
+  int held_chunks = 0;  // by a WideTile
+
+  Plan(const Card& card, const Sequence& p) : blocks_per_group(int(ceil_div(p.units, kUnits))) {
+    const int most = card.multiprocessors / blocks_per_group;
+    const int64_t turns = max(ceil_div(p.batch, kMostRows * most), 1);
+    rows = int(max(ceil_div(p.batch, turns * most), kTileRows));
+    groups = int(min(ceil_div(p.batch, rows), most));
+  }
+
+  int64_t tiles_to_a_group(const Sequence& p) const { return ceil_div(p.batch, groups * rows); }
+  Grid grid() const {
+    return {.blocks = groups * blocks_per_group, .threads = kThreads, .cooperative = true};
+  }
+};
+
+template <class T, Kind kKind>
+NEAROPS_D CellThread<T, kKind> thread_in_tile(const Sequence& p, const Plan& plan, int first_row) {
+  return {p, int(blockIdx.x % plan.blocks_per_group * kUnits + threadIdx.x % kUnits), first_row,
+          int(threadIdx.x / kUnits), plan.rows};
+}
+
 // With kCluster, each group is a cluster and has a single tile of rows.
 template <class T, Kind kKind, class Tile, bool kCluster>
 __global__ void __launch_bounds__(kThreads)
     forward_kernel(const __grid_constant__ Sequence p, Plan plan, const T* weight) {
   const int units = int(p.units);
   const int steps = int(p.steps);
-  const Tile tile(forward_weights(p, plan, weight), plan.held_chunks);
+  const Tile tile({.all = weight,
+                   .units = units,
+                   .first_unit = int(blockIdx.x % plan.blocks_per_group * kUnits),
+                   .gate_stride = p.units * p.units,
+                   .unit_stride = p.units},
+                  plan.held_chunks);
   ClusterBuffer<T>& buffer = *shared_memory<ClusterBuffer<T>>();
   if constexpr (kCluster) buffer.open();
   T* const h = static_cast<T*>(p.h);
-  for (int first = plan.first_row(); first < p.batch; first += plan.groups * plan.rows) {
+  for (int first = blockIdx.x / plan.blocks_per_group * plan.rows; first < p.batch;
+       first += plan.groups * plan.rows) {
     const auto thread = thread_in_tile<T, kKind>(p, plan, first);
     CellOutput<float> state = thread.read_state(p.first_h, p.first_c);
     typename Tile::State operands;
@@ -60,15 +95,28 @@ template <class T, Kind kKind, class Tile>
 __global__ void __launch_bounds__(kThreads)
     backward_kernel(const __grid_constant__ Sequence p, const __grid_constant__ SequenceGrads g, Plan plan,
                     const T* weight) {
-  const Tile tile(backward_weights<kKind>(p, plan, weight), plan.held_chunks);
+  const Tile tile({.all = weight,
+                   .units = int(p.units),
+                   .first_unit = int(blockIdx.x % plan.blocks_per_group * kUnits),
+                   .gate_stride = p.units,
+                   .unit_stride = gates_of(kKind) * p.units},
+                  plan.held_chunks);
   T* const grad_hidden = static_cast<T*>(g.hidden);
-  for (int first = plan.first_row(); first < p.batch; first += plan.groups * plan.rows) {
+  for (int first = blockIdx.x / plan.blocks_per_group * plan.rows; first < p.batch;
+       first += plan.groups * plan.rows) {
     const auto thread = thread_in_tile<T, kKind>(p, plan, first);
     CellOutput<float> carry = thread.read_state(g.carried_h, g.carried_c);
     auto given = thread.given(p.steps - 1, &g);
     for (int step = p.steps - 1;; --step) {
       const int time = thread.time(step);
-      publish_grads(thread, g, grad_hidden, step, time, thread.backward(given, carry));
+      const CellInput<kKind, float> grads = thread.backward(given, carry);
+#pragma unroll
+      for (int k = 0; k < gates_of(kKind); ++k)
+        publish(grad_hidden + thread.in_gates(time, k), grads.hidden[k], thread.real);
+      if (kKind == Kind::Gru) thread.write_gates(g.input, time, grads.input);
+      thread.prefetch(grad_hidden, step - kResultsAhead);
+      thread.prefetch(p.input, step - kInputsAhead);
+      thread.prefetch(p.hidden, step - kInputsAhead);
       if (step == 0) break;
 
       const bool cut = given.reset | given.idle;
@@ -83,20 +131,21 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-template <class T>
-void launch_forward(Cuda& device, const char* name, void (*kernel)(Sequence, Plan, const T*),
-                    const Sequence& p, const Plan& plan, const Grid& grid, const RecurrentWeight& weight) {
+template <class T, Kind kKind, class Tile>
+void launch_forward(Cuda& device, const char* name, const Sequence& p, const Plan& plan, const Grid& grid,
+                    const RecurrentWeight& weight) {
   fill_bytes(device, p.h, kUnwritten & 0xff, p.steps * p.batch * p.units * bytes_of(p.dtype));
-  launch(device, name, kernel, grid, p, plan, static_cast<const T*>(weight.dense()));
+  launch(device, name, forward_kernel<T, kKind, Tile, false>, grid, p, plan,
+         static_cast<const T*>(weight.dense()));
 }
 
-template <class T>
-void launch_backward(Cuda& device, const char* name, void (*kernel)(Sequence, SequenceGrads, Plan, const T*),
-                     const Sequence& p, const SequenceGrads& g, const Plan& plan, const Grid& grid,
-                     const RecurrentWeight& weight) {
+template <class T, Kind kKind, class Tile>
+void launch_backward(Cuda& device, const char* name, const Sequence& p, const SequenceGrads& g,
+                     const Plan& plan, const Grid& grid, const RecurrentWeight& weight) {
   fill_bytes(device, g.hidden, kUnwritten & 0xff,
              p.steps * p.batch * p.gates() * p.units * bytes_of(p.dtype));
-  launch(device, name, kernel, grid, p, g, plan, static_cast<const T*>(weight.transposed()));
+  launch(device, name, backward_kernel<T, kKind, Tile>, grid, p, g, plan,
+         static_cast<const T*>(weight.transposed()));
 }
 
 // Calls f.operator()<T, kKind, Chunks>(plan).
@@ -107,11 +156,6 @@ void with_register_tile(Cuda& device, const Sequence& p, F f) {
     with_ceiling<1, 2, 3, 4, kMostChunks>(
         chunks_of(p), [&](auto chunks) { f.template operator()<T, kKind, chunks>(plan); });
   });
-}
-
-bool alternates(const Sequence& p, const Plan& plan) {
-  const int64_t tiles = plan.tiles_to_a_group(p);
-  return tiles > 1 && tiles <= alternating::kMostTiles;
 }
 
 int held_chunks(const Card& card, const Sequence& p) {
@@ -163,22 +207,14 @@ void forward(Cuda& device, const Sequence& p, const RecurrentWeight& weight) {
                       static_cast<const T*>(weight.dense()));
       }
     }
-    auto kernel = forward_kernel<T, kKind, Tile, false>;
-    if constexpr (Chunks >= alternating::kFewestChunks) {
-      if (alternates(p, plan)) kernel = alternating::forward_kernel<T, kKind, Tile>;
-    }
-    launch_forward(device, "sequence/persistent", kernel, p, plan, plan.grid(), weight);
+    launch_forward<T, kKind, Tile>(device, "sequence/persistent", p, plan, plan.grid(), weight);
   });
 }
 
 void backward(Cuda& device, const Sequence& p, const SequenceGrads& g, const RecurrentWeight& weight) {
   with_register_tile(device, p, [&]<class T, Kind kKind, int Chunks>(const Plan& plan) {
-    using Tile = RegisterTile<T, kKind, Chunks>;
-    auto kernel = backward_kernel<T, kKind, Tile>;
-    if constexpr (Chunks >= alternating::kFewestChunks) {
-      if (alternates(p, plan)) kernel = alternating::backward_kernel<T, kKind, Tile>;
-    }
-    launch_backward(device, "sequence_grads/persistent", kernel, p, g, plan, plan.grid(), weight);
+    launch_backward<T, kKind, RegisterTile<T, kKind, Chunks>>(device, "sequence_grads/persistent", p, g, plan,
+                                                              plan.grid(), weight);
   });
 }
 
@@ -197,15 +233,13 @@ bool wide::pays(const Card& card, const Sequence& p, bool backward) {
 
 void wide::forward(Cuda& device, const Sequence& p, const RecurrentWeight& weight) {
   with_wide_tile(device, p, [&]<class T, Kind kKind>(const Plan& plan, const Grid& grid) {
-    launch_forward(device, "sequence/wide", forward_kernel<T, kKind, WideTile<T, kKind>, false>, p, plan,
-                   grid, weight);
+    launch_forward<T, kKind, WideTile<T, kKind>>(device, "sequence/wide", p, plan, grid, weight);
   });
 }
 
 void wide::backward(Cuda& device, const Sequence& p, const SequenceGrads& g, const RecurrentWeight& weight) {
   with_wide_tile(device, p, [&]<class T, Kind kKind>(const Plan& plan, const Grid& grid) {
-    launch_backward(device, "sequence_grads/wide", backward_kernel<T, kKind, WideTile<T, kKind>>, p, g, plan,
-                    grid, weight);
+    launch_backward<T, kKind, WideTile<T, kKind>>(device, "sequence_grads/wide", p, g, plan, grid, weight);
   });
 }
 
