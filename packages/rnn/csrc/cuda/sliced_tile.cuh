@@ -133,7 +133,7 @@ class SliceWeights {
 #pragma unroll
         for (int n = 0; n < 2 * kInstructions; ++n) {
           const int second = n / kInstructions;  // of the piece's two instructions
-          const uint4 w = weights[(n % kInstructions * 2 + second) * 32];
+          [[maybe_unused]] const uint4 w = weights[(n % kInstructions * 2 + second) * 32];  // to nvcc 12.1
 #pragma unroll
           for (int half = 0; half < 2; ++half) {
             mma<T>(sums.of[n % kInstructions][half], {w.x, w.y, w.z, w.w}, second ? b[half].z : b[half].x,

@@ -12,6 +12,11 @@ namespace copying {
 constexpr int kPieceBytes = 16;
 constexpr int kTileSide = 64;    // of a transposition
 constexpr int kMostCopies = 21;  // whose description fits a kernel's parameters
+#if __CUDA_ARCH__ == 750
+constexpr int kBlocksAtOnce = 4;  // all the threads of a multiprocessor
+#else
+constexpr int kBlocksAtOnce = 6;
+#endif
 
 struct CopyList {
   unsigned ends[kMostCopies];  // the block after each copy's last
@@ -88,7 +93,8 @@ NEAROPS_D void copy_tile(const Copy& copy, int64_t block) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kItemThreads, 6) copies_kernel(const __grid_constant__ CopyList list) {
+__global__ void __launch_bounds__(kItemThreads, kBlocksAtOnce)
+    copies_kernel(const __grid_constant__ CopyList list) {
   int which = 0;
   while (blockIdx.x >= list.ends[which]) ++which;
   const int block = blockIdx.x - (which ? list.ends[which - 1] : 0);

@@ -91,13 +91,14 @@ class Planner {
     for (const int patch : Tuning::kPatchSides) {
       const double patch_halo = mean_halo(axis, patch);
       for (const int warps : Tuning::kWarps) {
-        result.push_back({.patch = patch,
-                          .warps = warps,
-                          .patches = count_tiles(axis, patch),
-                          .boxes = count_tiles(axis, patch * warps),
-                          .patch_halo = patch_halo,
-                          .box_halo = warps == 1 ? patch_halo : mean_halo(axis, patch * warps)});
-        if (result.back().boxes == 1) break;
+        const Choice choice{.patch = patch,
+                            .warps = warps,
+                            .patches = count_tiles(axis, patch),
+                            .boxes = count_tiles(axis, patch * warps),
+                            .patch_halo = patch_halo,
+                            .box_halo = warps == 1 ? patch_halo : mean_halo(axis, patch * warps)};
+        result.push_back(choice);
+        if (choice.boxes == 1) break;
       }
     }
     return result;
