@@ -220,7 +220,7 @@ bool with_width(const Relation& p, F f) {
   return take(Width<1, 8>{}) || take(Width<1, 16>{}) || take(Width<1, 32>{}) || take(Width<4, 8>{});
 }
 
-// Of a slot of the halo.
+// Of a slot of the halo. Both are 0 if no Width holds the group.
 struct SlotBytes {
   int64_t for_queries = 0, for_keys = 0;
 

@@ -16,7 +16,8 @@ bool is_aligned(const LoneStep& p) {
 // Every tile of rows reads all the weights at every step. The limits below are from times on an H100. Beyond
 // them, the library's products and the kernels of a whole sequence make better use of the weights.
 bool reads_at_most(const LoneStep& p, int tile_rows, int64_t megabytes) {
-  const int element_bytes = is_aligned(p) ? bytes_of(p.dtype) : 4;  // as which one unaligned counts
+  // Unaligned elements are loaded one by one, so a narrow one is no cheaper.
+  const int element_bytes = is_aligned(p) ? bytes_of(p.dtype) : 4;
   return p.gates() * p.units * (p.inputs + p.units) <=
          (megabytes << 20) / (element_bytes * ceil_div(p.batch, tile_rows));
 }
