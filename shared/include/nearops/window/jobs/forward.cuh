@@ -71,7 +71,10 @@ inline bool can_read(const Map& map) { return can_repack(map) && map.size[kBatch
 
 inline bool can_cut(const Axis& axis) {
   const bool tiles_fit = axis.dilation.value <= Axis::kFar / kMostOwners;
-  return axis.border <= Border::Causal && tiles_fit && axis.step.value == 1 &&
+  const Border border = axis.border;
+  const bool has_border = border == Border::Mask || border == Border::Zero || border == Border::Shift ||
+                          border == Border::Wrap || border == Border::Causal;
+  return has_border && tiles_fit && axis.step.value == 1 &&
          (axis.ratio.value == 1 || axis.dilation.value == 1);
 }
 
