@@ -85,6 +85,7 @@ class Planner {
   }
 
   static Cut cut(const Axis& axis, int side, int warps) {
+    constexpr auto mean_halo = jobs::mean_halo<kOwner, 8>;
     return {warps, sm80::measure<kOwner>(axis, warps, side), mean_halo(axis, warps * side),
             mean_halo(axis, side)};
   }
@@ -96,23 +97,6 @@ class Planner {
       if (result.back().extent.blocks <= 1) break;
     }
     return result;
-  }
-
-  static int halo_of_tile(const Axis& axis, int length, int tile) {
-    return max(axis.halo<kOwner>(tile * length, length, axis.lattice(0)).size(), 1);
-  }
-  static int count_tiles(const Axis& axis, int length) {
-    return max(ceil_div(axis.owners<kOwner>(axis.lattice(0)), length), 1);
-  }
-
-  // Of tiles of `length` owners, from a few along the axis.
-  static double mean_halo(const Axis& axis, int length) {
-    const int64_t tiles = count_tiles(axis, length);
-    const int sampled = int(min(tiles, 8));
-    double sum = 0;
-    for (int i = 0; i < sampled; ++i)
-      sum += halo_of_tile(axis, length, int((2 * i + 1) * tiles / (2 * sampled)));
-    return sum / sampled;
   }
 
   static double mean_patches(Box<Cut> cut) {
@@ -133,7 +117,8 @@ class Planner {
     const int64_t columns = cut.x.extent.longest_halo;
     // A warp's list goes from the end of one of its rows to the start of the next as if they were neighbours,
     // as far as the banks can tell.
-    const int64_t listed = halo_of_tile(window_.x, tile_.x, count_tiles(window_.x, tile_.x) / 2);
+    const int64_t listed =
+        jobs::halo_of_tile<kOwner>(window_.x, tile_.x, jobs::count_tiles<kOwner>(window_.x, tile_.x) / 2);
     const int64_t row_bytes = listed * pixel + round_up(max(columns - listed, 0) * pixel, kBankBytes);
     // Masked scores look the bias up at most a tile outside the table.
     const int64_t margin = p_.bias ? sizeof(float) * ((tile_.y - 1) * window_.x.bias_size + tile_.x) : 0;

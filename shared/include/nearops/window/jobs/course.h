@@ -52,6 +52,28 @@ struct Course {
   NEAROPS_HD int others() const { return axis.owners<kOther>(on); }
 };
 
+// For the planners. A tile has `length` owners of the first lattice, which is the longest.
+template <Owner kOwner>
+int count_tiles(const Axis& axis, int length) {
+  return max(ceil_div(axis.owners<kOwner>(axis.lattice(0)), length), 1);
+}
+
+template <Owner kOwner>
+int halo_of_tile(const Axis& axis, int length, int tile) {
+  return max(axis.halo<kOwner>(tile * length, length, axis.lattice(0)).size(), 1);
+}
+
+// From up to `Samples` tiles along the axis.
+template <Owner kOwner, int Samples>
+double mean_halo(const Axis& axis, int length) {
+  const int64_t tiles = count_tiles<kOwner>(axis, length);
+  const int sampled = int(min(tiles, Samples));
+  double sum = 0;
+  for (int i = 0; i < sampled; ++i)
+    sum += halo_of_tile<kOwner>(axis, length, int((2 * i + 1) * tiles / (2 * sampled)));
+  return sum / sampled;
+}
+
 // A rectangle of others.
 struct alignas(16) Piece {
   Span y, x;

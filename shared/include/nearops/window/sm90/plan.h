@@ -126,11 +126,6 @@ class Walk {
 
 namespace detail {
 
-template <Owner kOwner>
-int count_tiles(const Axis& axis, int length) {
-  return ceil_div(axis.owners<kOwner>(axis.lattice(0)), length);
-}
-
 // The steps of all tiles along an axis, from a sample in its middle. With a stride, tiles differ.
 template <Owner kOwner>
 double estimate_steps(const Axis& axis, int owner_length, const Divisor& other_length) {
@@ -164,9 +159,8 @@ Plan<kOwner> choose_plan(const WindowAttention& p, int tile_owners, int tile_oth
   plan.window = window;
   plan.cost = infinity<double>();
   tiles_of(tile_owners, [&](const Tile& owners) {
-    const double jobs = double(detail::count_tiles<kOwner>(window.y, owners.rows.value)) *
-                        window.y.lattices() * detail::count_tiles<kOwner>(window.x, owners.columns.value) *
-                        window.x.lattices();
+    const double jobs = double(count_tiles<kOwner>(window.y, owners.rows.value)) * window.y.lattices() *
+                        count_tiles<kOwner>(window.x, owners.columns.value) * window.x.lattices();
     tiles_of(tile_others, [&](const Tile& others) {
       const double steps = detail::estimate_steps<kOwner>(window.y, owners.rows.value, others.rows) *
                            detail::estimate_steps<kOwner>(window.x, owners.columns.value, others.columns);
@@ -178,8 +172,8 @@ Plan<kOwner> choose_plan(const WindowAttention& p, int tile_owners, int tile_oth
     });
   });
   const Map& owned = kOwner == Owner::Query ? p.query : p.key;
-  plan.tile_rows = detail::count_tiles<kOwner>(window.y, plan.owners.rows.value);
-  plan.tile_columns = detail::count_tiles<kOwner>(window.x, plan.owners.columns.value);
+  plan.tile_rows = count_tiles<kOwner>(window.y, plan.owners.rows.value);
+  plan.tile_columns = count_tiles<kOwner>(window.x, plan.owners.columns.value);
   plan.row_lattices = window.y.lattices();
   plan.column_lattices = window.x.lattices();
   plan.line_starts = 0;

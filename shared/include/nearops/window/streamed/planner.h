@@ -1,6 +1,7 @@
 // Chooses the shapes of the streamed engine's patches and boxes, and lays out a block's shared memory.
 #pragma once
 
+#include "nearops/window/jobs/course.h"
 #include "nearops/window/streamed/plan.h"
 
 namespace nearops::cuda::streamed {
@@ -70,31 +71,16 @@ class Planner {
     double patch_halo, box_halo;
   };
 
-  static int count_tiles(const Axis& axis, int length) {
-    return max(ceil_div(axis.owners<kOwner>(axis.lattice(0)), length), 1);
-  }
-
-  // From a few tiles along the axis.
-  static double mean_halo(const Axis& axis, int length) {
-    const int64_t tiles = count_tiles(axis, length);
-    const int sampled = int(min(tiles, 6));
-    double sum = 0;
-    for (int i = 0; i < sampled; ++i) {
-      const int tile = int((2 * i + 1) * tiles / (2 * sampled));
-      sum += max(axis.halo<kOwner>(tile * length, length, axis.lattice(0)).size(), 1);
-    }
-    return sum / sampled;
-  }
-
   static std::vector<Choice> choices(const Axis& axis) {
+    constexpr auto mean_halo = jobs::mean_halo<kOwner, 6>;
     std::vector<Choice> result;
     for (const int patch : Tuning::kPatchSides) {
       const double patch_halo = mean_halo(axis, patch);
       for (const int warps : Tuning::kWarps) {
         const Choice choice{.patch = patch,
                             .warps = warps,
-                            .patches = count_tiles(axis, patch),
-                            .boxes = count_tiles(axis, patch * warps),
+                            .patches = jobs::count_tiles<kOwner>(axis, patch),
+                            .boxes = jobs::count_tiles<kOwner>(axis, patch * warps),
                             .patch_halo = patch_halo,
                             .box_halo = warps == 1 ? patch_halo : mean_halo(axis, patch * warps)};
         result.push_back(choice);
