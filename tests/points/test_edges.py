@@ -217,6 +217,43 @@ def test_half_precision_attention_is_float32_rounded_once(device, dtype, depth, 
         )
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("depth", "skipped"), [(4, 0), (20, 0), (128, 0), (132, 0), (6, 0), (16, 1)])
+@pytest.mark.parametrize("name", ["dot", "sum", "sum by float32 weights"])
+def test_half_precision_products_are_float32_rounded_once(device, dtype, depth, skipped, name):
+    edges = Edges(*torch.randint(50, (2, 700), device=device), 50, 50)
+    features = torch.randn(skipped + 2 * 50 * 3 * depth, device=device).to(dtype)[skipped:]
+    own, far = features.view(2, 50, 3, depth)
+    scalars = torch.randn(700, 3, device=device).to(torch.float32 if "float32" in name else dtype)
+    function, first, grad = (
+        (points.edge_dot, own, scalars) if name == "dot" else (points.edge_sum, scalars, own)
+    )
+
+    def run(*given):
+        leaves = [x.detach().requires_grad_() for x in given]
+        out = function(*leaves, edges)
+        return [out, *torch.autograd.grad(out, leaves, grad.to(out.dtype))]
+
+    for found, exact, like in zip(
+        run(first, far), run(first.float(), far.float()), [grad, first, far], strict=True
+    ):
+        assert found.dtype == like.dtype
+        torch.testing.assert_close(
+            found.float(), exact, rtol=torch.finfo(dtype).eps, atol=1e-5 * float(exact.detach().abs().max())
+        )
+
+
+@pytest.mark.cuda
+def test_products_make_no_copy_of_half_precision(card):
+    keys = torch.randn(20000, 4, 32, device="cuda", dtype=torch.bfloat16)
+    edges = Edges(*torch.randint(100, (2, 1000), device="cuda"), 100, 20000)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    points.edge_sum(points.edge_dot(keys[:100], keys, edges), keys, edges)
+    assert (torch.cuda.max_memory_allocated() - before < keys.nbytes) == (card.architecture >= 80)
+
+
 @pytest.mark.cuda
 def test_attention_makes_no_copy_of_half_precision(card):
     q, k, v = torch.randn(3, 20000, 4, 32, device="cuda", dtype=torch.bfloat16)

@@ -1,6 +1,8 @@
 // Turns tensors into the problems over edges, and allocates the results.
 #pragma once
 
+#include <forward_list>
+
 #include "arguments.h"
 #include "problems.h"
 
@@ -11,20 +13,36 @@ struct GraphArguments : Arguments {
   Graph graph;
 
   GraphArguments(const Tensor& rows, int64_t own_count, const Tensor& own, const Tensor& order = {})
-      : GraphArguments(wide_floating(rows), rows, own_count, own, order) {}
-
-  GraphArguments(DType dtype, const Tensor& rows, int64_t own_count, const Tensor& own, const Tensor& order)
-      : Arguments(dtype), graph{own.size(0)}, stored_(dtype) {
+      : Arguments(accumulator(rows.floating("the features"))), graph{own.size(0)} {
     require(rows.rank() >= 3, "features must have shape (N, heads, d)");
     graph.own = indices("the query index", own, {graph.edges});
     graph.order = indices("the order", order, {graph.edges});
     graph.own_count = count_of(own_count);
     graph.heads = count_of(rows.size(rows.rank() - 2));
     graph.head_dim = count_of(rows.size(rows.rank() - 1));
-    graph.dtype = dtype;
+    graph.dtype = graph.stored = accumulator(rows.dtype());
     count_of(graph.width() * bytes_of(graph.dtype));
   }
 
+  // Sets Graph::stored, given all the tensors that stored() will be asked for.
+  void keep_half_if_readable(const Tensor& first, std::initializer_list<const Tensor*> others) {
+    if (!is_half(first.dtype())) return;
+    const auto suits = [&](const Tensor* x) {
+      return !*x || (x->dtype() == first.dtype() && uintptr_t(x->data()) % 16 == 0);
+    };
+    bool stays = suits(&first) && std::ranges::all_of(others, suits);
+    on_device_of(first, [&](auto& device) { stays &= reads_half(device, graph); });
+    if (stays) graph.stored = first.dtype();
+  }
+
+  void* stored(const char* name, const Tensor& tensor, const Shape& shape) {
+    const bool widens = tensor && is_half(tensor.dtype()) && graph.stored == DType::Float32;
+    const Tensor& readable = widens ? widened_.emplace_front(tensor.contiguous(DType::Float32)) : tensor;
+    return take(name, readable, shape, graph.stored).data();
+  }
+  void* stored_own_rows(const Tensor& rows) {
+    return stored("the query's rows", rows, {graph.own_count, graph.heads, graph.head_dim});
+  }
   void* own_rows(const Tensor& rows) {
     return numbers("the query's rows", rows, {graph.own_count, graph.heads, graph.head_dim});
   }
@@ -55,12 +73,8 @@ struct GraphArguments : Arguments {
     return stored("a table", table, {3, graph.table_length, graph.heads, graph.head_dim});
   }
 
- protected:
-  void* stored(const char* name, const Tensor& tensor, const Shape& shape) {
-    return take(name, tensor, shape, stored_).data();
-  }
-
-  DType stored_;  // see Attention::stored
+ private:
+  std::forward_list<Tensor> widened_;
 };
 
 inline Tensor edge_dot_op(const Tensor& own_rows, const OptionalTensor& rows, const OptionalTensor& table,
@@ -68,15 +82,17 @@ inline Tensor edge_dot_op(const Tensor& own_rows, const OptionalTensor& rows, co
                           int64_t length) {
   GraphArguments in(own_rows, own_rows.size(0), own);
   in.use_tables(table_rows, length);
-  const Tensor out = own_rows.new_empty({in.graph.edges, in.graph.heads});
+  if (rows && !table_rows) in.keep_half_if_readable(own_rows, {&rows});
+  const Tensor out = own_rows.new_empty({in.graph.edges, in.graph.heads}, in.graph.stored);
   const FarEnd far{.rows = in.other_rows(rows, other), .table = in.table(table, table_rows)};
-  const Trilinear p{.graph = in.graph, .scalars = out.data(), .own_rows = in.own_rows(own_rows), .far = far};
+  const Trilinear p{
+      .graph = in.graph, .scalars = out.data(), .own_rows = in.stored_own_rows(own_rows), .far = far};
   if (p.scalars && p.graph.has_ends()) {
     on_device_of(out, [&](auto& device) { edge_dot(device, p); });
   } else {
     out.zero();
   }
-  return out;
+  return out.contiguous(own_rows.dtype());
 }
 
 inline Tensor edge_sum_op(const Tensor& scalars, const OptionalTensor& rows, const OptionalTensor& table,
@@ -85,21 +101,23 @@ inline Tensor edge_sum_op(const Tensor& scalars, const OptionalTensor& rows, con
   require(rows || table, "edge_sum needs rows or a table");
   GraphArguments in(rows ? rows : table, own_count, own, order);
   in.use_tables(table_rows, length);
-  const Tensor out = scalars.new_empty({own_count, in.graph.heads, in.graph.head_dim});
+  if (rows && !table_rows) in.keep_half_if_readable(scalars, {&rows});
+  const Tensor out = scalars.new_empty({own_count, in.graph.heads, in.graph.head_dim}, in.graph.dtype);
   const FarEnd far{.rows = in.other_rows(rows, other), .table = in.table(table, table_rows)};
   const Trilinear p{.graph = in.graph,
-                    .scalars = in.per_edge(scalars),
+                    .scalars = in.stored("a number per edge", scalars, {in.graph.edges, in.graph.heads}),
                     .own_rows = out.data(),
                     .far = far,
                     .sorted = sorted};
   out.zero();
   if (p.scalars && p.graph.has_ends()) on_device_of(out, [&](auto& device) { edge_sum(device, p); });
-  return out;
+  return out.contiguous(scalars.dtype());
 }
 
 inline Tensor table_sum_op(const Tensor& scalars, const Tensor& own_rows, const Tensor& own,
                            const OptionalTensor& other, const Tensor& table_rows, int64_t length,
                            int64_t other_count) {
+  wide_floating(own_rows);
   GraphArguments in(own_rows, own_rows.size(0), own);
   in.graph.other = in.indices("the key index", other, {in.graph.edges});
   in.graph.other_count = count_of(other_count);
@@ -125,39 +143,20 @@ class AttentionArguments : public GraphArguments {
                      const Tensor& query_table, const Tensor& key_table, const Tensor& value_table,
                      const Tensor& own, const Tensor& other, const Tensor& table_rows, const Tensor& order,
                      const Tensor& offsets, double scale)
-      : GraphArguments(accumulator(query.floating("the query")), query, query.size(0), own, order) {
+      : GraphArguments(query, query.size(0), own, order) {
     for (const Tensor* table : {&query_table, &key_table, &value_table}) {
       if (*table) use_tables(table_rows, table->size(1));
     }
-    const Tensor* given[] = {&query, &key, &value, &query_table, &key_table, &value_table};
-    if (is_half(query.dtype())) keep_or_widen(given);
-    p.query = stored("the query's rows", *given[0], {graph.own_count, graph.heads, graph.head_dim});
-    p.key = {.rows = other_rows(*given[1], other), .table = table(*given[3], table_rows)};
-    p.value = {.rows = other_rows(*given[2], other), .table = table(*given[5], table_rows)};
-    p.key_table = table(*given[4], table_rows);
+    keep_half_if_readable(query, {&key, &value, &query_table, &key_table, &value_table});
+    p.query = stored_own_rows(query);
+    p.key = {.rows = other_rows(key, other), .table = table(query_table, table_rows)};
+    p.value = {.rows = other_rows(value, other), .table = table(value_table, table_rows)};
+    p.key_table = table(key_table, table_rows);
     p.bias = per_edge(bias);
     p.offsets = indices("the offsets", offsets, {query.size(0) + 1});
     p.scale = scale;
-    p.stored = stored_;
     p.graph = graph;
   }
-
- private:
-  static constexpr int kFeatures = 6;
-
-  void keep_or_widen(const Tensor* (&given)[kFeatures]) {
-    const Tensor& query = *given[0];
-    bool stays = std::ranges::all_of(given, [](const Tensor* x) { return uintptr_t(x->data()) % 16 == 0; });
-    on_device_of(query, [&](auto& device) { stays &= reads_half(device, graph); });
-    if (stays) stored_ = query.dtype();
-    for (int i = 0; !stays && i < kFeatures; ++i) {
-      if (!*given[i] || given[i]->dtype() != query.dtype()) continue;
-      widened_[i] = given[i]->contiguous(graph.dtype);
-      given[i] = &widened_[i];
-    }
-  }
-
-  Tensor widened_[kFeatures];
 };
 
 inline std::array<Tensor, 2> attention_op(const Tensor& query, const Tensor& key, const Tensor& value,

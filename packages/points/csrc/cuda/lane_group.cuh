@@ -81,7 +81,7 @@ struct GroupPlan {
 };
 
 // With kDeep, a head may have more packets than the lane group has lanes, even where it sums over the head.
-// Queries, far ends and tables are stored as T. All else is in its accumulator.
+// T is Graph::stored, and all else is in its accumulator.
 template <class T, int N, bool kTables, bool kDeep>
 struct LaneGroup {
   using A = Acc<T>;
@@ -90,6 +90,7 @@ struct LaneGroup {
   static constexpr int kBatch = (kTables ? 2 : 4) / (N > 4 ? 2 : 1);  // edges whose loads are issued together
   static_assert(4 % kBatch == 0, "a run's length is a multiple of 4");
   static_assert(3 * kTableRowBits <= 64);
+  using Stored = T;
   using Number = A;
   using Row = Packet<A, N>;
   using Rows = Row[kBatch];
@@ -174,7 +175,7 @@ struct LaneGroup {
   }
   NEAROPS_D void load_other(Rows& to, const void* rows, const Batch& edges, int c) const {
     constexpr Reuse kReuse = kTables ? Reuse::NotSoon : Reuse::Likely;
-    // Only attention reads half precision, and it has all its rows. A branch would wait to convert them.
+    // A problem in half precision has all its rows. A branch would wait to convert them.
     constexpr bool kHasRows = !kTables || sizeof(T) == 2;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -213,12 +214,13 @@ struct LaneGroup {
     }
   }
 
+  template <class Own>
   NEAROPS_D void dots(Numbers& sums, const Batch& edges, const void* own_rows, const FarEnd& far,
                       Rows& own) const {
     sum_over_head(sums, [&](int c) {
       Rows other;
       load_other(other, far.rows, edges, c);
-      load_own<A>(own, own_rows, edges, c);
+      load_own<Own>(own, own_rows, edges, c);
       add_table(other, far.table, edges, c);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) sums[i] += own[i].dot(other[i]);
@@ -255,7 +257,7 @@ struct LaneGroup {
     });
     if (p.bias) {
       Numbers bias;
-      load_scalars(bias, p.bias, edges, place);
+      load_scalars<A>(bias, p.bias, edges, place);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) sums[i] += bias[i];
     }
@@ -263,17 +265,18 @@ struct LaneGroup {
     for (int i = 0; i < kBatch; ++i) sums[i] = edges[i].valid() ? sums[i] : -infinity<A>();
   }
 
+  template <class Element>
   NEAROPS_D void load_scalars(Numbers& to, const void* scalars, const Batch& edges, int64_t place) const {
-    const A* from = static_cast<const A*>(scalars);
+    const Element* from = static_cast<const Element*>(scalars);
     if (graph.order) {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
-        to[i] = edges[i].valid() ? from[in_scalars(graph.order[place + i])] : 0;
+        to[i] = edges[i].valid() ? from[in_scalars(graph.order[place + i])] : Element{};
     } else {
       from += in_scalars(place);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
-        to[i] = edges[i].valid() ? *step_from(from, graph.heads, i * sizeof(A)) : 0;
+        to[i] = edges[i].valid() ? *step_from(from, graph.heads, i * sizeof(Element)) : Element{};
     }
   }
 
@@ -287,6 +290,7 @@ struct LaneGroup {
   }
 
   // The group's lanes take turns at writing a batch's numbers.
+  template <class Element>
   NEAROPS_D void store_scalars(void* scalars, const Numbers& numbers, int64_t place) const {
     const int count = real && channel < lanes * N ? int(min(graph.edges - place, kBatch)) : 0;
 #pragma unroll 1
@@ -295,7 +299,8 @@ struct LaneGroup {
 #pragma unroll
       for (int k = 1; k < kBatch; ++k) number = i == k ? numbers[k] : number;
       const int64_t edge = graph.order ? graph.order[place + i] : place + i;
-      if (uint64_t(edge) < uint64_t(graph.edges)) static_cast<A*>(scalars)[in_scalars(edge)] = number;
+      if (uint64_t(edge) < uint64_t(graph.edges))
+        static_cast<Element*>(scalars)[in_scalars(edge)] = Element(number);
     }
   }
 };
@@ -331,10 +336,23 @@ void with_lane_group(const Graph& graph, F f) {
   });
 }
 
+// For any Trilinear.
+template <bool kPacked, bool kSumsHeads, class F>
+void with_lane_group(const Trilinear& p, F f) {
+  if constexpr (kPacked) {
+    if (is_half(p.graph.stored)) {
+      return with_half(p.graph.stored, [&]<class T>() {
+        f.template operator()<LaneGroup<T, kPacketChannels, false, false>>();
+      });
+    }
+  }
+  with_lane_group<kPacked, kSumsHeads>(p.graph, f);
+}
+
 // For an attention in half precision, with N channels to a lane.
 template <int N, class F>
 void with_half_lane_group(const Attention& p, F f) {
-  with_half(p.stored, [&]<class T>() {
+  with_half(p.graph.stored, [&]<class T>() {
     with_flag(p.has_tables(), [&](auto tables) { f.template operator()<LaneGroup<T, N, tables, false>>(); });
   });
 }
@@ -343,7 +361,7 @@ void with_half_lane_group(const Attention& p, F f) {
 template <bool kPacked, class F>
 void with_lane_group(const Attention& p, F f) {
   if constexpr (kPacked) {
-    if (is_half(p.stored)) return with_half_lane_group<kPacketChannels>(p, f);
+    if (is_half(p.graph.stored)) return with_half_lane_group<kPacketChannels>(p, f);
   }
   with_lane_group<kPacked, true>(p.graph, f);
 }

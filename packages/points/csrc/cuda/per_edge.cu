@@ -10,20 +10,21 @@ constexpr int kLongestRun = 32;
 template <class LaneGroup>
 __global__ void __launch_bounds__(kThreads)
     edge_dot_kernel(const __grid_constant__ Trilinear p, const __grid_constant__ GroupPlan plan) {
+  using T = typename LaneGroup::Stored;
   const LaneGroup group(p.graph, plan);
   group.for_each_batch([&](const auto& edges, int64_t place) {
     typename LaneGroup::Numbers sums;
     typename LaneGroup::Rows own;
-    group.dots(sums, edges, p.own_rows, p.far, own);
+    group.template dots<T>(sums, edges, p.own_rows, p.far, own);
 #pragma unroll
     for (int i = 0; i < LaneGroup::kBatch; ++i) sums[i] = edges[i].valid() ? sums[i] : 0;
-    group.store_scalars(p.scalars, sums, place);
+    group.template store_scalars<T>(p.scalars, sums, place);
   });
 }
 
 template <bool kPacked>
 void run(Cuda& device, const Trilinear& p) {
-  with_lane_group<kPacked, true>(p.graph, [&]<class LaneGroup>() {
+  with_lane_group<kPacked, true>(p, [&]<class LaneGroup>() {
     const GroupPlan plan = LaneGroup::make_plan(device, p.graph, count_tables(p), kLongestRun, false);
     launch(device, kPacked ? "edge_dot/packed" : "edge_dot/general", edge_dot_kernel<LaneGroup>, plan.grid, p,
            plan);

@@ -35,7 +35,7 @@ struct alignas(sizeof(A) * N) Sum {
     typename LaneGroup::Rows rows;
     typename LaneGroup::Numbers weights;
     group.load_other(rows, p.far.rows, edges, group.safe_channel());
-    group.load_scalars(weights, p.scalars, edges, place);
+    group.template load_scalars<typename LaneGroup::Stored>(weights, p.scalars, edges, place);
     group.add_table(rows, p.far.table, edges, group.safe_channel());
 #pragma unroll
     for (int i = 0; i < LaneGroup::kBatch; ++i) {
@@ -111,7 +111,7 @@ struct QueryGrad : Sum<A, N> {
     typename LaneGroup::Rows grad_out;
     group.load_own(lse, p.lse, edges);
     group.load_own(delta, p.delta, edges);
-    group.dots(grads, edges, g.grad_out, p.value, grad_out);
+    group.template dots<A>(grads, edges, g.grad_out, p.value, grad_out);
     group.logits(weights, edges, place, p, factors);
 #pragma unroll
     for (int i = 0; i < LaneGroup::kBatch; ++i) {
@@ -125,8 +125,8 @@ struct QueryGrad : Sum<A, N> {
     }
     if (g.key) group.add_to_others(g.key, edges, grads, factors.by_key);
     if (g.value) group.add_to_others(g.value, edges, weights, grad_out);
-    if (g.weights) group.store_scalars(g.weights, weights, place);
-    if (g.logits) group.store_scalars(g.logits, grads, place);
+    if (g.weights) group.template store_scalars<A>(g.weights, weights, place);
+    if (g.logits) group.template store_scalars<A>(g.logits, grads, place);
   }
 };
 
@@ -255,7 +255,7 @@ void reduce(Cuda& device, const char* name, const Problem& p, bool sorted) {
 
 template <bool kPacked>
 void run_sum(Cuda& device, const Trilinear& p) {
-  with_lane_group<kPacked, false>(p.graph, [&]<class LaneGroup>() {
+  with_lane_group<kPacked, false>(p, [&]<class LaneGroup>() {
     reduce<Sum<typename LaneGroup::Number, LaneGroup::kPacket>, LaneGroup>(
         device, kPacked ? "edge_sum/packed" : "edge_sum/general", p, p.sorted);
   });
@@ -274,7 +274,8 @@ void run_attention(Cuda& device, const Attention& p) {
   // Fewer lanes spend less on an edge's indices. In the backward pass, their atomics would each fill only
   // half of a sector.
   constexpr int kHalves = 2 * kPacketChannels;
-  if (is_half(p.stored) && p.graph.head_dim % kHalves == 0) return with_half_lane_group<kHalves>(p, run);
+  if (is_half(p.graph.stored) && p.graph.head_dim % kHalves == 0)
+    return with_half_lane_group<kHalves>(p, run);
   with_lane_group<kPacked>(p, run);
 }
 

@@ -16,6 +16,10 @@ struct Graph {
   int heads, head_dim;
   DType dtype;
   Indices order;  // where present, the edges in the order of `own`
+  // The dtype, or half precision if reads_half(). It is that of attention's query, keys, values and tables,
+  // and of a Trilinear's arrays but for the result of edge_sum. A Trilinear in half precision has rows and no
+  // table.
+  DType stored;
 
   NEAROPS_HD int64_t width() const { return int64_t(heads) * head_dim; }
   // Launchers may rely on this, and so read row 0 in place of one that is out of range.
@@ -92,7 +96,6 @@ struct Attention {
   const void *key_table, *bias;
   double scale;
   void *out, *lse;
-  DType stored;  // of the query, keys, values and tables: the graph's, or one for which reads_half() holds
 
   NEAROPS_HD bool has_tables() const { return bool(graph.table_rows); }
 };

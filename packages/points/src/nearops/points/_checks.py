@@ -248,10 +248,12 @@ def features(name: str, value: Tensor, like: tuple[str, Tensor], count: int | No
     expected = shape[0] if count is None else count, other[1], other[2]
     if shape != expected:
         checks.shape(name, value, expected, f"a row per point, with {like[0]}'s heads and depth")
-    return wide(value)
+    return value
 
 
-def per_edge(name: str, value: Tensor, like: tuple[str, Tensor], edges: int | None = None) -> Tensor:
+def per_edge(
+    name: str, value: Tensor, like: tuple[str, Tensor], edges: int | None = None, widens: bool = True
+) -> Tensor:
     """Take a number per edge and head, in any floating-point dtype."""
     checks.floating(name, value, ("M", "heads"), autocast=False)
     checks.same_device(name, value, *like)
@@ -261,6 +263,8 @@ def per_edge(name: str, value: Tensor, like: tuple[str, Tensor], edges: int | No
         (value.shape[0] if edges is None else edges, like[1].shape[1]),
         "a number per edge and head",
     )
+    if not widens and value.dtype == like[1].dtype:
+        return value
     return checks.cast_to(value, checks.accumulator(like[1].dtype))
 
 

@@ -2,8 +2,9 @@
 
 csrc/problems/edges.h defines them.
 
-They take float32 or float64, and tables of shape (3, L, heads, d). Attention's features and tables may also
-be in half precision, and everything else is then in float32.
+They take float32 or float64, and tables of shape (3, L, heads, d). `edge_dot` and `edge_sum` also take
+half precision, and give the dtype of their first argument. Attention's features and tables may be in half
+precision too, and everything else is then in float32.
 """
 
 from collections.abc import Sequence
@@ -62,7 +63,8 @@ class Graph(NamedTuple):
     def sum_by_table(self, scalars: Tensor, own_rows: Tensor, rows: Tensor | None = None) -> Tensor:
         """Sum the edges into a table, but for those that point outside `rows`."""
         other, count = (None, 0) if rows is None else (self.other, rows.shape[0])
-        result: Tensor = table_sum(scalars, own_rows, self.own, other, self.table_rows, self.length, count)
+        factors = wide(scalars), wide(own_rows)
+        result: Tensor = table_sum(*factors, self.own, other, self.table_rows, self.length, count)
         return result
 
     def far_grads(self, scalars: Tensor, own_rows: Tensor, rows: Any, needs: Any) -> Grads:
@@ -295,8 +297,8 @@ def _attention_backward(saved: Saved, grad_out: Tensor | None, grad_lse: Tensor 
         by_key,
         by_value,
         grad_logits,
-        scale * graph.sum_by_table(grad_logits, wide(inputs.query)) if needs.query_table else None,
-        graph.reversed().sum_by_table(grad_logits, wide(inputs.key)) if needs.key_table else None,
+        scale * graph.sum_by_table(grad_logits, inputs.query) if needs.query_table else None,
+        graph.reversed().sum_by_table(grad_logits, inputs.key) if needs.key_table else None,
         graph.sum_by_table(weights, grad_out) if needs.value_table else None,
     )
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._checks import wide
 from ._runtime import onnx_nodes
 from ._runtime.derivatives import Call
 from ._runtime.recording import is_tracing
@@ -56,8 +57,12 @@ def sum_by(index: Tensor, terms: Tensor, count: int) -> Tensor:
 
 def _far_ends(call: Call) -> tuple[Tensor, Tensor]:
     """Give what lies at each edge's far end, and whether its indices there are in range."""
-    parts = [] if call.rows is None else [(call.rows, call.other)]
-    parts += [] if call.table is None else [(call.table[axis], call.table_rows[:, axis]) for axis in range(3)]
+    parts = [] if call.rows is None else [(wide(call.rows), call.other)]
+    parts += (
+        []
+        if call.table is None
+        else [(wide(call.table)[axis], call.table_rows[:, axis]) for axis in range(3)]
+    )
     total, valid = gather(*parts[0]), _within(parts[0][1], parts[0][0].shape[0])
     for rows, index in parts[1:]:
         total, valid = total + gather(rows, index), valid & _within(index, rows.shape[0])
@@ -67,13 +72,15 @@ def _far_ends(call: Call) -> tuple[Tensor, Tensor]:
 def edge_dot(call: Call) -> Tensor:
     """Do the operator `edge_dot`."""
     far, valid = _far_ends(call)
-    return (gather(call.own_rows, call.own) * far).sum(2).masked_fill(~valid[:, None], 0)
+    dots = (gather(wide(call.own_rows), call.own) * far).sum(2)
+    return dots.masked_fill(~valid[:, None], 0).to(call.own_rows.dtype)
 
 
 def edge_sum(call: Call) -> Tensor:
     """Do the operator `edge_sum`."""
     far, valid = _far_ends(call)
-    return sum_by(call.own.masked_fill(~valid, -1), call.scalars.unsqueeze(2) * far, call.count)
+    sums = sum_by(call.own.masked_fill(~valid, -1), wide(call.scalars).unsqueeze(2) * far, call.count)
+    return sums.to(call.scalars.dtype)
 
 
 def sort_edges(call: Call) -> tuple[Tensor, Tensor]:

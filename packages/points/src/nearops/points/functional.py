@@ -47,7 +47,7 @@ def edge_dot(query: Tensor, key: Tensor, edges: Edges) -> Tensor:
         _checks.features("query", query, like, edges.num_queries),
         _checks.features("key", key, like, edges.num_keys),
     )
-    return checks.cast_to(graph.dot(*rows), query.dtype)
+    return graph.dot(*rows)
 
 
 @leaf
@@ -74,7 +74,7 @@ def edge_sum(weights: Tensor, value: Tensor, edges: Edges) -> Tensor:
     """
     value = checks.floating("value", value, FEATURES)
     graph, like = _graph(edges, "value", value), ("value", value)
-    scalars = _checks.per_edge("weights", weights, like, graph.own.shape[0])
+    scalars = _checks.per_edge("weights", weights, like, graph.own.shape[0], widens=False)
     rows = _checks.features("value", value, like, edges.num_keys)
     return checks.cast_to(graph.sum(scalars, rows, None, edges.num_queries), value.dtype)
 
@@ -148,8 +148,8 @@ def edge_attention(
     # Half precision goes to the kernels as it is, unless that would round a table.
     stays = dtype in _checks.WIDE or all(getattr(table, "dtype", dtype) == dtype for table in tables)
     if not (stays and checks.is_like(key, *usual) and checks.is_like(value, *usual)):
-        key = _checks.features("key", key, like, edges.num_keys)
-        value = _checks.features("value", value, like, edges.num_keys)
+        key = wide(_checks.features("key", key, like, edges.num_keys))
+        value = wide(_checks.features("value", value, like, edges.num_keys))
         query = wide(query)
     own, check = edges.query_index, checks.flag("check", check)
     if bias is not None:

@@ -23,7 +23,7 @@ class _Step(Inspection):
 
     def __init__(self, name: str, features: Tensor, check: bool) -> None:
         super().__init__(name, checks.floating(name, features, FEATURES), check)
-        self.rows, self.dtype = wide(self.like[1]), self.like[1].dtype
+        self.rows, self.dtype = self.like[1], self.like[1].dtype
 
     def edge_index(self, name: str, index: TensorLike, rows: Tensor, edges: int | None = None) -> Tensor:
         return self.index(name, index, ("M",), rows.shape[0], edges)
@@ -34,7 +34,7 @@ class _Step(Inspection):
 
     def dot(self, key: Tensor, own: Tensor, other: Tensor) -> Tensor:
         self.finish()
-        return Graph(own, other).dot(self.rows, key).to(self.dtype)
+        return Graph(own, other).dot(self.rows, key)
 
     def table_dots(
         self, key: Tensor, own: Tensor, other: Tensor, table_q: Tensor, table_k: Tensor, rel_idx: TensorLike
@@ -44,14 +44,15 @@ class _Step(Inspection):
         table_k = _checks.table("table_k", table_k, self.like, length)
         graph = Graph(own, other, self.table_index("rel_idx", rel_idx, length, other.shape[0]), length)
         self.finish()
-        return (graph.dot(self.rows, None, table_q) + graph.reversed().dot(key, None, table_k)).to(self.dtype)
+        dots = graph.dot(wide(self.rows), None, table_q) + graph.reversed().dot(wide(key), None, table_k)
+        return dots.to(self.dtype)
 
     def sum(
         self, attn: Tensor, graph: Graph, count: int | None, table: Tensor | None = None, rel_idx: Any = None
     ) -> Tensor:
         """Sum into `count` rows, or into as many as the graph's queries reach."""
         edges = graph.own.shape[0]
-        attn = _checks.per_edge("attn", attn, self.like, edges)
+        attn = _checks.per_edge("attn", attn, self.like, edges, widens=table is not None)
         if table is not None:
             table = _checks.table("table", table, self.like)
             graph = graph._replace(
@@ -133,7 +134,7 @@ def dot_prod_with_idx(
         own, None, step.table_index("rel_idx", rel_idx, table.shape[1], own.shape[0]), table.shape[1]
     )
     step.finish()
-    return graph.dot(step.rows, None, table).to(step.dtype)
+    return graph.dot(step.rows, None, table)
 
 
 @leaf
