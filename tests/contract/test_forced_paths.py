@@ -15,7 +15,7 @@ PATHS = {
         "local_attention": ["tiled", "hopper", "streamed", "gathered"],
         "local_relation": ["tiled", "narrow", "wide"],
         "points": ["rounds", "scan", "tiled", "tree", "on_chip"],
-        "rnn": ["sliced", "resident", "persistent", "wide", "in_block", "in_warps"],
+        "rnn": ["hopper", "sliced", "resident", "persistent", "wide", "in_block", "in_warps"],
     },
 }
 

@@ -102,6 +102,23 @@ def test_dropout_is_between_layers_and_in_training_only(device):
     assert_close(ours.eval()(x)[0], theirs.eval()(x)[0])
 
 
+@pytest.mark.parametrize("keeps", [False, True])
+@pytest.mark.parametrize(
+    ("steps", "batch", "units"), [(7, 5, 32), (7, 5, 104), (7, 1100, 128), (7, 9, 264), (2, 400, 520)]
+)
+@every_kind
+def test_an_absent_state_is_zeros(device, kind, steps, batch, units, keeps):
+    """Some paths then read no state, and one leaves out its first product."""
+    options = {"device": device, "dtype": torch.float16 if device == "cuda" else torch.float32}
+    module, x = getattr(rnn, kind)(16, units, **options), torch.randn(steps, batch, 16, **options)
+    zeros, lengths = torch.zeros(1, batch, units, **options), torch.arange(batch) % (steps + 1)
+    with torch.set_grad_enabled(keeps):
+        results = [module(x, hx, lengths=lengths) for hx in (None, zeros if kind == "GRU" else [zeros] * 2)]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    if keeps:
+        torch.testing.assert_close(*(with_gradients(module, result) for result in results), rtol=0, atol=1e-3)
+
+
 @for_dtypes(torch.float32, torch.float64, torch.float16, torch.bfloat16)
 def test_saturated_gates_and_unused_outputs(device, dtype):
     gates = (torch.randn(6, 32, device=device).sign() * 1e4).to(dtype).requires_grad_()
@@ -303,6 +320,7 @@ def test_tf32_product(device, sizes):
 def is_taken(path, card, gates, units, dtype):
     """Whether a path can take a sequence, by the rules of docs/limits.md."""
     most_bytes = {"resident": 1024 if card.architecture >= 90 else 256, "sliced": card.shared_bytes // 72}
+    most_bytes["hopper"] = 3072 if card.architecture == 90 and dtype.itemsize == 2 else 0
     most_bytes["in_block"] = 512 if card.shared_bytes > 2**17 * gates / 3 else 384
     fits = units * dtype.itemsize <= most_bytes.get(path, math.inf) and units <= 16 * card.multiprocessors
     return card.architecture >= 80 and fits
@@ -320,6 +338,7 @@ def is_taken(path, card, gates, units, dtype):
         for sizes in [(11, 72), (75, 264), (37, 512), (101, 632), (150, 520), (270, 520)]
     ]
     + [("wide", *sizes) for sizes in [(3, 72), (21, 1000), (9, 1832)]]
+    + [("hopper", *sizes) for sizes in [(3, 8), (11, 136), (21, 1160), (70, 1536), (203, 776), (900, 264)]]
     + [("resident", *sizes) for sizes in [(11, 40), (2500, 64), (300, 136), (1100, 256), (75, 392)]]
     + [("sliced", *sizes) for sizes in [(11, 40), (300, 136), (2100, 200), (7000, 376)]],
 )

@@ -33,6 +33,8 @@ class Copies {
     return serves ? from : copy_of(from, shape);
   }
 
+  bool is_empty() const { return copies_.empty(); }
+
   template <class SomeDevice>
   void run(SomeDevice& device) {
     copy_all(device, copies_);

@@ -20,9 +20,10 @@ struct LayerOptions {
 class Layer : DenseArguments {
  public:
   const int ways;
+  const bool has_state;
   const Tensor& given_x;
   const int64_t given_inputs, given_units, inputs;
-  // These are the caller's until pad() replaces them. Absent states are then zeros.
+  // These are the caller's until pad() replaces them. Absent states are then room for zeros.
   Tensor x, input_weights[2], first_h, first_c;
   Tensor hidden_weights[2];  // see fill_hidden_weights()
 
@@ -30,6 +31,7 @@ class Layer : DenseArguments {
         const Tensor& any_c, const Tensor& idle, const Tensor& reset, LayerOptions options)
       : DenseArguments(any_x.floating("the input")),
         ways(*weights[1][1] ? 2 : 1),
+        has_state(any_h || any_c),
         given_x(any_x),
         given_inputs(any_x.size(2)),
         given_units(weights[0][1]->size(1)),
@@ -136,8 +138,11 @@ class Layer : DenseArguments {
   void pad(Copies& copies) {
     const Sequence& p = sizes();
     x = copies.resized(x, {p.steps, p.batch, inputs});
-    first_h = copies.resized(first_h, state_shape());
-    if (p.is_lstm()) first_c = copies.resized(first_c, state_shape());
+    const auto padded_state = [&](const Tensor& state) {
+      return has_state ? copies.resized(state, state_shape()) : x.new_empty(state_shape());
+    };
+    first_h = padded_state(first_h);
+    if (p.is_lstm()) first_c = padded_state(first_c);
     for (int i = 0; i < ways; ++i) {
       // The added weights are ones, as 0 times an infinite input is a NaN.
       if (adds_units() || inputs != given_inputs) {
@@ -151,6 +156,13 @@ class Layer : DenseArguments {
           bias = copies.copy_of(reshaped(bias, {1, p.gates(), given_units}), {1, p.gates(), p.units});
       }
     }
+  }
+
+  // pad() leaves this out, since some paths need no zeros.
+  void zero_absent_states(Copies& copies) const {
+    if (has_state) return;
+    copies.add(first_h, {});
+    if (first_c) copies.add(first_c, {});
   }
 
   // pad() leaves this out, since most backward passes read only the transposed weights.

@@ -21,6 +21,7 @@ class LayerGradients {
                        const Tensor& grad_last_h, const Tensor& grad_last_c) {
     Copies copies(gates);
     layer_.pad(copies);
+    layer_.zero_absent_states(copies);
     by_h_ = copies.copy_of(grad_last_h, layer_.state_shape());
     if (p_.is_lstm()) by_c_ = copies.copy_of(grad_last_c, layer_.state_shape());
     Shape shape = gates.shape();

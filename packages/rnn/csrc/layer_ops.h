@@ -28,6 +28,8 @@ inline void run_layer(Layer& layer, bool keeps, const std::array<Tensor, 6>& res
     Copies copies(out);
     layer.pad(copies);
     layer.fill_hidden_weights(copies);
+    const bool zeros_are_free = !copies.is_empty();
+    if (zeros_are_free) layer.zero_absent_states(copies);
     copies.run(device);
     const Tensor gates = keeps ? results[3] : out.new_empty(layer.over_time(p.gates()));
     multiply_input(device, layer, gates);
@@ -51,6 +53,13 @@ inline void run_layer(Layer& layer, bool keeps, const std::array<Tensor, 6>& res
       directions[i].p.out_pitch = out.size(2);
       directions[i].p.last_h = layer.adds_units() ? nullptr : layer.part_of(last_h, i);
     }
+    const Extras extras = extras_of(device, directions);
+    if (extras.takes_no_state && !layer.has_state) {
+      for (Direction& way : directions) way.p.first_h = way.p.first_c = nullptr;
+    } else if (!zeros_are_free) {
+      layer.zero_absent_states(copies);
+      copies.run(device);
+    }
     sequence(device, directions);
 
     // One view has both directions' last steps: the end of the first, and the start of the second.
@@ -58,9 +67,9 @@ inline void run_layer(Layer& layer, bool keeps, const std::array<Tensor, 6>& res
     const auto last = [&](const Tensor& all) {
       return all.strided(layer.state_shape(), {step, p.units, 1}, (p.steps - 1) * step);
     };
-    if (layer.adds_units() || !writes_last_h(device, directions)) copies.add(last_h, last(h));
+    if (layer.adds_units() || !extras.writes_last_h) copies.add(last_h, last(h));
     if (lstm && !c_is_last) copies.add(last_c, keeps ? last(c) : c);
-    const bool has_out = h_is_out || (offers_out && writes_out(device, directions));
+    const bool has_out = h_is_out || (offers_out && extras.writes_out);
     for (int i = 0; !has_out && i < layer.ways; ++i) copies.add(layer.columns_of(out, i), slice_of(h, i));
     copies.run(device);
   });

@@ -35,14 +35,15 @@ class Pointwise {
   }
 
   NEAROPS_HD void forward() const {
-    Block h = units_.load(transition_.idle ? p_.old_h : nullptr, in_state_);
+    const Transition<kKind, Units, V> transition{transition_.idle, transition_.reset || p_.resets_all};
+    Block h = units_.load(transition.idle ? p_.old_h : nullptr, in_state_);
     Block c;
     for_each_value([&](int i, const auto& in, const auto& bias) {
-      const CellOutput<V> out = transition_.forward(in, bias, h[i]);
-      h[i] = kKind == Kind::Gru && transition_.idle ? in.state : out.h;
+      const CellOutput<V> out = transition.forward(in, bias, h[i]);
+      h[i] = kKind == Kind::Gru && transition.idle ? in.state : out.h;
       c[i] = out.c;
     });
-    if (kMaySum && p_.summed) store_summed_gates();
+    if (kMaySum && p_.summed) store_summed_gates(transition.reset);
     store_wide(p_.wide_state, kKind == Kind::Lstm ? c : h);
     units_.store(p_.h, in_state_, h);
     units_.store(p_.last_h, in_state_, h);
@@ -92,13 +93,13 @@ class Pointwise {
 
   NEAROPS_HD bool has_hidden() const { return !kMaySum || p_.hidden; }
 
-  NEAROPS_HD void store_summed_gates() const {
+  NEAROPS_HD void store_summed_gates(bool reset) const {
     NEAROPS_UNROLL
     for (int k = 0; k < kGates; ++k) {
       Block summed;
       NEAROPS_UNROLL
       for (int i = 0; i < Units::kCount; ++i)
-        summed[i] = summed_gate(in_.input[k][i], in_.hidden[k][i], transition_.reset);
+        summed[i] = summed_gate(in_.input[k][i], in_.hidden[k][i], reset);
       units_.store(p_.summed, in_gates_ + k * p_.units, summed);
     }
   }

@@ -45,7 +45,8 @@ struct Step : Sizes {
   // ? In a half-precision sequence, `state` in float32, which the step replaces. Rounding it at every step
   // would lose each change that is small beside it.
   float* wide_state;
-  bool is_first;  // so that wide_state has still to be written
+  bool is_first;    // so that wide_state has still to be written
+  bool resets_all;  // in the forward pass
 };
 
 struct StepGrads {
@@ -92,9 +93,9 @@ struct Sequence : Sizes {
   void* hidden;
   void *h, *c;             // after each step
   bool keeps_c = true;     // or else `c` has room for one step, and ends up with the last
-  void* out = nullptr;     // ? a copy of h, which is made only where writes_out() holds
+  void* out = nullptr;     // ? a copy of h, which is made only by a path that says so in its Extras
   int64_t out_pitch = 0;   // between its rows
-  void* last_h = nullptr;  // ? a copy of the last step's h, likewise where writes_last_h() holds
+  void* last_h = nullptr;  // ? a copy of the last step's h, likewise
 
   NEAROPS_HD bool sums_gates() const { return hidden == input; }
   bool keeps_product() const { return hidden && !sums_gates(); }
@@ -143,6 +144,12 @@ struct Direction {
 };
 using Directions = std::span<const Direction>;
 
+// What the forward pass of a layer does beyond the least, and so spares its caller a launch of copies.
+struct Extras {
+  bool takes_no_state;  // null for Sequence::first_h and first_c, if they are zeros
+  bool writes_last_h, writes_out;
+};
+
 // A sequence of one step, or of a few, from the layer's input. Null states are zeros, and `c` has room for
 // one step. A single step may also write what a backward pass needs: `h`, `hidden`, and the two that are
 // kept.
@@ -189,8 +196,7 @@ void small_products(Cuda&, std::span<const SmallProduct>);
   void side_by_side(Device&, const std::function<void(int)>&);             \
   bool takes_lone_step(Device&, const LoneStep&);                          \
   void lone_step(Device&, const LoneStep&);                                \
-  bool writes_last_h(Device&, Directions);                                 \
-  bool writes_out(Device&, Directions);                                    \
+  Extras extras_of(Device&, Directions);                                   \
   bool reads_pitched_grads(Device&, Directions);                           \
   bool reads_transposed_weights(Device&, Directions);                      \
   void sequence(Device&, Directions);                                      \

@@ -15,7 +15,9 @@ class TimeLoop {
     float* const wide_state = wide_buffer(device);
     for (int64_t i = 0; i < p_.steps; ++i) {
       Step current = step_at(i);
-      current.hidden = multiply(i);
+      // A step from zeros is one that resets, and makes no use of what it reads as its product.
+      current.resets_all = i == 0 && !p_.first_h;
+      current.hidden = current.resets_all ? current.input : multiply(i);
       current.summed = p_.sums_gates() ? gates_at(p_.hidden, i) : nullptr;
       current.wide_state = wide_state;
       current.is_first = i == 0;

@@ -64,8 +64,7 @@ const PathTable<Cpu, Sequence, SequenceGrads, RecurrentWeight> kBackwardPaths(
 
 }  // namespace
 
-bool writes_last_h(Cpu&, Directions) { return true; }
-bool writes_out(Cpu&, Directions) { return false; }
+Extras extras_of(Cpu&, Directions) { return {.writes_last_h = true}; }
 bool reads_pitched_grads(Cpu&, Directions) { return false; }
 bool reads_transposed_weights(Cpu&, Directions) { return false; }
 

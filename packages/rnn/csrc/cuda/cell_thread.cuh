@@ -62,6 +62,17 @@ struct CellThread {
         real(unit < p.units && row_in_tile < rows),
         biases(p, real ? unit : 0) {}
 
+  // The same unit's thread in another tile. This one must be real if that is.
+  NEAROPS_D CellThread(const CellThread& other, int first_row, int row_in_tile, int tile_rows)
+      : p(other.p),
+        unit(other.unit),
+        rows(min(int(p.batch) - first_row, tile_rows)),
+        row(first_row + row_in_tile),
+        state_step(other.state_step),
+        gates_step(other.gates_step),
+        real(other.real && row_in_tile < rows),
+        biases(other.biases) {}
+
   NEAROPS_D int time(int step) const { return p.reverse ? int(p.steps) - 1 - step : step; }
   NEAROPS_D int64_t in_state(int time) const {
     return int64_t(time) * state_step + (row * int(p.units) + unit);

@@ -66,6 +66,7 @@ __global__ void __launch_bounds__(BlockTile<T, kKind, Units>::kThreads, BlockTil
       all_kept.store(sums_gates ? summed : in.hidden[k], time, k);
     }
   });
+  all_h.store_in(p.last_h, p.h, state.h);
   wait_for_copies();
 }
 

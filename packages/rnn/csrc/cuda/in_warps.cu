@@ -142,6 +142,7 @@ __global__ void __launch_bounds__(Weights<T, kKind, Parts>::kThreads)
     if (kKind == Kind::Lstm) all_c.store(state.c, time);
     kept.store(thread.kept_gates(given, hidden).gates, time);
   });
+  all_h.store_in(p.last_h, p.h, state.h);
 }
 
 template <class T, Kind kKind, int Parts>

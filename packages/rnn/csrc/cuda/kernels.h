@@ -33,6 +33,14 @@ void forward(Cuda&, const Sequence&, const RecurrentWeight&);
 void backward(Cuda&, const Sequence&, const SequenceGrads&, const RecurrentWeight&);
 }  // namespace persistent::wide
 
+// The same on wgmma, for many units and a batch of tens or hundreds.
+namespace hopper {
+bool accepts(const Card&, const Sequence&);
+bool pays(const Card&, const Sequence&, bool backward);
+void forward(Cuda&, const Sequence&, const RecurrentWeight&);
+void backward(Cuda&, const Sequence&, const SequenceGrads&, const RecurrentWeight&);
+}  // namespace hopper
+
 // The same for a larger batch, with the rows shared out among clusters.
 namespace resident {
 bool accepts(const Card&, const Sequence&);

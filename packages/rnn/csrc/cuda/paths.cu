@@ -63,6 +63,10 @@ const PathTable<Cuda, Sequence, RecurrentWeight> kForwardPaths(
                      .accepts = by_sequence<in_block::accepts>,
                      .pays = repays_forward<in_block::pays>,
                      .run = in_block::forward},
+                    {.name = "hopper",
+                     .accepts = by_sequence<hopper::accepts>,
+                     .pays = repays_forward<hopper::pays>,
+                     .run = hopper::forward},
                     {.name = "sliced",
                      .accepts = by_sequence<sliced::accepts>,
                      .pays = repays_forward<sliced::pays>,
@@ -92,6 +96,10 @@ const PathTable<Cuda, Sequence, SequenceGrads, RecurrentWeight> kBackwardPaths(
                               .accepts = by_grads<in_block::accepts_backward>,
                               .pays = pays_backward<in_block::pays>,
                               .run = in_block::backward},
+                             {.name = "hopper",
+                              .accepts = by_sequence<hopper::accepts>,
+                              .pays = pays_backward<hopper::pays>,
+                              .run = hopper::backward},
                              {.name = "sliced",
                               .accepts = by_grads<sliced::accepts_backward>,
                               .pays = pays_backward<sliced::pays>,
@@ -140,18 +148,16 @@ Card share_of(Cuda& device, Directions directions, IsOneKernel is_one_kernel) {
 
 }  // namespace
 
-bool writes_last_h(Cuda& device, Directions directions) {
+Extras extras_of(Cuda& device, Directions directions) {
+  // Both directions take the same path.
+  const Direction& way = directions[0];
   const Card card = share_of(device, directions, is_one_forward_kernel);
-  return std::ranges::none_of(directions,
-                              [&](const Direction& way) { return is_one_forward_kernel(card, way); });
-}
-
-bool writes_out(Cuda& device, Directions directions) {
-  const Card card = share_of(device, directions, is_one_forward_kernel);
-  return std::ranges::all_of(directions, [&](const Direction& way) {
-    const auto run = kForwardPaths.choose(card, way.p, *way.weight).run;
-    return run == resident::forward || run == sliced::forward;
-  });
+  const auto run = kForwardPaths.choose(card, way.p, *way.weight).run;
+  const bool by_steps = run == forward_by_steps;
+  const bool by_own_rows = run == in_warps::forward || run == in_block::forward || run == resident::forward;
+  return {.takes_no_state = by_own_rows || (by_steps && !way.p.keeps_product()),
+          .writes_last_h = by_own_rows || by_steps,
+          .writes_out = run == resident::forward || run == sliced::forward};
 }
 
 bool reads_pitched_grads(Cuda& device, Directions directions) {

@@ -226,7 +226,7 @@ __global__ void __launch_bounds__(kThreads)
 
   for (int row = cells.row_in_chunk; row < cells.rows; row += plan.chunk_rows)
     cells.carry(row, 0, cells.first_state(C::kIsLstm ? p.first_c : p.first_h, row));
-  const int row_pieces = units * sizeof(T) / 16;
+  const int row_pieces = p.first_h ? units * sizeof(T) / 16 : 0;  // or else the operand stays zeros
 #pragma unroll 2
   for (int i = threadIdx.x; i < cells.rows * row_pieces; i += kThreads) {
     const uint4 piece = static_cast<const uint4*>(p.first_h)[cells.first_row * row_pieces + i];
@@ -276,8 +276,8 @@ __global__ void __launch_bounds__(kThreads)
             state[i] = C::kIsLstm ? out.c : out.h;
           });
         } else if (C::kIsLstm) {
-          h = widened<T>(cells.load(cells.at(step > 0 ? p.h : p.first_h, 1,
-                                             step > 0 ? cells.record(step - 1, row) : cells.record(row))));
+          h = step > 0 ? widened<T>(cells.load(cells.at(p.h, 1, cells.record(step - 1, row))))
+                       : cells.first_state(p.first_h, row);
         }
         put<T>(next + in_operand(rows, cells.row_in_chunk, cells.unit * sizeof(T)), h);
       }
@@ -285,6 +285,7 @@ __global__ void __launch_bounds__(kThreads)
         exchange.share(step, chunk, cells.block, next + cells.block * rows * block_bytes, rows * block_bytes);
       } else {
         __syncthreads();
+        if (real && p.last_h) cells.store(cells.at(p.last_h, 1, cells.record(row)), 0, h);
       }
 
       if (!real) continue;

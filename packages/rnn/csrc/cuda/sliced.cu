@@ -44,8 +44,8 @@ __global__ void __launch_bounds__(kThreads)
     const auto request = [&](const typename C::Run& run) { return cells.request(step, run); };
     const typename C::Given first = request(cells.run_of(tile, place, 0));
     typename C::Flags flags(p, record, tile);
-    const Exchange exchange(plan, tile);
-    exchange.wait_for(step);
+    const StepCounter counter(plan.counters, tile, plan.slices);
+    counter.wait_for(step);
     const auto sums = cells.template multiply<Weights>(h_before, record_before, tile);
     flags.gather();
 
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kThreads)
         C::store(cells.in_gates(p.hidden, record, run, k), hidden[k]);
       }
     });
-    exchange.announce();
+    announce(counter);
   });
 }
 
@@ -130,8 +130,8 @@ __global__ void __launch_bounds__(kThreads)
     const typename C::Given first = request(cells.run_of(tile, place, 0));
     typename C::Flags flags(p, record, tile);
     typename C::Flags later(p, later_record, tile);
-    const Exchange exchange(plan, tile);
-    exchange.wait_for(turn);
+    const StepCounter counter(plan.counters, tile, plan.slices);
+    counter.wait_for(turn);
     typename Weights::Sums sums{};
     if (turn > 0) sums = cells.template multiply<Weights>(g.hidden, later_record, tile);
     flags.gather();
@@ -179,7 +179,7 @@ __global__ void __launch_bounds__(kThreads)
       if (step == 0) C::store(cells.in_state(g.carried_h, 0, run), by_h);
       if (step == 0 && C::kIsLstm) C::store(cells.in_state(g.carried_c, 0, run), by_c);
     });
-    exchange.announce();
+    announce(counter);
   });
 }
 
@@ -202,8 +202,7 @@ template <class F>
 void with_plan(Cuda& device, const Sequence& p, bool backward, F f) {
   const int units = slice_units(card_of(device), p, backward);
   Plan plan(card_of(device), p, units, backward);
-  plan.counters = device.scratch<unsigned>(plan.tiles * kCounterPitch);
-  fill_bytes(device, plan.counters, 0, plan.tiles * kCounterPitch * sizeof(unsigned));
+  plan.counters = StepCounter::make(device, plan.tiles);
   with_tuned_cell(p, [&]<class T, Kind kKind>() {
     with_ceiling<kNarrow, kBroad>(units,
                                   [&](auto constant) { f.template operator()<T, kKind, constant>(plan); });

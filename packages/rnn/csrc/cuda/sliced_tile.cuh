@@ -6,7 +6,7 @@
 // waits for any but those with the same tile, so one's products overlap another's cells.
 #pragma once
 
-#include "nearops/cuda/launch.cuh"
+#include "cuda/step_counter.cuh"
 #include "nearops/cuda/warp.cuh"
 #include "problems.h"
 
@@ -16,12 +16,11 @@ using namespace cuda;
 
 constexpr int kWarps = 12;
 constexpr int kThreads = 32 * kWarps;
-constexpr int kTileRows = 16;     // of the batch: the columns of two matrix instructions
-constexpr int kOutputs = 16;      // the rows of one
-constexpr int kOwnRows = 4;       // of a tile, to a lane
-constexpr int kPieceBytes = 64;   // of the inner axis: 16 to a lane, for two instructions
-constexpr int kMostBiases = 5;    // to a unit. The last is the input's, of the GRU's candidate.
-constexpr int kCounterPitch = 8;  // a sector to each
+constexpr int kTileRows = 16;    // of the batch: the columns of two matrix instructions
+constexpr int kOutputs = 16;     // the rows of one
+constexpr int kOwnRows = 4;      // of a tile, to a lane
+constexpr int kPieceBytes = 64;  // of the inner axis: 16 to a lane, for two instructions
+constexpr int kMostBiases = 5;   // to a unit. The last is the input's, of the GRU's candidate.
 
 // The pieces that a warp multiplies without a branch. Twice as many are in flight.
 NEAROPS_HD constexpr int pieces_at_once(bool backward) { return backward ? 4 : 2; }
@@ -36,7 +35,7 @@ struct Plan {
   int held;                  // tiles that a block works on together; 0 if the weights do not fit
   int biases_at, states_at;  // in shared memory, after the weights
   int shared_bytes;
-  unsigned* counters = nullptr;  // see Exchange
+  unsigned* counters = nullptr;  // see StepCounter
 
   Plan(const Card& card, const Sequence& p, int slice_units, bool backward)
       : inner_bytes(int(p.units) * bytes_of(p.dtype) * (backward ? p.gates() : 1)),
@@ -160,27 +159,10 @@ class SliceWeights {
   }
 };
 
-// A tile's counter goes up by one whenever a slice has written a step's results. No slice can be two steps
-// ahead, since it needs the others' results first. The launch is cooperative, so they are certain to be
-// running.
-class Exchange {
- public:
-  NEAROPS_D Exchange(const Plan& plan, int tile)
-      : counter_(plan.counters + tile * kCounterPitch), slices_(plan.slices) {}
-
-  NEAROPS_D void wait_for(int steps_done) const {
-    while (int(load_acquire(counter_) - unsigned(steps_done) * slices_) < 0) {
-    }
-  }
-
-  NEAROPS_D void announce() const {
-    __syncwarp();
-    if (lane_id() == 0) add_release(counter_, 1);
-  }
-
- private:
-  unsigned* const counter_;
-  const unsigned slices_;
-};
+// The whole warp calls this, once it has written a step's results.
+NEAROPS_D void announce(const StepCounter& counter) {
+  __syncwarp();
+  if (lane_id() == 0) counter.count_one();
+}
 
 }  // namespace nearops::rnn::sliced

@@ -38,6 +38,11 @@ class Track {
     for (int run = 0; run < Runs; ++run) store(numbers[run], time, run);
   }
 
+  // Stores to the thread's place in an array of one step, if there is one. `array` is the track's own.
+  NEAROPS_D void store_in(void* one_step, const void* array, float number) const {
+    if (real_ && one_step) static_cast<T*>(one_step)[first_ - static_cast<const T*>(array)] = T(number);
+  }
+
  private:
   T* const first_;
   const int units_, step_bytes_;

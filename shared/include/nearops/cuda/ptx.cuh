@@ -245,6 +245,12 @@ NEAROPS_D uint4 load_relaxed(const void* from) {
   return v;
 }
 
+NEAROPS_D uint32_t load_relaxed_word(const void* from) {
+  uint32_t word;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
+  return word;
+}
+
 NEAROPS_D void store_relaxed(void* to, uint32_t word) {
   asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
 }

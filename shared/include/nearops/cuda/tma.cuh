@@ -20,6 +20,11 @@ struct TmaBox {
   int row_dilation, column_dilation;
 };
 
+// Lets this thread's later copies see the writes to global memory that it has waited for.
+NEAROPS_D void show_global_memory_to_copies() {
+  NEAROPS_SM90(asm volatile("fence.proxy.async.global;" :: : "memory"));
+}
+
 class TensorMap {
  public:
   static bool can_describe(const Map& map) {

@@ -62,12 +62,13 @@ NEAROPS_D void end_product() {
 
 }  // namespace detail
 
-// Starts the dot products of kRows rows of `a`, from `first_row` on, with every row of `b`.
-template <class T, int RowsOfA, int N, int Depth>
+// Starts the dot products of kRows rows of `a`, from `first_row` on, with every row of `b`. With kAdds,
+// they are added to what `dots` holds.
+template <class T, bool kAdds = false, int RowsOfA, int N, int Depth>
 NEAROPS_D void start_dots(Sums<N>& dots, const SharedMatrix<RowsOfA, Depth>& a, int first_row,
                           const SharedMatrix<N, Depth>& b) {
   detail::begin_product();
-  detail::dots<T, N, false>(dots.x, a.descriptor(first_row, 0), b.descriptor(0, 0));
+  detail::dots<T, N, kAdds>(dots.x, a.descriptor(first_row, 0), b.descriptor(0, 0));
 #pragma unroll
   for (int k = kDepth; k < Depth; k += kDepth)
     detail::dots<T, N, true>(dots.x, a.descriptor(first_row, k), b.descriptor(0, k));

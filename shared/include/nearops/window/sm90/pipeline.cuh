@@ -3,11 +3,11 @@
 // copy their tiles into shared memory. Two warpgroups, the consumers, multiply those.
 #pragma once
 
+#include "nearops/cuda/ring.cuh"
 #include "nearops/cuda/tma.cuh"
 #include "nearops/cuda/wgmma.cuh"
 #include "nearops/window/jobs/backward.cuh"
 #include "nearops/window/sm90/owners.cuh"
-#include "nearops/window/sm90/ring.cuh"
 
 namespace nearops::cuda::sm90 {
 

@@ -3,7 +3,7 @@
 
 #include "nearops/cuda/cluster.cuh"
 
-namespace nearops::cuda::sm90 {
+namespace nearops::cuda {
 
 // A place in a ring. Each side keeps its own.
 template <int Stages>
@@ -11,8 +11,9 @@ struct Cursor {
   int stage = 0;
   int lap = 0;
 
-  NEAROPS_D void advance() {
-    if (++stage < Stages) return;
+  // A ring may use fewer stages than it has.
+  NEAROPS_D void advance(int stages = Stages) {
+    if (++stage < stages) return;
     stage = 0;
     lap ^= 1;
   }
@@ -43,4 +44,4 @@ class Ring {
   Mbarrier full_[Stages], empty_[Stages];
 };
 
-}  // namespace nearops::cuda::sm90
+}  // namespace nearops::cuda
