@@ -24,7 +24,7 @@ def engine(request, card):
 
 @for_dtypes(torch.float16, torch.bfloat16)
 @pytest.mark.parametrize("rank", [1, 2, 3])
-@pytest.mark.parametrize("depth", [12, 32, 56])
+@pytest.mark.parametrize("depth", [12, 20, 32, 56])
 @settings(max_examples=10)
 @given(data=st.data())
 def test_every_window(engine, dtype, rank, depth, data):

@@ -28,7 +28,8 @@ def test_a_program_needs_only_the_libraries(tmp_path):
         package = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
         expected = [x.sum().item() for x in model(torch.arange(3 * 144.0).view(3, 4, 6, 6) / 100)]
 
-    roots = [Path(torch.__file__).parent, Path(sys.prefix)]  # the second is where conda has torch's files
+    # Conda has torch's files in the prefix. Through its links in the package, they miss their dependencies.
+    roots = [Path(sys.prefix), Path(torch.__file__).parent]
     flags = [
         flag for root in roots for flag in (f"-I{root}/include", f"-L{root}/lib", f"-Wl,-rpath,{root}/lib")
     ]

@@ -90,16 +90,17 @@ inline bool can_repack(const Map& map) {
   return map.size[kY] * map.size[kX] * ceil_div(map.size[kChannel], 8) < 1 << 30;
 }
 
-// Where a kernel should write `map`: the map itself if it is in packed form. Call unpack() afterwards.
-inline Map staging(Cuda& device, const Map& map) {
-  if (!map || map.has_aligned_rows(16)) return map;
+// Where a kernel should write `map`: the map itself if it is in packed form. Call unpack() afterwards. A
+// kernel that moves smaller pieces than chunks names their `bytes`.
+inline Map staging(Cuda& device, const Map& map, int bytes = 16) {
+  if (!map || map.has_aligned_rows(bytes)) return map;
   Map shape = map;
   shape.size[kChannel] = round_up(map.size[kChannel], 8);
   return device.scratch_like(shape, map.dtype);
 }
 
-inline Map pack(Cuda& device, const Map& map) {
-  const Map result = staging(device, map);
+inline Map pack(Cuda& device, const Map& map, int bytes = 16) {
+  const Map result = staging(device, map, bytes);
   if (result.data != map.data) detail::repack<true>(device, map, result);
   return result;
 }

@@ -107,11 +107,8 @@ __global__ void NEAROPS_MAX_REGISTERS(Tuning::query_grads(HeadDim).registers)
         }
         if (!g.bias_partials) return;
 #pragma unroll
-        for (int i = 0; i < N; ++i) {
-          const std::array entries = group[i].entries();
-          bias_sums.add(scores[i], masks[i],
-                        [&](int o, int row) { return keys.place.own_entry[o] + entries[row]; });
-        }
+        for (int i = 0; i < N; ++i)
+          bias_sums.add(scores[i], masks[i], p.window, keys.place.own_entry, group[i].entries());
       });
       if (g.bias_partials && !p.window.is_flat()) move_bias_sums(bias_sums, block_table() + step.bias);
     });

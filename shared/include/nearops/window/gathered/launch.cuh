@@ -60,16 +60,22 @@ inline bool backward_pays(const Card& card, const WindowAttention& p, const Wind
 template <class F>
 void with_tile_types(const WindowAttention& p, F f) {
   with_half(p.query.dtype, [&]<class T>() {
-    with_ceiling<kLeastHeadDim, kMostHeadDim>(head_dim_of(p),
-                                              [&](auto ceiling) { f.template operator()<T, ceiling>(); });
+    with_ceiling<sm80::kLeastHeadDim, 32, kMostHeadDim>(
+        head_dim_of(p), [&](auto ceiling) { f.template operator()<T, ceiling>(); });
   });
+}
+
+// What the rows of the maps must be aligned to. Extra tokens need whole chunks.
+inline int row_alignment(const WindowAttention& p) {
+  return p.extra_key || head_dim_of(p) > kMostHeadDimInHalves ? kChunkBytes : kChunkBytes / 2;
 }
 
 inline void forward(Cuda& device, const WindowAttention& problem) {
   const auto plan = forward_planner(card_of(device), problem).choose();
   WindowAttention p = problem;
-  for (Map* map : {&p.query, &p.key, &p.value, &p.extra_key, &p.extra_value}) *map = pack(device, *map);
-  p.out = staging(device, p.out);
+  for (Map* map : {&p.query, &p.key, &p.value, &p.extra_key, &p.extra_value})
+    *map = pack(device, *map, row_alignment(p));
+  p.out = staging(device, p.out, row_alignment(p));
   with_tile_types(p, [&]<class T, int HeadDim>() {
     launch(device, "attention/gathered",
            is_bare(p) ? forward_kernel<T, HeadDim, true> : forward_kernel<T, HeadDim, false>, grid_of(plan),
@@ -81,8 +87,6 @@ inline void forward(Cuda& device, const WindowAttention& problem) {
 inline void key_grads(Cuda& device, const sm80::BackwardPass& pass) {
   const Card& card = card_of(device);
   const WindowAttention& p = pass.p;
-  if (!key_planner(card, p).has_room() && full_takes_keys(card, p))
-    return sm80::key_grads<kAnyOption>(device, pass);
   const auto plan = key_planner(card, p).choose();
   with_tile_types(p, [&]<class T, int HeadDim>() {
     launch(device, "attention_key_grads/gathered", key_grads_kernel<T, HeadDim>, grid_of(plan),
@@ -92,13 +96,14 @@ inline void key_grads(Cuda& device, const sm80::BackwardPass& pass) {
 
 inline void backward(Cuda& device, const WindowAttention& p, const WindowAttentionGrads& g) {
   const auto plan = query_planner(card_of(device), p, g).choose();
-  sm80::BackwardPass pass(device, p, g, kAnyOption);
+  const bool lends_keys = !key_planner(card_of(device), p).has_room() && full_takes_keys(card_of(device), p);
+  sm80::BackwardPass pass(device, p, g, kAnyOption, lends_keys ? kChunkBytes : row_alignment(p));
   pass.make_bias_partials(device, plan.blocks, true);
   with_tile_types(p, [&]<class T, int HeadDim>() {
     launch(device, "attention_query_grads/gathered", query_grads_kernel<T, HeadDim>, grid_of(plan),
            Problem(pass.p, kAnyOption), pass.results(kAnyOption), plan);
   });
-  if (g.key || g.value) key_grads(device, pass);
+  if (g.key || g.value) lends_keys ? sm80::key_grads<kAnyOption>(device, pass) : key_grads(device, pass);
   if (g.extra_key || g.extra_value) sm80::extra_grads<kAnyOption>(device, pass);
   pass.finish(device, g);
 }

@@ -12,8 +12,37 @@ using sm80::Bias;
 using sm80::ByteMap;
 using sm80::ImageId;
 using sm80::Mask;
-using sm80::OwnerRows;
 using sm80::Scores;
+
+// These may be aligned only to halves of chunks, and end after one.
+struct OwnerRows : sm80::OwnerRows {
+  bool is_in_halves;
+
+  template <int kChunks>
+  NEAROPS_D uint4 load_chunk(int turn) const {
+    if (!is_in_halves) return sm80::OwnerRows::load_chunk<kChunks>(turn);
+    uint2 halves[2] = {};
+    for_each_half<kChunks>(turn, [&](int i, const uint2* from) { halves[i] = __ldg(from); });
+    return {halves[0].x, halves[0].y, halves[1].x, halves[1].y};
+  }
+
+  template <int kChunks>
+  NEAROPS_D void store_chunk(int turn, const uint32_t (&words)[4]) const {
+    if (!is_in_halves) return sm80::OwnerRows::store_chunk<kChunks>(turn, words);
+    for_each_half<kChunks>(turn, [&](int i, uint2* to) { __stwb(to, {words[2 * i], words[2 * i + 1]}); });
+  }
+
+ private:
+  template <int kChunks, class F>
+  NEAROPS_D void for_each_half(int turn, F f) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int skipped = i * sizeof(uint2);
+      const sm80::OwnerRows rest{{row[0], row[1]}, {bytes[0] - skipped, bytes[1] - skipped}};
+      rest.with_chunk<kChunks>(turn, [&](uint4* chunk) { f(i, reinterpret_cast<uint2*>(chunk) + i); });
+    }
+  }
+};
 
 // Each pixel of the stage gets the channels of both maps. Its spare bytes get a query's `terms`, or what the
 // `key_mask` says of a key.
@@ -39,8 +68,8 @@ struct Place {
 
   // The lane's two owners, in their map. `y` is negative for one that lies past the edge.
   int y[2], x[2];
-  int own_entry[2];  // their part of a bias entry's number
-  int first_tap[2];  // for queries, the part of the key under tap 0
+  std::array<int, 2> own_entry;  // their part of a bias entry's number
+  int first_tap[2];              // for queries, the part of the key under tap 0
 
   // A barrier must come before the lists are read.
   NEAROPS_D Place(const Window& window, const Plan<kOwner>& plan, const Source& source) {
@@ -120,6 +149,11 @@ struct Place {
     return shared_memory<PatchList>(plan.lists_offset) + uniform_warp_id() * plan.most_patches;
   }
 
+  // The engine reads no planes, so a ByteMap that has that step is one with unaligned rows.
+  NEAROPS_D static bool is_in_halves(const ByteMap& map) {
+    return HeadDim <= kMostHeadDimInHalves && map.plane != 0;
+  }
+
   NEAROPS_D bool owns(int o) const { return y[o] >= 0; }
 
   NEAROPS_D OwnerRows own_pixels(const ByteMap& map, ImageId image) const {
@@ -127,7 +161,7 @@ struct Place {
     const auto at = [&](int o) {
       return step_from(step_from(corner, y[o], map.residue_stride[0]), x[o], map.residue_stride[1]);
     };
-    return {{at(0), at(1)}, {owns(0) ? map.bytes : 0, owns(1) ? map.bytes : 0}, 0};
+    return {{{at(0), at(1)}, {owns(0) ? map.bytes : 0, owns(1) ? map.bytes : 0}, 0}, is_in_halves(map)};
   }
 
  private:

@@ -14,6 +14,8 @@
 namespace nearops::cuda::gathered {
 
 using jobs::Course;
+using sm80::head_dim_of;
+using sm80::kChunkBytes;
 using sm80::kSide;
 using sm80::pixel_bytes;
 using sm80::pixel_chunks;
@@ -23,9 +25,10 @@ constexpr sm80::Variant kAnyOption = sm80::Variant::Full;
 
 constexpr int kPatchPixels = kSide * kSide;
 
-// Kernels exist for these two. Other heads are padded with zeros.
-constexpr int kLeastHeadDim = 32;
+// Kernels exist for the powers of two up to this. Other heads are padded with zeros.
 constexpr int kMostHeadDim = 64;
+// Up to this, rows may be aligned to half a chunk, as those of 12 or 20 channels are. Others are repacked.
+constexpr int kMostHeadDimInHalves = 32;
 
 // A number for each axis.
 template <class T>
@@ -60,12 +63,14 @@ struct Tuning {
   };
   static constexpr Kernel forward(int head_dim, bool is_bare) {
     if (is_bare) return head_dim > 32 ? Kernel{3, 128} : Kernel{4, 96};
-    return head_dim > 32 ? Kernel{2, 128} : Kernel{4, 128};
+    return head_dim > 32 ? Kernel{2, 128} : Kernel{4, head_dim > 16 ? 128 : 96};
   }
   static constexpr Kernel query_grads(int head_dim) {
     return head_dim > 32 ? Kernel{1, 168} : Kernel{2, 128};
   }
-  static constexpr Kernel key_grads(int head_dim) { return head_dim > 32 ? Kernel{1, 168} : Kernel{1, 128}; }
+  static constexpr Kernel key_grads(int head_dim) {
+    return head_dim > 32 ? Kernel{1, 168} : Kernel{1, head_dim > 16 ? 128 : 96};
+  }
 };
 
 // Where a pixel of the block's halo is, in bytes.
@@ -125,7 +130,5 @@ inline bool takes_window(const Window& window) {
   const int dilation = std::max({z.dilation.value, window.y.dilation.value, window.x.dilation.value});
   return takes_frames && !window.halved && dilation <= Axis::kFar / jobs::kMostOwners;
 }
-
-inline int head_dim_of(const WindowAttention& p) { return max(sm80::head_dim_of(p), kLeastHeadDim); }
 
 }  // namespace nearops::cuda::gathered

@@ -215,10 +215,11 @@ class Stream {
     }
   }
 
-  // A thread always takes the same chunk of both maps.
-  NEAROPS_D void fetch(const Step& step) const {
-    constexpr int kLanes = kChunks / 2;
-    const int byte = threadIdx.x % kLanes * 16;
+  // A thread always takes the same piece of both maps.
+  template <int PieceBytes>
+  NEAROPS_D void fetch_pieces(const Step& step) const {
+    constexpr int kLanes = 2 * HeadDim / PieceBytes;
+    const int byte = threadIdx.x % kLanes * PieceBytes;
     const uint32_t stage = shared_address(shared_memory<char>());
     const ByteMap* const maps[2] = {&source_.first, &source_.second};
     const char* frame[2];
@@ -231,11 +232,20 @@ class Stream {
     for_each_pixel<kLanes>([&](const HaloPixel pixel) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        copy_async<16>(stage + byte + pixel.in_stage + i * Patch<HeadDim>::kSecond,
-                       frame[i] + pixel.in_map[i], pixel.in_map[i] < real_below[i]);
+        copy_async<PieceBytes>(stage + byte + pixel.in_stage + i * Patch<HeadDim>::kSecond,
+                               frame[i] + pixel.in_map[i], pixel.in_map[i] < real_below[i]);
       }
     });
+  }
+
+  NEAROPS_D void fetch(const Step& step) const {
+    if (place.is_in_halves(source_.first) || place.is_in_halves(source_.second)) {
+      fetch_pieces<kChunkBytes / 2>(step);
+    } else {
+      fetch_pieces<kChunkBytes>(step);
+    }
     if (!source_.terms) return;
+    const uint32_t stage = shared_address(shared_memory<char>());
     const char* const terms = step.image.origin(*source_.terms);
     for_each_pixel<1>([&](const HaloPixel pixel) {
       copy_async<sm80::kSpareBytes>(stage + pixel.in_stage + Patch<HeadDim>::kSpare,

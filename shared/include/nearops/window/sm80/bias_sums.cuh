@@ -85,24 +85,40 @@ struct FrameSums {
     for (int i = lane_id(); i < entries; i += 32) table(warp)[i] = {};
   }
 
-  // entry_of(owner, row) is where a score has its bias. Any two of a column's owners may have the same
-  // offsets, so each of them has a turn.
-  template <class EntryOf>
-  NEAROPS_D void add(Scores& gradients, Mask mask, EntryOf entry_of) const {
-    float* const sums = reinterpret_cast<float*>(table(warp)) + owner_column();
+  // A score has its bias at of_owner[owner] + of_row[row].
+  //
+  // Of a column's owners, one in each half of the warp has its turn at a time. Those two lie two apart, so
+  // they meet in an entry only for others whose rows are both even or both odd, and the halves take different
+  // ones. Under coarser keys that does not hold, and the halves take turns as well.
+  NEAROPS_D void add(Scores& gradients, Mask mask, const Window& window, std::array<int, 2> of_owner,
+                     std::array<int, kSide> of_row) const {
+    constexpr unsigned kEvenRows = 0x55;
+    const bool swaps = owner_row() != 0;
+    if (swaps) mask.bits = (mask.bits & kEvenRows) << 1 | (mask.bits >> 1 & kEvenRows);
+    const int rounds = 1 + (window.y.ratio.value * window.x.ratio.value > 1);
+    const int column = offset + warp * entries * sizeof(float4) + owner_column() * sizeof(float);
+    const int owner_sums[2] = {opaque(column + of_owner[0] * sizeof(float4)),
+                               opaque(column + of_owner[1] * sizeof(float4))};
+#pragma unroll 1
+    for (int round = 0; round < rounds; ++round) {
+      const Mask live{rounds == 1 || round == swaps ? mask.bits : 0};
 #pragma unroll
-    for (int turn = 0; turn < kSide; ++turn) {
-      const int o = turn % 2;
-      const auto entry = [&](int row) -> float& { return sums[kSide * entry_of(o, row)]; };
-      const Mask live{owner_row() + o == turn ? mask.bits : 0};
-      float so_far[kSide];
+      for (int turn = 0; turn < 4; ++turn) {
+        const int o = turn / 2;
+        const auto entry = [&](int row) -> float& {
+          return shared_memory<float>(owner_sums[o])[kSide * (swaps ? of_row[row ^ 1] : of_row[row])];
+        };
+        float so_far[kSide];
 #pragma unroll
-      for (int row = 0; row < kSide; ++row) so_far[row] = live(o, row) ? entry(row) : 0;
+        for (int row = turn % 2; row < kSide; row += 2) {
+          if (live(o, row)) so_far[row] = entry(row);
+        }
 #pragma unroll
-      for (int row = 0; row < kSide; ++row) {
-        if (live(o, row)) entry(row) = so_far[row] + gradients(o, row);
+        for (int row = turn % 2; row < kSide; row += 2) {
+          if (live(o, row)) entry(row) = so_far[row] + (swaps ? gradients(o, row ^ 1) : gradients(o, row));
+        }
+        __syncwarp();
       }
-      __syncwarp();
     }
   }
 
@@ -126,7 +142,9 @@ struct BiasSums<Mainloop<HeadDim, Owner::Query, Variant::Full>> {
   NEAROPS_D void clear() const { sums().clear(); }
 
   NEAROPS_D void add(Scores& gradients, Mask mask, int patch) const {
-    sums().add(gradients, mask, [&](int o, int row) { return bias.entry(loop, patch, o, row); });
+    const int step = bias.row_step;
+    sums().add(gradients, mask, loop.window, {bias.entry(loop, patch, 0, 0), bias.entry(loop, patch, 1, 0)},
+               {0, step, 2 * step, 3 * step});
   }
 
   NEAROPS_D void store(float* out) const {

@@ -4,6 +4,8 @@
 // column. So its eight scores share one horizontal offset, and cover five vertical ones.
 #pragma once
 
+#include <concepts>
+
 #include "nearops/cuda/ptx.cuh"
 #include "nearops/cuda/warp.cuh"
 #include "nearops/window/sm80/plan.h"
@@ -62,6 +64,17 @@ struct OwnerRows {
     if (offset < (upper ? bytes[0] : bytes[1]))
       f(reinterpret_cast<uint4*>((upper ? row[0] : row[1]) + offset));
   }
+
+  template <int kChunks>
+  NEAROPS_D uint4 load_chunk(int turn) const {
+    uint4 chunk{};
+    with_chunk<kChunks>(turn, [&](const uint4* from) { chunk = __ldg(from); });
+    return chunk;
+  }
+  template <int kChunks>
+  NEAROPS_D void store_chunk(int turn, const uint32_t (&words)[4]) const {
+    with_chunk<kChunks>(turn, [&](uint4* to) { __stwb(to, {words[0], words[1], words[2], words[3]}); });
+  }
 };
 
 // The owners' channels, as the left operand of the matrix instruction.
@@ -73,7 +86,7 @@ struct Operand {
   NEAROPS_D uint32_t& word(int owner, int chunk) { return tile[chunk / 2][chunk % 2 * 2 + owner]; }
 
   // Loading is split in two, so that other work can go between a load and its first use.
-  NEAROPS_D void request(const OwnerRows& rows) {
+  NEAROPS_D void request(const std::derived_from<OwnerRows> auto& rows) {
     if (rows.planar()) {
 #pragma unroll
       for (int i = 0; i < 2 * kChunks; ++i)
@@ -82,8 +95,7 @@ struct Operand {
     }
 #pragma unroll
     for (int turn = 0; turn < kChunks / 2; ++turn) {
-      uint4 v{};
-      rows.with_chunk<kChunks>(turn, [&](const uint4* from) { v = __ldg(from); });
+      const uint4 v = rows.template load_chunk<kChunks>(turn);
       tile[turn][0] = v.x;
       tile[turn][1] = v.y;
       tile[turn][2] = v.z;
@@ -164,7 +176,7 @@ struct Accumulator {
     return pack_pair<T>(tile[chunk][2 * owner], tile[chunk][2 * owner + 1]);
   }
 
-  NEAROPS_D void store(const OwnerRows& rows) const {
+  NEAROPS_D void store(const std::derived_from<OwnerRows> auto& rows) const {
     if (rows.planar()) {
 #pragma unroll
       for (int i = 0; i < 2 * kChunks; ++i) rows.store_word(i, transpose_matrix(word(i % 2, i / 2)));
@@ -176,8 +188,7 @@ struct Accumulator {
 #pragma unroll
       for (int i = 0; i < 4; ++i) words[i] = word((4 * turn + i) / kChunks, (4 * turn + i) % kChunks);
       transpose_quad(words);
-      rows.with_chunk<kChunks>(turn,
-                               [&](uint4* to) { __stwb(to, {words[0], words[1], words[2], words[3]}); });
+      rows.template store_chunk<kChunks>(turn, words);
     }
   }
 };

@@ -14,11 +14,13 @@ inline bool uses_planes(const Map& map, const Window& window, Variant variant) {
 }
 
 // staging() and pack() for a map that owners alone use.
-inline Map owners_staging(Cuda& device, const Map& map, const Window& window, Variant variant) {
-  return uses_planes(map, window, variant) ? map : staging(device, map);
+inline Map owners_staging(Cuda& device, const Map& map, const Window& window, Variant variant,
+                          int bytes = kChunkBytes) {
+  return uses_planes(map, window, variant) ? map : staging(device, map, bytes);
 }
-inline Map pack_owners(Cuda& device, const Map& map, const Window& window, Variant variant) {
-  return uses_planes(map, window, variant) ? map : pack(device, map);
+inline Map pack_owners(Cuda& device, const Map& map, const Window& window, Variant variant,
+                       int bytes = kChunkBytes) {
+  return uses_planes(map, window, variant) ? map : pack(device, map, bytes);
 }
 
 // What every kernel of the engine needs, of the window and of the maps that it reads.
@@ -141,12 +143,13 @@ struct BackwardPass {
   float* bias_partials = nullptr;  // a head's table for each block of queries
 
   BackwardPass(Cuda& device, const WindowAttention& problem, const WindowAttentionGrads& grads,
-               Variant variant)
+               Variant variant, int row_alignment = kChunkBytes)
       : p(problem), g(grads), terms(p.per_query(nullptr)) {
     for (Map* map : {&p.query, &p.key, &p.value, &p.extra_key, &p.extra_value, &g.out})
-      *map = pack(device, *map);
-    p.out = pack_owners(device, p.out, p.window, variant);
-    for (Map* map : {&g.query, &g.key, &g.value}) *map = owners_staging(device, *map, p.window, variant);
+      *map = pack(device, *map, row_alignment);
+    p.out = pack_owners(device, p.out, p.window, variant, row_alignment);
+    for (Map* map : {&g.query, &g.key, &g.value})
+      *map = owners_staging(device, *map, p.window, variant, row_alignment);
     terms.size[kChannel] = variant == Variant::Plain ? 1 : sizeof(Terms) / sizeof(float);
     terms = device.scratch_like(terms, DType::Float32);
   }

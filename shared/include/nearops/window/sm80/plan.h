@@ -21,6 +21,8 @@ constexpr int kSide = 4;  // of a warp's tile of owners, and of a patch
 static_assert(kSide * kSide == 16,
               "a tile is the rows of an m16n8k16 instruction, and a patch its inner axis");
 
+constexpr int kChunkBytes = 16;  // of channels, which move together
+
 // Kernels exist for the powers of two between these. Other heads are padded with zeros.
 constexpr int kLeastHeadDim = 16;
 constexpr int kMostHeadDim = 128;

@@ -12,7 +12,7 @@ using jobs::Wanted;
 template <class T, int HeadDim, Wanted kWanted>
 struct BackwardShape : jobs::Wants<kWanted> {
   static constexpr int kHeadDim = HeadDim;
-  static constexpr int kChunk = HeadDim == 256 ? 16 : 32;
+  static constexpr int kChunk = HeadDim > 128 ? 16 : 32;
   static constexpr bool kHoldsOwners = sizeof(T) == 2 && HeadDim <= (kWanted == Wanted::Queries ? 128 : 64);
   static constexpr int kRegisters = HeadDim == 32 ? 128 : HeadDim == 64 ? 168 : 255;
 };

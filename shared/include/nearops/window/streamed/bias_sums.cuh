@@ -44,32 +44,40 @@ struct BiasSums {
       for (int d = 0; d < kDiagonals; ++d) grad[i][d] = staged[(d * kDiagonal + i) * kPitch + key];
     }
 
-    float sums[kDiagonals] = {};
+    // A diagonal falls into runs of one offset. Each pair gets the sum of its run so far.
+    bool goes_on[kDiagonal - 1];
 #pragma unroll
-    for (int i = 0; i < kDiagonal; ++i) {
-      bool has_sum = false;
+    for (int i = 0; i + 1 < kDiagonal; ++i) {
+      goes_on[i] = (plan.next_centres >> i & 1) & (key_parts[i + 1] == key_parts[i] + 1);
 #pragma unroll
-      for (int d = 0; d < kDiagonals; ++d) {
-        sums[d] += grad[i][d];
-        has_sum |= sums[d] != 0;
-      }
-      const bool goes_on =
-          i + 1 < kDiagonal && (plan.next_centres >> i & 1) && key_parts[i + 1] == key_parts[i] + 1;
-      const bool adds = !goes_on & has_sum & lane_id() < Keys;
-      const unsigned adding = __ballot_sync(kAllLanes, adds);
-      if (!adds) continue;
-      // A pair that does not count may lie outside the table. Its gradient is 0, unless an input is NaN.
-      unsigned entries[kDiagonals];
-#pragma unroll
-      for (int d = 0; d < kDiagonals; ++d)
-        entries[d] = min(Job::positions()[d * kDiagonal + i].bias + key_parts[i], plan.bias_size - 1);
-#pragma unroll
-      for (int d = 0; d < kDiagonals; ++d) {
-        atomicAdd(table + entries[d], sums[d]);
-        sums[d] = 0;
-        __syncwarp(adding);
-      }
+      for (int d = 0; d < kDiagonals; ++d) grad[i + 1][d] += goes_on[i] ? grad[i][d] : 0;
     }
+
+    // Adds the runs that hold the i-th pairs, in the lanes where that is `wanted`.
+    const auto add_runs = [&](int i, bool wanted, auto sum_of) {
+      // A pair that does not count may lie outside the table. Its gradient is 0, unless an input is NaN.
+      float* entries[kDiagonals];
+#pragma unroll
+      for (int d = 0; d < kDiagonals; ++d) {
+        const unsigned entry = Job::positions()[d * kDiagonal + i].bias + key_parts[i];
+        entries[d] = opaque(step_from(table, min(entry, plan.bias_size - 1), sizeof(float)));
+      }
+#pragma unroll
+      for (int d = 0; d < kDiagonals; ++d) {
+        if (wanted & lane_id() < Keys & sum_of(d) != 0) atomicAdd(entries[d], sum_of(d));
+        __syncwarp();
+      }
+    };
+    static_assert(kDiagonal == 4, "there is a first run, a last one, and up to two between them");
+    const bool first_has_three = goes_on[0] & goes_on[1];
+    add_runs(3, true, [&](int d) { return grad[3][d]; });
+    add_runs(0, !(first_has_three & goes_on[2]), [&](int d) {
+      return first_has_three ? grad[2][d] : goes_on[0] ? grad[1][d] : grad[0][d];
+    });
+    const bool ends_between[] = {bool(!goes_on[0] & !goes_on[1]), bool(!first_has_three & !goes_on[2])};
+    if (!__any_sync(kAllLanes, ends_between[0] | ends_between[1])) return;
+    add_runs(1, ends_between[0], [&](int d) { return grad[1][d]; });
+    add_runs(2, ends_between[1], [&](int d) { return grad[2][d]; });
   }
 };
 

@@ -184,12 +184,19 @@ inline void key_grads(Cuda& device, const WindowAttention& p, const BackwardPass
   const BackwardResults results{.through_scores = PacketMap(pass.by_key.through_scores),
                                 .values = PacketMap(pass.by_key.values),
                                 .scale = float(p.scale)};
-  with_tile_types(p, [&]<class T, int HeadDim>() {
+  const auto run = [&]<class T, int HeadDim>() {
     pass.for_keys<HeadDim>([&]<Wanted kWanted>() {
       using Shape = BackwardShape<T, HeadDim, kWanted>;
       Launch<T, Shape>(device, p).run("attention_key_grads/streamed", backward_kernel<T, Shape>,
                                       sources_of(pass, Owner::Key, spoiled), results);
     });
+  };
+  with_tile_types(p, [&]<class T, int HeadDim>() {
+    constexpr int kDeepestForBoth = 160;  // at which the registers hold the gradients of keys and values
+    if constexpr (HeadDim > kDeepestForBoth && sizeof(T) == 2) {
+      if (jobs::head_dim_of(p) <= kDeepestForBoth) return run.template operator()<T, kDeepestForBoth>();
+    }
+    run.template operator()<T, HeadDim>();
   });
 }
 
