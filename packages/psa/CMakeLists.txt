@@ -1,4 +1,4 @@
 cmake_minimum_required(VERSION 3.26)
 project(nearops_psa LANGUAGES CXX)
 find_package(nearops-shared 0.2 CONFIG REQUIRED HINTS "${PROJECT_SOURCE_DIR}/shared" "${PROJECT_SOURCE_DIR}/../../shared")
-nearops_add_package(psa)
+nearops_add_package(psa JOINED paths resize transpose)

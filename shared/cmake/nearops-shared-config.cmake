@@ -1,11 +1,15 @@
-# nearops_add_package(<family>) builds csrc/ into nearops/<family>/_native.so, and installs the
+# nearops_add_package(<family> [JOINED <name>...]) builds csrc/ into nearops/<family>/_native.so, and installs the
 # Python run-time beside it as the private subpackage _runtime.
+#
+# nvcc spends about four seconds on the headers of each source, so the JOINED ones of csrc/cuda are compiled as one.
+# Their private names must differ.
 
 get_filename_component(NEAROPS_SHARED "${CMAKE_CURRENT_LIST_DIR}" DIRECTORY)
 include("${CMAKE_CURRENT_LIST_DIR}/compilers.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/cuda.cmake")
 
 function(nearops_add_package family)
+  cmake_parse_arguments(PARSE_ARGV 1 given "" "" JOINED)
   file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/cpu/*.cpp)
   add_library(native MODULE ${sources})
   set_target_properties(native PROPERTIES
@@ -27,8 +31,13 @@ function(nearops_add_package family)
 
   if(NEAROPS_WITH_CUDA)
     file(GLOB kernels CONFIGURE_DEPENDS csrc/cuda/*.cu)
-    file(CONFIGURE OUTPUT runtime.cu CONTENT "#include <nearops/cuda/runtime.cuh>\n")
-    target_sources(native PRIVATE ${kernels} "${CMAKE_CURRENT_BINARY_DIR}/runtime.cu")
+    set(joined "#include <nearops/cuda/runtime.cuh>\n")
+    foreach(name IN LISTS given_JOINED)
+      list(FILTER kernels EXCLUDE REGEX "/${name}\\.cu$")
+      string(APPEND joined "#include \"cuda/${name}.cu\"\n")
+    endforeach()
+    file(CONFIGURE OUTPUT joined.cu CONTENT "${joined}")
+    target_sources(native PRIVATE ${kernels} "${CMAKE_CURRENT_BINARY_DIR}/joined.cu")
     if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90(-real)?(;|$)")
       # These use Hopper's own instructions. The driver prefers their code for sm_90a to that for sm_90.
       list(FILTER kernels INCLUDE REGEX "_sm90a\\.cu$")

@@ -42,10 +42,9 @@ def parse(report):
 
 def measure(build):
     found = {}
-    for source in sorted(Path("packages").glob("*/csrc/cuda/*.cu")):
-        package = source.parts[1]
-        report = build / package / "CMakeFiles/native.dir/csrc/cuda" / f"{source.name}.o.ptxas"
-        found |= {f"{package}/{source.name}: {name}": x for name, x in parse(report.read_text()).items()}
+    for report in sorted(build.glob("*/CMakeFiles/native.dir/**/*.cu.o.ptxas")):
+        source = f"{report.relative_to(build).parts[0]}/{report.name.removesuffix('.o.ptxas')}"
+        found |= {f"{source}: {name}": x for name, x in parse(report.read_text()).items()}
     return found
 
 
