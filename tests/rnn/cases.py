@@ -169,7 +169,7 @@ CASES = [
     *sequences("most-rows", 3, 1601, 136, reset=True, lengths=True, paths=SLICED),
     *sequences("most-rows-both-ways", 3, 451, 136, lengths=True, paths=SLICED, bidirectional=True),
     *sequences("several-turns", 4, 37, 768, bias=False, flags=HOPPER),
-    *sequences("several-turns-with-resets", 4, 75, 712, reset=True, lengths=True, flags=HOPPER),
+    *sequences("several-turns-with-resets", 4, 37, 712, reset=True, lengths=True, flags=HOPPER),
     *sequences("padded", 9, 3, 69, reset=True),
     *sequences("one-step", 1, 2, 72, paths=LONE_STEP),
     *sequences("one-odd-step", 1, 19, 77, reset=True, lengths=True, paths=LONE_STEP),

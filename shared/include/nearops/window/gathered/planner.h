@@ -33,8 +33,9 @@ class Planner {
   bool can_run() const { return blocks_at_once(Box<int>{1, 1, 1}) > 0; }
 
   // Whether whole halos leave room for enough warps to outrun the ring of the sm80 engine.
+  // On a line, that engine's tables for the gradient of a bias crowd it as much.
   bool has_room() const {
-    return window_.is_line() ? blocks_at_once(Box<int>{1, 1, 4}) >= 3
+    return window_.is_line() ? blocks_at_once(Box<int>{1, 1, 4}) >= (p_.bias && demand_.warp_bytes ? 2 : 3)
                              : blocks_at_once(Box<int>{1, 2, 2}) >= 2;
   }
 

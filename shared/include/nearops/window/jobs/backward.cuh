@@ -9,6 +9,9 @@ namespace nearops::cuda::jobs {
 // The gradients that a launch gives. With heads of 256, the registers hold only one.
 enum class Wanted { Queries, Keys, Values, KeysAndValues };
 
+// The heads up to which the streamed engine has both, in half precision.
+constexpr int kDeepestInOneLaunch = 160;
+
 template <Wanted kWanted>
 struct Wants {
   static constexpr Owner kOwner = kWanted == Wanted::Queries ? Owner::Query : Owner::Key;

@@ -25,6 +25,7 @@ inline bool outruns_sm80(const WindowAttention& p, bool is_backward) {
   // The fewest taps in a frame, by depth_class(). They are measured, but for the 3000s, which are
   // extrapolated.
   constexpr int kOnLine[] = {512, 128, 32};
+  constexpr int kOnBiasedLine[] = {512, 256, 64};
   constexpr int kOnImage[] = {3000, 17 * 17, 11 * 11};
   constexpr int kOnVolume[] = {3000, 11 * 11, 3 * 3};
   constexpr int kOnVolumeBackward[] = {3000, 7 * 7, 3 * 3};
@@ -33,7 +34,7 @@ inline bool outruns_sm80(const WindowAttention& p, bool is_backward) {
   const Window& window = p.window;
   const int depth = depth_class(p);
   const int* fewest = !window.is_flat()  ? (is_backward ? kOnVolumeBackward : kOnVolume)
-                      : window.is_line() ? kOnLine
+                      : window.is_line() ? (p.bias ? kOnBiasedLine : kOnLine)
                                          : kOnImage;
   return window.frame_taps() >= fewest[depth] && frame_lattice(p) >= kSmallestLattice;
 }
@@ -59,11 +60,22 @@ inline bool wastes_tiles(const WindowAttention& p) {
   return is_short_ring(window.y) || is_short_ring(window.x) || is_awkward_volume;
 }
 
+// Under a bias, the tensor cores do not bound the forward pass of small heads, and the streamed engine
+// computes fewer scores.
 inline bool forward_pays(const Card&, const WindowAttention& p) {
-  return outruns_sm80(p, false) && !wastes_tiles(p);
+  const int deepest_for_streamed = p.window.is_line() ? 32 : 96;
+  return outruns_sm80(p, false) && !wastes_tiles(p) && !(p.bias && head_dim_of(p) <= deepest_for_streamed);
 }
+
+// The streamed engine is slow at the keys of the deepest heads, so there even small frames of a volume pay.
 inline bool backward_pays(const Card&, const WindowAttention& p, const WindowAttentionGrads&) {
-  return outruns_sm80(p, true) && !wastes_tiles(p);
+  constexpr int kFewestTaps = 5 * 5;
+  constexpr int kSmallestFrame = 8 * 8;
+  const Window& window = p.window;
+  const bool is_deep_volume = !window.is_flat() && head_dim_of(p) > kDeepestInOneLaunch &&
+                              !window.y.wraps() && !window.x.wraps() && window.frame_taps() >= kFewestTaps &&
+                              frame_lattice(p) >= kSmallestFrame;
+  return is_deep_volume || (outruns_sm80(p, true) && !wastes_tiles(p));
 }
 
 template <class Shape, class Results>

@@ -10,6 +10,7 @@
 namespace nearops::cuda::streamed {
 
 using jobs::BackwardPass;
+using jobs::kDeepestInOneLaunch;
 using jobs::MapPair;
 
 // The shared memory that a card must have. Those with less than the second also have slow tensor cores for
@@ -50,19 +51,30 @@ inline bool outruns_float32(const WindowAttention& p) {
 // whose patches lie in one frame.
 inline bool outruns_sm80(const WindowAttention& p) {
   // The fewest taps in a frame, by depth_class(), from where the measured times cross.
-  constexpr int kOnLine[] = {Axis::kFar, 256, 64};
-  constexpr int kOnBiasedLine[] = {640, 256, 64};
-  constexpr int kOnImage[] = {Axis::kFar, 29 * 29, 15 * 15};
-  constexpr int kOnBiasedImage[] = {45 * 45, 21 * 21, 15 * 15};
-  constexpr int kOnVolume[] = {Axis::kFar, 8 * 8, 1};
-  constexpr int kOnSmallFrames[] = {Axis::kFar, 1, 1};
+  static constexpr int kOnLine[] = {Axis::kFar, 256, 64};
+  static constexpr int kOnBiasedLine[] = {512, 256, 64};
+  static constexpr int kOnImage[] = {Axis::kFar, 29 * 29, 15 * 15};
+  static constexpr int kOnBiasedImage[] = {Axis::kFar, 21 * 21, 15 * 15};
+  static constexpr int kOnBiasedFullImage[] = {26 * 26, 21 * 21, 15 * 15};  // which needs sm80's Full variant
+  static constexpr int kOnVolume[] = {Axis::kFar, 8 * 8, 1};
+  static constexpr int kOnWrappedVolume[] = {Axis::kFar, 10 * 10, 1};  // whose halos no border cuts short
+  static constexpr int kOnSmallFrames[] = {Axis::kFar, 1, 1};
   constexpr int kSmallFrame = 8 * 8;  // of one lattice
 
   const Window& window = p.window;
-  const int* fewest = !window.is_flat() ? (jobs::frame_lattice(p) <= kSmallFrame ? kOnSmallFrames : kOnVolume)
-                      : window.is_line() ? (p.bias ? kOnBiasedLine : kOnLine)
-                                         : (p.bias ? kOnBiasedImage : kOnImage);
-  return window.frame_taps() >= fewest[jobs::depth_class(p)];
+  const auto is_plain = [](const Axis& axis) {
+    return axis.border <= Border::Shift && axis.stride.value == 1 && axis.ratio.value == 1;
+  };
+  const auto fewest = [&]() -> const int* {
+    if (!window.is_flat()) {
+      if (window.y.wraps() && window.x.wraps()) return kOnWrappedVolume;
+      return jobs::frame_lattice(p) <= kSmallFrame ? kOnSmallFrames : kOnVolume;
+    }
+    if (window.is_line()) return p.bias ? kOnBiasedLine : kOnLine;
+    if (!p.bias) return kOnImage;
+    return is_plain(window.y) && is_plain(window.x) ? kOnBiasedImage : kOnBiasedFullImage;
+  };
+  return window.frame_taps() >= fewest()[jobs::depth_class(p)];
 }
 
 inline bool forward_pays(const Card&, const WindowAttention& p) {
@@ -192,9 +204,9 @@ inline void key_grads(Cuda& device, const WindowAttention& p, const BackwardPass
     });
   };
   with_tile_types(p, [&]<class T, int HeadDim>() {
-    constexpr int kDeepestForBoth = 160;  // at which the registers hold the gradients of keys and values
-    if constexpr (HeadDim > kDeepestForBoth && sizeof(T) == 2) {
-      if (jobs::head_dim_of(p) <= kDeepestForBoth) return run.template operator()<T, kDeepestForBoth>();
+    if constexpr (HeadDim > kDeepestInOneLaunch && sizeof(T) == 2) {
+      if (jobs::head_dim_of(p) <= kDeepestInOneLaunch)
+        return run.template operator()<T, kDeepestInOneLaunch>();
     }
     run.template operator()<T, HeadDim>();
   });
