@@ -35,6 +35,7 @@ void query_half(Cuda&, const WindowAttention&, const WindowAttentionGrads&, cons
 namespace gathered {
 Path<Cuda, Bilinear> similar_path();
 AttentionPaths attention_paths();
+AttentionPaths unaligned_attention_paths();  // the same, only for rows that tensor_core would repack
 }  // namespace gathered
 
 // Half precision, on the sm80 engine.

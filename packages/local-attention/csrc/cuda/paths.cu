@@ -34,6 +34,7 @@ const PathTable<Cuda, WindowAttention> kAttentionPaths(
     "attention", {
                      hopper::attention_paths().forward,
                      streamed::attention_paths().forward,
+                     gathered::unaligned_attention_paths().forward,
                      sm80::kForward<Variant::Plain>,
                      sm80::kForward<Variant::Biased>,
                      gathered::attention_paths().forward,
@@ -49,6 +50,7 @@ const PathTable<Cuda, WindowAttention, WindowAttentionGrads> kAttentionBackwardP
     "attention_backward", {
                               hopper::attention_paths().backward,
                               streamed::attention_paths().backward,
+                              gathered::unaligned_attention_paths().backward,
                               sm80::kBackward<Variant::Plain>,
                               sm80::kBackward<Variant::Biased>,
                               gathered::attention_paths().backward,

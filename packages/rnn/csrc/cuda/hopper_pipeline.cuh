@@ -18,10 +18,12 @@ template <Kind kKind, bool kBackward>
 NEAROPS_D void produce(const Sequence& p, const Plan& plan, const Sources& sources) {
   Header& header = plan.header();
   const int gate = kBackward ? plan.block_in_group() % gates_of(kKind) : 0;
-  const auto copy = [&](auto& to, const TensorMap& map, Corner corner, int chunk, Mbarrier& arrived) {
+  const auto copy = [&](char* to, int panel_bytes, const TensorMap& map, Corner corner, int chunk,
+                        Mbarrier& arrived) {
 #pragma unroll
     for (int panel = 0; panel < kChunkPanels; ++panel)
-      map.copy(to.panels[panel], corner, chunk * kChunkColumns + panel * wgmma::kPanelColumns, arrived);
+      map.copy(to + panel * panel_bytes, corner, chunk * kChunkColumns + panel * wgmma::kPanelColumns,
+               arrived);
   };
   constexpr int kRowBytes = kChunkPanels * wgmma::kPanelRowBytes;
 
@@ -29,20 +31,29 @@ NEAROPS_D void produce(const Sequence& p, const Plan& plan, const Sources& sourc
   const Corner of_weights{0, gate, (plan.block_in_group() - gate) * kUnits, 0};
 #pragma unroll 1
   for (int chunk = 0; chunk < plan.chunks; ++chunk)
-    copy(plan.weights()[chunk], sources.weight, of_weights, chunk, header.has_weights);
+    copy(plan.weights()[chunk].panels[0], WeightChunk::kPanelBytes, sources.weight, of_weights, chunk,
+         header.has_weights);
 
   Cursor<kMostStages> cursor;
 #pragma unroll 1
-  for (Turn turn = Turn::first(plan, kBackward); turn.done < p.steps; turn = turn.next(plan)) {
+  for (Turn turn = Turn::first(plan, kBackward); turn.done < p.steps;
+       turn = turn.next(plan, plan.tiles_at_once)) {
     const int time = turn.done == 0 ? 0 : int(p.time(kBackward ? p.steps - turn.done : turn.done - 1));
     const TensorMap& map = turn.done == 0 ? sources.first_h : sources.results;
-    plan.counter(turn.tile).wait_for(turn.done);
+    const int tiles = turn.is_last(plan) ? 1 : plan.tiles_at_once;
+#pragma unroll 1
+    for (int i = 0; i < tiles; ++i) plan.counter(turn.tile + i * plan.groups).wait_for(turn.done);
     show_global_memory_to_copies();
 #pragma unroll 1
     for (int chunk = 0; chunk < plan.chunks; ++chunk, cursor.advance(plan.stages)) {
       header.operand_ring.wait_until_empty(cursor);
-      copy(plan.operands()[cursor.stage], map, Corner{time, gate, turn.tile * plan.rows, 0}, chunk,
-           header.operand_ring.expect(cursor, plan.rows * kRowBytes));
+      Mbarrier& arrived = header.operand_ring.expect(cursor, tiles * plan.rows * kRowBytes);
+#pragma unroll 1
+      for (int i = 0; i < tiles; ++i) {
+        const Corner corner{time, gate, (turn.tile + i * plan.groups) * plan.rows, 0};
+        copy(plan.stage(cursor.stage) + i * OperandChunk<1>::kPanelBytes, plan.stage_bytes() / kChunkPanels,
+             map, corner, chunk, arrived);
+      }
     }
   }
 }
@@ -56,28 +67,35 @@ NEAROPS_D void for_each_sum(TileSums& sums, F f) {
   sums.for_each([&](int half, int i) { f(sums.column_of(i), lane_id() / 4 + 8 * half, sums(half, i)); });
 }
 
-// Calls hand_over(tile, sums) after each product.
-template <class T, bool kBackward, class HandOver>
+// Calls hand_over(tile, sums) after each product, which takes `Tiles` at once.
+template <class T, bool kBackward, int Tiles, class HandOver>
 NEAROPS_D void multiply(const Sequence& p, const Plan& plan, HandOver hand_over) {
   Header& header = plan.header();
   header.has_weights.wait(0);
   Cursor<kMostStages> cursor;
 #pragma unroll 1
-  for (Turn turn = Turn::first(plan, kBackward); turn.done < p.steps; turn = turn.next(plan)) {
-    TileSums sums{};
+  for (Turn turn = Turn::first(plan, kBackward); turn.done < p.steps; turn = turn.next(plan, Tiles)) {
+    wgmma::Sums<Tiles * kMostRows> sums{};
     sums.pin();
     Cursor<kMostStages> previous;
 #pragma unroll 1
     for (int chunk = 0; chunk < plan.chunks; ++chunk, cursor.advance(plan.stages)) {
       header.operand_ring.wait_until_full(cursor);
-      wgmma::start_dots<T, true>(sums, plan.weights()[chunk], 0, plan.operands()[cursor.stage]);
+      const auto& operands = *reinterpret_cast<const OperandChunk<Tiles>*>(plan.stage(cursor.stage));
+      wgmma::start_dots<T, true>(sums, plan.weights()[chunk], 0, operands);
       wgmma::wait<1>();
       if (chunk > 0) header.operand_ring.release(previous);
       previous = cursor;
     }
     wgmma::wait<0>(sums);
     header.operand_ring.release(previous);
-    hand_over(turn.tile, sums);
+#pragma unroll
+    for (int tile = 0; tile < Tiles; ++tile) {
+      if (tile > 0 && turn.is_last(plan)) break;
+      TileSums of_tile;
+      of_tile.for_each([&](int half, int i) { of_tile(half, i) = sums(half, tile * of_tile.kPerRow + i); });
+      hand_over(turn.tile + tile * plan.groups, of_tile);
+    }
   }
 }
 
@@ -111,7 +129,8 @@ NEAROPS_D void run_roles(const Sequence& p, const Plan& plan, const Sources& sou
 
   const int first_thread = warp_uniform<int>(threadIdx.x);
   if (first_thread < wgmma::kThreads) {
-    multiply<T, kBackward>(p, plan, hand_over);
+    plan.tiles_at_once == 1 ? multiply<T, kBackward, 1>(p, plan, hand_over)
+                            : multiply<T, kBackward, 2>(p, plan, hand_over);
   } else if (first_thread < kProducerThread) {
     Cursor<kAnnouncers> cursor;
     run_cells([&] {

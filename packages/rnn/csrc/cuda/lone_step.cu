@@ -44,7 +44,7 @@ bool suits_staged(const Card& card, const LoneStep& p) {
 bool takes_lone_step(Cuda& device, const LoneStep& p) {
   const Card& card = card_of(device);
   return persistent::suits_tensor_cores(card, p) && persistent::has_small_steps(p) && p.inputs >> 29 == 0 &&
-         !getenv("NOLONE") && !switches.forced_path && (suits_thin(p) || suits_staged(card, p));
+         !switches.forced_path && (suits_thin(p) || suits_staged(card, p));
 }
 
 void lone_step(Cuda& device, const LoneStep& all) {

@@ -65,9 +65,18 @@ void with_tile_types(const WindowAttention& p, F f) {
   });
 }
 
-// What the rows of the maps must be aligned to. Extra tokens need whole chunks.
+// What the rows of the maps must be aligned to. Extra tokens need whole chunks. A volume copies its keys so
+// often that repacking them repays, but for the smallest heads.
 inline int row_alignment(const WindowAttention& p) {
-  return p.extra_key || head_dim_of(p) > kMostHeadDimInHalves ? kChunkBytes : kChunkBytes / 2;
+  const int most_head_dim = p.window.is_flat() ? kMostHeadDimInHalves : sm80::kLeastHeadDim;
+  return p.extra_key || head_dim_of(p) > most_head_dim ? kChunkBytes : kChunkBytes / 2;
+}
+
+// Whether it is quicker than the sm80 engine's variants for plain images, by reading what they must repack.
+inline bool spares_repacking(const WindowAttention& p) {
+  constexpr int kMostTaps = 15 * 15;
+  return p.window.frame_taps() <= kMostTaps && !p.key.has_aligned_rows(kChunkBytes) &&
+         p.key.has_aligned_rows(row_alignment(p));
 }
 
 inline void forward(Cuda& device, const WindowAttention& problem) {

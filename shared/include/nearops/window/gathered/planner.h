@@ -33,10 +33,11 @@ class Planner {
   bool can_run() const { return blocks_at_once(Box<int>{1, 1, 1}) > 0; }
 
   // Whether whole halos leave room for enough warps to outrun the ring of the sm80 engine.
-  // On a line, that engine's tables for the gradient of a bias crowd it as much.
+  // On a line of small heads, that engine's tables for the gradient of a bias crowd it as much.
   bool has_room() const {
-    return window_.is_line() ? blocks_at_once(Box<int>{1, 1, 4}) >= (p_.bias && demand_.warp_bytes ? 2 : 3)
-                             : blocks_at_once(Box<int>{1, 2, 2}) >= 2;
+    if (!window_.is_line()) return blocks_at_once(Box<int>{1, 2, 2}) >= 2;
+    const bool is_crowded_alike = p_.bias && demand_.warp_bytes > 0 && demand_.head_dim <= 32;
+    return blocks_at_once(Box<int>{1, 1, 4}) >= (is_crowded_alike ? 1 : 3);
   }
 
   // Larger blocks fetch less halo per owner. Smaller ones leave fewer warps idle at the edges, and more of

@@ -48,6 +48,8 @@ inline bool wastes_tiles(const WindowAttention& p) {
   constexpr int kLargeFrame = 32 * 32;
 
   const Window& window = p.window;
+  const bool pads_head = head_dim_of(p) > kDeepHead && head_dim_of(p) <= kDeepestInOneLaunch;  // to 256
+  if (pads_head && (p.bias || window.x.dilation.value > 2)) return true;
   if (window.is_line())
     return window.is_flat() && window.x.dilation.value * kMostOwners > TmaBox::kMostSide &&
            head_dim_of(p) < kDeepHead;
