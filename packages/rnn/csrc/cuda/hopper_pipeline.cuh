@@ -13,47 +13,40 @@ struct Sources {
   TensorMap first_h;  // in the forward pass
 };
 
-// Copies the block's weights, and then each tile's operands as soon as all blocks have written them.
+// Copies the block's weights, and then each tile's operands as soon as all blocks have written them. One
+// thread is too slow to start so many small copies, so the producers take turns at the chunks.
 template <Kind kKind, bool kBackward>
-NEAROPS_D void produce(const Sequence& p, const Plan& plan, const Sources& sources) {
+NEAROPS_D void produce(const Sequence& p, const Plan& plan, const Sources& sources, int producer) {
   Header& header = plan.header();
   const int gate = kBackward ? plan.block_in_group() % gates_of(kKind) : 0;
-  const auto copy = [&](char* to, int panel_bytes, const TensorMap& map, Corner corner, int chunk,
-                        Mbarrier& arrived) {
+  const auto copy = [&](auto& to, const TensorMap& map, Corner corner, int chunk, Mbarrier& arrived) {
 #pragma unroll
     for (int panel = 0; panel < kChunkPanels; ++panel)
-      map.copy(to + panel * panel_bytes, corner, chunk * kChunkColumns + panel * wgmma::kPanelColumns,
-               arrived);
+      map.copy(to.panels[panel], corner, chunk * kChunkColumns + panel * wgmma::kPanelColumns, arrived);
   };
   constexpr int kRowBytes = kChunkPanels * wgmma::kPanelRowBytes;
 
-  header.has_weights.arrive_and_expect(plan.chunks * gates_of(kKind) * kUnits * kRowBytes);
   const Corner of_weights{0, gate, (plan.block_in_group() - gate) * kUnits, 0};
+  if (producer == 0) {
+    header.has_weights.arrive_and_expect(plan.chunks * gates_of(kKind) * kUnits * kRowBytes);
 #pragma unroll 1
-  for (int chunk = 0; chunk < plan.chunks; ++chunk)
-    copy(plan.weights()[chunk].panels[0], WeightChunk::kPanelBytes, sources.weight, of_weights, chunk,
-         header.has_weights);
+    for (int chunk = 0; chunk < plan.chunks; ++chunk)
+      copy(plan.weights()[chunk], sources.weight, of_weights, chunk, header.has_weights);
+  }
 
   Cursor<kMostStages> cursor;
 #pragma unroll 1
-  for (Turn turn = Turn::first(plan, kBackward); turn.done < p.steps;
-       turn = turn.next(plan, plan.tiles_at_once)) {
+  for (Turn turn = Turn::first(plan, kBackward); turn.done < p.steps; turn = turn.next(plan)) {
     const int time = turn.done == 0 ? 0 : int(p.time(kBackward ? p.steps - turn.done : turn.done - 1));
     const TensorMap& map = turn.done == 0 ? sources.first_h : sources.results;
-    const int tiles = turn.is_last(plan) ? 1 : plan.tiles_at_once;
-#pragma unroll 1
-    for (int i = 0; i < tiles; ++i) plan.counter(turn.tile + i * plan.groups).wait_for(turn.done);
+    plan.counter(turn.tile).wait_for(turn.done);
     show_global_memory_to_copies();
 #pragma unroll 1
     for (int chunk = 0; chunk < plan.chunks; ++chunk, cursor.advance(plan.stages)) {
+      if (chunk % kProducers != producer) continue;
       header.operand_ring.wait_until_empty(cursor);
-      Mbarrier& arrived = header.operand_ring.expect(cursor, tiles * plan.rows * kRowBytes);
-#pragma unroll 1
-      for (int i = 0; i < tiles; ++i) {
-        const Corner corner{time, gate, (turn.tile + i * plan.groups) * plan.rows, 0};
-        copy(plan.stage(cursor.stage) + i * OperandChunk<1>::kPanelBytes, plan.stage_bytes() / kChunkPanels,
-             map, corner, chunk, arrived);
-      }
+      copy(plan.operands()[cursor.stage], map, Corner{time, gate, turn.tile * plan.rows, 0}, chunk,
+           header.operand_ring.expect(cursor, plan.rows * kRowBytes));
     }
   }
 }
@@ -67,35 +60,28 @@ NEAROPS_D void for_each_sum(TileSums& sums, F f) {
   sums.for_each([&](int half, int i) { f(sums.column_of(i), lane_id() / 4 + 8 * half, sums(half, i)); });
 }
 
-// Calls hand_over(tile, sums) after each product, which takes `Tiles` at once.
-template <class T, bool kBackward, int Tiles, class HandOver>
+// Calls hand_over(tile, sums) after each product.
+template <class T, bool kBackward, class HandOver>
 NEAROPS_D void multiply(const Sequence& p, const Plan& plan, HandOver hand_over) {
   Header& header = plan.header();
   header.has_weights.wait(0);
   Cursor<kMostStages> cursor;
 #pragma unroll 1
-  for (Turn turn = Turn::first(plan, kBackward); turn.done < p.steps; turn = turn.next(plan, Tiles)) {
-    wgmma::Sums<Tiles * kMostRows> sums{};
+  for (Turn turn = Turn::first(plan, kBackward); turn.done < p.steps; turn = turn.next(plan)) {
+    TileSums sums{};
     sums.pin();
     Cursor<kMostStages> previous;
 #pragma unroll 1
     for (int chunk = 0; chunk < plan.chunks; ++chunk, cursor.advance(plan.stages)) {
       header.operand_ring.wait_until_full(cursor);
-      const auto& operands = *reinterpret_cast<const OperandChunk<Tiles>*>(plan.stage(cursor.stage));
-      wgmma::start_dots<T, true>(sums, plan.weights()[chunk], 0, operands);
+      wgmma::start_dots<T, true>(sums, plan.weights()[chunk], 0, plan.operands()[cursor.stage]);
       wgmma::wait<1>();
       if (chunk > 0) header.operand_ring.release(previous);
       previous = cursor;
     }
     wgmma::wait<0>(sums);
     header.operand_ring.release(previous);
-#pragma unroll
-    for (int tile = 0; tile < Tiles; ++tile) {
-      if (tile > 0 && turn.is_last(plan)) break;
-      TileSums of_tile;
-      of_tile.for_each([&](int half, int i) { of_tile(half, i) = sums(half, tile * of_tile.kPerRow + i); });
-      hand_over(turn.tile + tile * plan.groups, of_tile);
-    }
+    hand_over(turn.tile, sums);
   }
 }
 
@@ -128,20 +114,23 @@ NEAROPS_D void run_roles(const Sequence& p, const Plan& plan, const Sources& sou
   __syncthreads();
 
   const int first_thread = warp_uniform<int>(threadIdx.x);
+  const int late_warp = (first_thread - kProducerThread) / 32;
+  // Nothing would hold back a block that has no cells, so it must not count its steps.
+  const bool has_cells = plan.block_in_group() < plan.blocks_with_cells;
   if (first_thread < wgmma::kThreads) {
-    plan.tiles_at_once == 1 ? multiply<T, kBackward, 1>(p, plan, hand_over)
-                            : multiply<T, kBackward, 2>(p, plan, hand_over);
+    multiply<T, kBackward>(p, plan, hand_over);
   } else if (first_thread < kProducerThread) {
+    if (!has_cells) return;
     Cursor<kAnnouncers> cursor;
     run_cells([&] {
       header.result_ring.wait_until_empty(cursor);
       header.result_ring.publish(cursor);
       cursor.advance();
     });
-  } else if (threadIdx.x == kProducerThread) {
-    produce<kKind, kBackward>(p, plan, sources);
-  } else if (lane_id() == 0) {
-    announce(p, plan, (first_thread - kProducerThread) / 32 - 1);
+  } else if (late_warp < kProducers) {
+    if (lane_id() == 0) produce<kKind, kBackward>(p, plan, sources, late_warp);
+  } else if (has_cells && lane_id() == 0) {
+    announce(p, plan, late_warp - kProducers);
   }
 }
 

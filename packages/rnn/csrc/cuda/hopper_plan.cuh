@@ -24,17 +24,18 @@ constexpr int kChunkColumns = 128;  // of the product's inner axis, which travel
 constexpr int kChunkPanels = kChunkColumns / wgmma::kPanelColumns;
 constexpr int kFewestStages = 3;
 constexpr int kMostStages = 12;
-constexpr int kAnnouncers = 3;  // warps
+constexpr int kProducers = 2;  // warps
+constexpr int kAnnouncers = 2;
+static_assert(kFewestStages > kProducers, "a producer must not miss a whole lap of the ring");
 static_assert(4 * kUnits == wgmma::kRows, "each warp of the multiplier has 16 units of one gate");
 
-// The threads of a block, in this order: the multiplier, the cells, the producer and the announcers.
+// The threads of a block, in this order: the multiplier, the cells, the producers and the announcers.
 constexpr int kCellThreads = kUnits * kMostRows;
 constexpr int kProducerThread = wgmma::kThreads + kCellThreads;
-constexpr int kThreads = kProducerThread + 32 * (1 + kAnnouncers);
+constexpr int kThreads = kProducerThread + 32 * (kProducers + kAnnouncers);
 
 using WeightChunk = wgmma::SharedMatrix<wgmma::kRows, kChunkColumns>;
-template <int Tiles>
-using OperandChunk = wgmma::SharedMatrix<Tiles * kMostRows, kChunkColumns>;
+using OperandChunk = wgmma::SharedMatrix<kMostRows, kChunkColumns>;
 
 // The start of a block's shared memory. The chunks of weights follow, and then the stages of operands.
 struct alignas(WeightChunk) Header {
@@ -49,28 +50,25 @@ struct alignas(WeightChunk) Header {
 
 // The blocks form `groups`, each with all the units. In every step, a group takes its tiles of rows in turn.
 struct Plan {
-  // Reading the weights takes most of a product's time, so two tiles share one if others keep the rest busy.
-  static constexpr int kFewestTilesForPairs = 3;
-
-  int chunks, blocks_per_group, groups = 0, rows = 0, tiles = 0;
-  int tiles_at_once = 1, stages = 0;
+  int chunks, stages;
+  // The backward pass may need more blocks than have cells, to fill its last team.
+  int blocks_with_cells, blocks_per_group;
+  int groups = 0, rows = 0, tiles = 0;
   unsigned* counters = nullptr;         // see StepCounter
   CellOutput<float>* states = nullptr;  // of each cell, between its tile's turns
   float* parts = nullptr;               // see TeamSums
 
   Plan(const Card& card, const Sequence& p, bool backward)
       : chunks(int(ceil_div(p.units, kChunkColumns))),
-        blocks_per_group(int(round_up(ceil_div(p.units, kUnits), backward ? p.gates() : 1))) {
+        stages(int(min((card.shared_bytes - stages_offset()) / int(sizeof(OperandChunk)), kMostStages))),
+        blocks_with_cells(int(ceil_div(p.units, kUnits))),
+        blocks_per_group(round_up(blocks_with_cells, backward ? p.gates() : 1)) {
     const int64_t most_groups = min(card.multiprocessors / blocks_per_group, ceil_div(p.batch, kFewestRows));
     if (most_groups == 0) return;
     const int64_t turns = ceil_div(p.batch, kMostRows * most_groups);
     rows = int(ceil_div(p.batch, turns * most_groups));
     tiles = int(ceil_div(p.batch, rows));
     groups = int(min(tiles, most_groups));
-    const int64_t room = (card.shared_bytes - stages_offset()) / int(sizeof(OperandChunk<1>));
-    if (tiles_to_a_group() >= kFewestTilesForPairs && room >= 2 * kFewestStages && !getenv("NOPAIR"))
-      tiles_at_once = 2;
-    stages = int(min(room / tiles_at_once, kMostStages));
   }
 
   bool can_run() const { return groups > 0 && stages >= kFewestStages; }
@@ -78,20 +76,17 @@ struct Plan {
   Grid grid() const {
     return {.blocks = groups * blocks_per_group,
             .threads = kThreads,
-            .shared_bytes = stages_offset() + stages * stage_bytes(),
+            .shared_bytes = stages_offset() + stages * int(sizeof(OperandChunk)),
             .cooperative = true};
   }
 
   NEAROPS_HD int64_t stages_offset() const { return sizeof(Header) + chunks * sizeof(WeightChunk); }
   NEAROPS_D static Header& header() { return *warpgroup::swizzled_memory<Header>(); }
   NEAROPS_D WeightChunk* weights() const { return reinterpret_cast<WeightChunk*>(&header() + 1); }
-  NEAROPS_HD int stage_bytes() const { return tiles_at_once * sizeof(OperandChunk<1>); }
-  NEAROPS_D char* stage(int number) const {
-    return reinterpret_cast<char*>(weights() + chunks) + number * stage_bytes();
-  }
+  NEAROPS_D OperandChunk* operands() const { return reinterpret_cast<OperandChunk*>(weights() + chunks); }
 
   NEAROPS_D int block_in_group() const { return blockIdx.x % blocks_per_group; }
-  NEAROPS_D StepCounter counter(int tile) const { return {counters, tile, blocks_per_group}; }
+  NEAROPS_D StepCounter counter(int tile) const { return {counters, tile, blocks_with_cells}; }
 };
 
 // One tile, after so many of its steps in the pass's own order. Every role goes through the same turns.
@@ -101,12 +96,8 @@ struct Turn {
   NEAROPS_D static Turn first(const Plan& plan, int done = 0) {
     return {done, int(blockIdx.x / plan.blocks_per_group)};
   }
-  NEAROPS_D bool is_last(const Plan& plan, int count = 1) const {
-    return tile + count * plan.groups >= plan.tiles;
-  }
-  // Passes over `count` tiles, or as many as the step has left.
-  NEAROPS_D Turn next(const Plan& plan, int count = 1) const {
-    return is_last(plan, count) ? first(plan, done + 1) : Turn{done, tile + count * plan.groups};
+  NEAROPS_D Turn next(const Plan& plan) const {
+    return tile + plan.groups < plan.tiles ? Turn{done, tile + plan.groups} : first(plan, done + 1);
   }
 };
 

@@ -145,22 +145,6 @@ struct TeamSums {
   }
 };
 
-// A warp's loads return in order, so those of a step's inputs must not keep its team's sums waiting for
-// memory.
-template <class T, Kind kKind>
-NEAROPS_D void prefetch(const persistent::CellThread<T, kKind>& thread, const SequenceGrads& g, int present) {
-  constexpr int kStepsAhead = 2;
-  const int step = present - kStepsAhead;
-  if (step <= 0) return;
-  const Sequence& p = thread.p;
-  thread.prefetch(p.input, step);
-  thread.prefetch(p.hidden, step);
-  if (!thread.real || thread.unit % kUnits != 0) return;
-  const T* const states = static_cast<const T*>(kKind == Kind::Lstm ? p.c : p.h);
-  prefetch_to_l2(states + thread.in_state(thread.time(step - 1)));
-  if (g.h) prefetch_to_l2(static_cast<const T*>(g.h) + thread.in_state(thread.time(step)));
-}
-
 template <class T, Kind kKind>
 __global__ void __launch_bounds__(kThreads, 1)
     backward_kernel(const __grid_constant__ Sequence p, const __grid_constant__ SequenceGrads g,
@@ -181,7 +165,6 @@ __global__ void __launch_bounds__(kThreads, 1)
       thread.write_gates(g.hidden, time, grads.hidden);
       if (step > 0) written();
       if (kKind == Kind::Gru) thread.write_gates(g.input, time, grads.input);
-      prefetch(thread, g, step);
       if (step > 0) return;
       thread.write(g.carried_h, thread.in_state(0), carry.h);
       thread.write(g.carried_c, thread.in_state(0), carry.c);
@@ -234,14 +217,15 @@ bool accepts(const Card& card, const Sequence& p) {
 // make better use of the weights.
 bool pays(const Card& card, const Sequence& p, bool backward) {
   constexpr int kFewestSteps = 4;
-  constexpr int kMostProducts = 3;  // to a step and group
+
   constexpr int kMostUnitsInRegisters = 1280;
   const int fewest_units = backward ? 512 : 256;
   const int fewest_rows = backward || p.units > kMostUnitsInRegisters ? 8 : 16;  // to a group
+  const int most_tiles = p.units > kMostUnitsInRegisters ? 3 : 4;                // likewise
   const Plan plan(card, p, backward);
-  return !getenv("OFF") && p.steps >= kFewestSteps && p.units > fewest_units &&
+  return p.steps >= kFewestSteps && p.units > fewest_units &&
          p.batch > fewest_rows * (card.multiprocessors / plan.blocks_per_group) &&
-         plan.tiles_to_a_group() <= kMostProducts * plan.tiles_at_once;
+         plan.tiles_to_a_group() <= most_tiles;
 }
 
 void forward(Cuda& device, const Sequence& p, const RecurrentWeight& weight) {

@@ -25,7 +25,9 @@ bool reads_at_most(const LoneStep& p, int tile_rows, int64_t megabytes) {
 bool suits_thin(const LoneStep& p) {
   constexpr int kMostRows = 256;
   constexpr int kMostMegabytes[] = {36, 36, 28, 12, 8};  // to a step, by the number of steps
-  if (p.steps > std::ssize(kMostMegabytes) || p.batch > kMostRows) return false;
+  constexpr int kFewUnits = 64;                          // whose sequences start sooner
+  const int most_steps = std::size(kMostMegabytes) - (p.units <= kFewUnits);
+  if (p.steps > most_steps || p.batch > kMostRows) return false;
   const bool reads_once = p.steps == 1 && p.batch <= thin::kRows && is_aligned(p);
   return reads_once || reads_at_most(p, thin::kRows, kMostMegabytes[p.steps - 1]);
 }
