@@ -13,8 +13,8 @@ struct Sources {
   TensorMap first_h;  // in the forward pass
 };
 
-// Copies the block's weights, and then each tile's operands as soon as all blocks have written them. One
-// thread is too slow to start so many small copies, so the producers take turns at the chunks.
+// Copies the block's weights, and then each tile's operands as soon as all blocks have written them. The
+// producers take turns at the chunks.
 template <Kind kKind, bool kBackward>
 NEAROPS_D void produce(const Sequence& p, const Plan& plan, const Sources& sources, int producer) {
   Header& header = plan.header();

@@ -218,10 +218,12 @@ bool accepts(const Card& card, const Sequence& p) {
 bool pays(const Card& card, const Sequence& p, bool backward) {
   constexpr int kFewestSteps = 4;
 
+  constexpr int kMostUnitsForSlices = 384;  // at which `sliced` is as quick with four tiles
   constexpr int kMostUnitsInRegisters = 1280;
   const int fewest_units = backward ? 512 : 256;
   const int fewest_rows = backward || p.units > kMostUnitsInRegisters ? 8 : 16;  // to a group
-  const int most_tiles = p.units > kMostUnitsInRegisters ? 3 : 4;                // likewise
+  const bool takes_four = !backward && p.units > kMostUnitsForSlices && p.units <= kMostUnitsInRegisters;
+  const int most_tiles = takes_four ? 4 : 3;  // likewise
   const Plan plan(card, p, backward);
   return p.steps >= kFewestSteps && p.units > fewest_units &&
          p.batch > fewest_rows * (card.multiprocessors / plan.blocks_per_group) &&
