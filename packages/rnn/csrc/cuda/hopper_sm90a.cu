@@ -217,7 +217,6 @@ bool accepts(const Card& card, const Sequence& p) {
 // make better use of the weights.
 bool pays(const Card& card, const Sequence& p, bool backward) {
   constexpr int kFewestSteps = 4;
-
   constexpr int kMostUnitsForSlices = 384;  // at which `sliced` is as quick with four tiles
   constexpr int kMostUnitsInRegisters = 1280;
   const int fewest_units = backward ? 512 : 256;
