@@ -54,7 +54,7 @@ inline bool outruns_sm80(const WindowAttention& p) {
   static constexpr int kOnLine[] = {Axis::kFar, 256, 64};
   static constexpr int kOnBiasedLine[] = {512, 256, 64};
   static constexpr int kOnImage[] = {Axis::kFar, 29 * 29, 15 * 15};
-  static constexpr int kOnBiasedImage[] = {Axis::kFar, 21 * 21, 15 * 15};
+  static constexpr int kOnBiasedImage[] = {50 * 50, 21 * 21, 15 * 15};
   static constexpr int kOnBiasedFullImage[] = {32 * 32, 21 * 21, 15 * 15};  // which needs sm80's Full variant
   static constexpr int kOnVolume[] = {Axis::kFar, 8 * 8, 1};
   static constexpr int kOnWrappedVolume[] = {Axis::kFar, 10 * 10, 1};  // whose halos no border cuts short
