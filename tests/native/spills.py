@@ -14,6 +14,7 @@ from pathlib import Path
 
 RECORD = Path(__file__).with_name("spills.json")
 FIGURES = ("stack frame", "spill stores", "spill loads")
+CUDA_OBJECT = re.compile(r"(?m)^build (\S+\.cu\.o):")
 ENTRY = re.compile(
     r"Compiling entry function '(\w+)' for 'sm_90a?'\n.*\n"
     r" *(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads"
@@ -42,9 +43,11 @@ def parse(report):
 
 def measure(build):
     found = {}
-    for report in sorted(build.glob("*/CMakeFiles/native.dir/**/*.cu.o.ptxas")):
-        source = f"{report.relative_to(build).parts[0]}/{report.name.removesuffix('.o.ptxas')}"
-        found |= {f"{source}: {name}": x for name, x in parse(report.read_text()).items()}
+    for rules in sorted(build.glob("*/build.ninja")):
+        for target in CUDA_OBJECT.findall(rules.read_text()):
+            report = (rules.parent / f"{target}.ptxas").read_text()
+            source = f"{rules.parent.name}/{Path(target).stem}"
+            found |= {f"{source}: {name}": x for name, x in parse(report).items()}
     return found
 
 
