@@ -65,7 +65,7 @@ const PathTable<Cuda, Sequence, RecurrentWeight> kForwardPaths(
                      .run = in_block::forward},
                     {.name = "hopper",
                      .accepts = by_sequence<hopper::accepts>,
-                     .pays = repays_forward<hopper::pays>,
+                     .pays = pays_forward<hopper::pays>,
                      .run = hopper::forward},
                     {.name = "sliced",
                      .accepts = by_sequence<sliced::accepts>,

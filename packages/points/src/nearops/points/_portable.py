@@ -58,11 +58,9 @@ def sum_by(index: Tensor, terms: Tensor, count: int) -> Tensor:
 def _far_ends(call: Call) -> tuple[Tensor, Tensor]:
     """Give what lies at each edge's far end, and whether its indices there are in range."""
     parts = [] if call.rows is None else [(wide(call.rows), call.other)]
-    parts += (
-        []
-        if call.table is None
-        else [(wide(call.table)[axis], call.table_rows[:, axis]) for axis in range(3)]
-    )
+    if call.table is not None:
+        table = wide(call.table)
+        parts += [(table[axis], call.table_rows[:, axis]) for axis in range(3)]
     total, valid = gather(*parts[0]), _within(parts[0][1], parts[0][0].shape[0])
     for rows, index in parts[1:]:
         total, valid = total + gather(rows, index), valid & _within(index, rows.shape[0])
