@@ -320,7 +320,7 @@ def test_tf32_product(device, sizes):
 def is_taken(path, card, gates, units, dtype):
     """Whether a path can take a sequence, by the rules of docs/limits.md."""
     most_bytes = {"resident": 1024 if card.architecture >= 90 else 256, "sliced": card.shared_bytes // 72}
-    most_bytes["hopper"] = 3072 if card.architecture == 90 and dtype.itemsize == 2 else 0
+    most_bytes["hopper"] = math.inf if card.architecture == 90 else 0
     most_bytes["in_block"] = 512 if card.shared_bytes > 2**17 * gates / 3 else 384
     fits = units * dtype.itemsize <= most_bytes.get(path, math.inf) and units <= 16 * card.multiprocessors
     return card.architecture >= 80 and fits
@@ -340,7 +340,16 @@ def is_taken(path, card, gates, units, dtype):
     + [("wide", *sizes) for sizes in [(3, 72), (21, 1000), (9, 1832)]]
     + [
         ("hopper", *sizes)
-        for sizes in [(3, 8), (11, 136), (21, 1160), (70, 1536), (75, 1160), (203, 776), (900, 264)]
+        for sizes in [
+            (3, 8),
+            (11, 136),
+            (21, 1160),
+            (70, 1536),
+            (75, 1160),
+            (203, 776),
+            (900, 264),
+            (37, 2040),
+        ]
     ]
     + [("resident", *sizes) for sizes in [(11, 40), (2500, 64), (300, 136), (1100, 256), (75, 392)]]
     + [("sliced", *sizes) for sizes in [(11, 40), (300, 136), (2100, 200), (7000, 376)]],

@@ -4,7 +4,7 @@
 // index) gives zeros for a null array, and store(array, index, block) passes over one. It also is the cell's
 // Math. load_once() is for an array that is there, and that no kernel reads again soon. With kHasWide,
 // load_wide() and store_wide() take an array of float32. With kMaySum, an LSTM's step may keep its gates
-// summed.
+// summed. With kTakesParts, the recurrent gradient may come in several.
 #pragma once
 
 #include "problems.h"
@@ -56,7 +56,13 @@ class Pointwise {
     const bool cut = (g.next_reset && g.next_reset[row_]) || (g.next_idle && g.next_idle[row_]);
     const Block carried =
         load_carried(g.carried_h, kKind == Kind::Gru && !g.is_last ? g.wide_carry : nullptr);
-    const Block recurrent = units_.load(cut ? nullptr : g.recurrent_h, in_state_);
+    Block recurrent[Units::kTakesParts ? kGates : 1];
+    int part = 0;
+    NEAROPS_UNROLL
+    for (Block& block : recurrent) {
+      const bool counts = !cut && part < g.recurrent_parts;
+      block = units_.load(counts ? g.recurrent_h : nullptr, in_state_ + part++ * p_.batch * p_.units);
+    }
     Block h = units_.load(g.h, in_state_);
     Block c = load_carried(g.c, kKind == Kind::Lstm && !g.is_last ? g.wide_carry : nullptr);
     Block input[kGates];
@@ -65,7 +71,9 @@ class Pointwise {
       // Summed gates have no hidden part. It was read all the same, since a branch would hold up the loads.
       NEAROPS_UNROLL
       for (int k = 0; k < kGates; ++k) in.hidden[k] = has_hidden() ? in.hidden[k] : V{};
-      CellOutput<V> carry{h[i] + carried[i] + recurrent[i], c[i]};
+      CellOutput<V> carry{h[i] + carried[i], c[i]};
+      NEAROPS_UNROLL
+      for (const Block& block : recurrent) carry.h += block[i];
       const CellInput<kKind, V> grads = transition_.backward(in, bias, carry);
       NEAROPS_UNROLL
       for (int k = 0; k < kGates; ++k) {

@@ -53,6 +53,8 @@ struct StepGrads {
   // The gradient of h is the sum of these three, each of which may be null. The recurrent one does not count
   // in the rows where the following step resets or is idle.
   const void *h, *carried_h, *recurrent_h;
+  int recurrent_parts =
+      1;  // whose sum it is, one after the other: one for each gate, in half precision on a GPU
   const bool *next_reset, *next_idle;
   const void* c;         // ?
   void *input, *hidden;  // ? the LSTM's are equal
@@ -131,6 +133,7 @@ class RecurrentWeight {
   virtual const void* multiply_state(int64_t step) const = 0;
   // Gives SequenceGrads::hidden at a step, times the weight. It lasts until the next call.
   virtual const void* multiply_grads(int64_t step) const = 0;
+  virtual int grad_parts() const = 0;  // of that product; see StepGrads::recurrent_parts
 
  protected:
   ~RecurrentWeight() = default;

@@ -92,7 +92,7 @@ class TorchWeight final : public RecurrentWeight {
 
   void reserve_product(bool backward) const override {
     if (product_ || (!backward && p_.keeps_product())) return;
-    product_ = first_h_.new_empty({p_.batch, (backward ? 1 : p_.gates()) * p_.units});
+    product_ = first_h_.new_empty({p_.batch, (backward ? grad_parts() : p_.gates()) * p_.units});
   }
 
   const void* multiply_state(int64_t step) const override {
@@ -104,6 +104,13 @@ class TorchWeight final : public RecurrentWeight {
   const void* multiply_grads(int64_t step) const override {
     reserve_product(true);
     return multiply({product_, 0}, {gates_, p_.time(step)}, false);
+  }
+
+  // The product has a long inner axis and few results. Left whole, cuBLAS cuts it up too, but then needs
+  // another launch to add the parts. In float32, that is still the quicker.
+  int grad_parts() const override {
+    constexpr int64_t kMostCells = 1 << 20;
+    return is_half(p_.dtype) && p_.batch * p_.units <= kMostCells && takes_any_stream() ? p_.gates() : 1;
   }
 
  private:
@@ -126,8 +133,12 @@ class TorchWeight final : public RecurrentWeight {
     };
     if (multiplier_) {
       const torch::cublas::Matrix weight{weight_.data(), width, p_.units};
-      multiplier_->multiply(address(out, outer), {address(in, inner), p_.batch, inner},
-                            is_forward ? weight.transposed() : weight);
+      const torch::cublas::Matrix left{address(in, inner), p_.batch, inner};
+      if (!is_forward && grad_parts() > 1) {
+        multiplier_->multiply_in_parts(address(out, outer), left, weight, grad_parts());
+      } else {
+        multiplier_->multiply(address(out, outer), left, is_forward ? weight.transposed() : weight);
+      }
     } else {
       view(out, outer).set_to_product(view(in, inner), is_forward ? torch::transposed(weight_) : weight_);
     }

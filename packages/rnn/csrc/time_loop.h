@@ -28,13 +28,14 @@ class TimeLoop {
 
   // multiply(step) does as RecurrentWeight::multiply_grads().
   template <class Device, class Multiply>
-  void backward(Device& device, const SequenceGrads& g, Multiply multiply) const {
+  void backward(Device& device, const SequenceGrads& g, Multiply multiply, int parts = 1) const {
     float* const wide_carry = wide_buffer(device);
     for (int64_t i = p_.steps - 1; i >= 0; --i) {
       const bool is_last = i + 1 == p_.steps;
       const StepGrads grads{.h = states_at(g.h, i),
                             .carried_h = g.carried_h,
                             .recurrent_h = is_last ? nullptr : multiply(i + 1),
+                            .recurrent_parts = parts,
                             .next_reset = is_last ? nullptr : flags_at(p_.reset, i + 1),
                             .next_idle = is_last ? nullptr : flags_at(p_.idle, i + 1),
                             .c = g.carried_c,
@@ -98,7 +99,8 @@ void sequence_by_steps(Device& device, const Sequence& p, const RecurrentWeight&
 template <class Device>
 void sequence_backward_by_steps(Device& device, const Sequence& p, const SequenceGrads& g,
                                 const RecurrentWeight& weight) {
-  TimeLoop(p).backward(device, g, [&](int64_t step) { return weight.multiply_grads(step); });
+  TimeLoop(p).backward(
+      device, g, [&](int64_t step) { return weight.multiply_grads(step); }, weight.grad_parts());
 }
 
 }  // namespace nearops::rnn

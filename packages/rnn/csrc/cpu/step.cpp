@@ -19,6 +19,7 @@ struct Units {
   static constexpr int kLanes = cpu::kLanes<Number, Bytes>;
   static constexpr bool kHasWide = sizeof(T) == 2;
   static constexpr bool kMaySum = true;
+  static constexpr bool kTakesParts = false;
   int64_t lanes = kLanes;
 
   static V exp(V x) { return cpu::exp(x); }

@@ -13,27 +13,51 @@ struct Sources {
   TensorMap first_h;  // in the forward pass
 };
 
-// Copies the block's weights, and then each tile's operands as soon as all blocks have written them. The
-// producers take turns at the chunks.
-template <Kind kKind, bool kBackward>
-NEAROPS_D void produce(const Sequence& p, const Plan& plan, const Sources& sources, int producer) {
-  Header& header = plan.header();
-  const int gate = kBackward ? plan.block_in_group() % gates_of(kKind) : 0;
-  const auto copy = [&](auto& to, const TensorMap& map, Corner corner, int chunk, Mbarrier& arrived) {
+template <class T, class Chunk>
+NEAROPS_D void copy_chunk(Chunk& to, const TensorMap& map, Corner corner, int chunk, Mbarrier& arrived) {
 #pragma unroll
-    for (int panel = 0; panel < kChunkPanels; ++panel)
-      map.copy(to.panels[panel], corner, chunk * kChunkColumns + panel * wgmma::kPanelColumns, arrived);
-  };
-  constexpr int kRowBytes = kChunkPanels * wgmma::kPanelRowBytes;
+  for (int panel = 0; panel < kChunkPanels; ++panel)
+    map.copy(to.panels[panel], corner, (chunk * kChunkPanels + panel) * (wgmma::kPanelRowBytes / sizeof(T)),
+             arrived);
+}
 
-  const Corner of_weights{0, gate, (plan.block_in_group() - gate) * kUnits, 0};
-  if (producer == 0) {
-    header.has_weights.arrive_and_expect(plan.chunks * gates_of(kKind) * kUnits * kRowBytes);
+// The one whose gradients the block multiplies, in the backward pass.
+template <Kind kKind, bool kBackward>
+NEAROPS_D int own_gate(const Plan& plan) {
+  return kBackward ? plan.block_in_group() % gates_of(kKind) : 0;
+}
+
+// Copies the weights that the block holds, and then the others for every turn. They depend on no result, so
+// the ring fills while the block waits for those.
+template <class T, Kind kKind, bool kBackward>
+NEAROPS_D void produce_weights(const Sequence& p, const Plan& plan, const TensorMap& weight) {
+  constexpr int kBytes = gates_of(kKind) * kUnits * kChunkBytes;
+  Header& header = plan.header();
+  const int gate = own_gate<kKind, kBackward>(plan);
+  const Corner corner{0, gate, (plan.block_in_group() - gate) * kUnits, 0};
+  header.has_weights.arrive_and_expect((plan.chunks - plan.passing) * kBytes);
 #pragma unroll 1
-    for (int chunk = 0; chunk < plan.chunks; ++chunk)
-      copy(plan.weights()[chunk], sources.weight, of_weights, chunk, header.has_weights);
-  }
+  for (int chunk = plan.passing; chunk < plan.chunks; ++chunk)
+    copy_chunk<T>(plan.held(chunk), weight, corner, chunk, header.has_weights);
+  if (plan.passing == 0) return;
 
+  Cursor<kWeightStages> cursor;
+#pragma unroll 1
+  for (Turn turn = Turn::first(plan, kBackward); turn.done < p.steps; turn = turn.next(plan)) {
+#pragma unroll 1
+    for (int chunk = 0; chunk < plan.passing; ++chunk, cursor.advance()) {
+      header.weight_ring.wait_until_empty(cursor);
+      copy_chunk<T>(plan.weights()[cursor.stage], weight, corner, chunk,
+                    header.weight_ring.expect(cursor, kBytes));
+    }
+  }
+}
+
+// Copies each tile's operands as soon as all blocks have written them.
+template <class T, Kind kKind, bool kBackward>
+NEAROPS_D void produce_operands(const Sequence& p, const Plan& plan, const Sources& sources) {
+  Header& header = plan.header();
+  const int gate = own_gate<kKind, kBackward>(plan);
   Cursor<kMostStages> cursor;
 #pragma unroll 1
   for (Turn turn = Turn::first(plan, kBackward); turn.done < p.steps; turn = turn.next(plan)) {
@@ -43,10 +67,9 @@ NEAROPS_D void produce(const Sequence& p, const Plan& plan, const Sources& sourc
     show_global_memory_to_copies();
 #pragma unroll 1
     for (int chunk = 0; chunk < plan.chunks; ++chunk, cursor.advance(plan.stages)) {
-      if (chunk % kProducers != producer) continue;
       header.operand_ring.wait_until_empty(cursor);
-      copy(plan.operands()[cursor.stage], map, Corner{time, gate, turn.tile * plan.rows, 0}, chunk,
-           header.operand_ring.expect(cursor, plan.rows * kRowBytes));
+      copy_chunk<T>(plan.operands()[cursor.stage], map, Corner{time, gate, turn.tile * plan.rows, 0}, chunk,
+                    header.operand_ring.expect(cursor, plan.rows * kChunkBytes));
     }
   }
 }
@@ -66,21 +89,34 @@ NEAROPS_D void multiply(const Sequence& p, const Plan& plan, HandOver hand_over)
   Header& header = plan.header();
   header.has_weights.wait(0);
   Cursor<kMostStages> cursor;
+  Cursor<kWeightStages> weight_cursor;
 #pragma unroll 1
   for (Turn turn = Turn::first(plan, kBackward); turn.done < p.steps; turn = turn.next(plan)) {
     TileSums sums{};
     sums.pin();
+    // The stages of a chunk are free once the next chunk has started, and its own product has ended.
     Cursor<kMostStages> previous;
-#pragma unroll 1
-    for (int chunk = 0; chunk < plan.chunks; ++chunk, cursor.advance(plan.stages)) {
+    Cursor<kWeightStages> previous_weights;
+    const auto add = [&](const WeightChunk& weights, int chunk) {
       header.operand_ring.wait_until_full(cursor);
-      wgmma::start_dots<T, true>(sums, plan.weights()[chunk], 0, plan.operands()[cursor.stage]);
+      wgmma::start_dots<T, true>(sums, weights, 0, plan.operands()[cursor.stage]);
       wgmma::wait<1>();
       if (chunk > 0) header.operand_ring.release(previous);
       previous = cursor;
+      cursor.advance(plan.stages);
+    };
+#pragma unroll 1
+    for (int chunk = 0; chunk < plan.passing; ++chunk, weight_cursor.advance()) {
+      header.weight_ring.wait_until_full(weight_cursor);
+      add(plan.weights()[weight_cursor.stage], chunk);
+      if (chunk > 0) header.weight_ring.release(previous_weights);
+      previous_weights = weight_cursor;
     }
+#pragma unroll 1
+    for (int chunk = plan.passing; chunk < plan.chunks; ++chunk) add(plan.held(chunk), chunk);
     wgmma::wait<0>(sums);
     header.operand_ring.release(previous);
+    if (plan.passing > 0) header.weight_ring.release(previous_weights);
     hand_over(turn.tile, sums);
   }
 }
@@ -107,6 +143,7 @@ NEAROPS_D void run_roles(const Sequence& p, const Plan& plan, const Sources& sou
   Header& header = plan.header();
   if (threadIdx.x == 0) {
     header.has_weights.init();
+    header.weight_ring.init(1, wgmma::kThreads);
     header.operand_ring.init(1, wgmma::kThreads);
     header.sum_ring.init(wgmma::kThreads, kCellThreads);
     header.result_ring.init(kCellThreads, 1);
@@ -114,7 +151,6 @@ NEAROPS_D void run_roles(const Sequence& p, const Plan& plan, const Sources& sou
   __syncthreads();
 
   const int first_thread = warp_uniform<int>(threadIdx.x);
-  const int late_warp = (first_thread - kProducerThread) / 32;
   // Nothing would hold back a block that has no cells, so it must not count its steps.
   const bool has_cells = plan.block_in_group() < plan.blocks_with_cells;
   if (first_thread < wgmma::kThreads) {
@@ -127,10 +163,12 @@ NEAROPS_D void run_roles(const Sequence& p, const Plan& plan, const Sources& sou
       header.result_ring.publish(cursor);
       cursor.advance();
     });
-  } else if (late_warp < kProducers) {
-    if (lane_id() == 0) produce<kKind, kBackward>(p, plan, sources, late_warp);
+  } else if (threadIdx.x == kProducerThread) {
+    produce_operands<T, kKind, kBackward>(p, plan, sources);
+  } else if (threadIdx.x == kWeightProducerThread) {
+    produce_weights<T, kKind, kBackward>(p, plan, sources.weight);
   } else if (has_cells && lane_id() == 0) {
-    announce(p, plan, late_warp - kProducers);
+    announce(p, plan, (first_thread - kAnnouncerThread) / 32);
   }
 }
 

@@ -1,4 +1,4 @@
-// A whole sequence in one kernel on wgmma, for many units and a batch of tens or hundreds. See
+// A whole sequence in one kernel on wgmma, for many units and a batch of up to hundreds. See
 // hopper_plan.cuh.
 #include "cuda/hopper_pipeline.cuh"
 #include "cuda/kernels.h"
@@ -161,6 +161,7 @@ __global__ void __launch_bounds__(kThreads, 1)
         const float recurrent = team.receive(turn.tile);
         carry.h += later.reset | later.idle ? 0 : recurrent;
       }
+      __syncwarp();  // or else lanes whose parts came at different times would stay apart
       const CellInput<kKind, float> grads = thread.backward(given, carry);
       thread.write_gates(g.hidden, time, grads.hidden);
       if (step > 0) written();
@@ -188,6 +189,16 @@ Plan prepare(Cuda& device, const Sequence& p, bool backward) {
   return plan;
 }
 
+// One panel of some rows, of one gate or of several.
+TmaBox panel_of(const Sequence& p, int gates, int rows) {
+  return {.rows = gates,
+          .columns = rows,
+          .channels = wgmma::kPanelRowBytes / bytes_of(p.dtype),
+          .row_dilation = 1,
+          .column_dilation = 1,
+          .rounds_to_tf32 = true};
+}
+
 // A dense array of (steps, rows, gates, units), of which one copy takes some rows of one gate.
 TensorMap by_rows(Cuda& device, const Sequence& p, const void* array, int64_t steps, int64_t rows, int gates,
                   int rows_to_a_copy) {
@@ -196,47 +207,51 @@ TensorMap by_rows(Cuda& device, const Sequence& p, const void* array, int64_t st
                 p.dtype,
                 {steps, gates, rows, 1, p.units},
                 {rows * width, p.units, width, 0, 1}};
-  return {device, map, TmaBox{1, rows_to_a_copy, wgmma::kPanelColumns, 1, 1}};
-}
-
-// Calls f.operator()<T, kKind>().
-template <class F>
-void with_half_cell(const Sequence& p, F f) {
-  with_half(p.dtype,
-            [&]<class T>() { with_kind(p.kind, [&]<Kind kKind>() { f.template operator()<T, kKind>(); }); });
+  return {device, map, panel_of(p, 1, rows_to_a_copy)};
 }
 
 }  // namespace
 
 bool accepts(const Card& card, const Sequence& p) {
-  return card.has_wgmma() && is_half(p.dtype) && persistent::has_tensor_cores(card, p) &&
-         persistent::has_small_steps(p) && Plan(card, p, true).can_run();
+  return card.has_wgmma() && persistent::has_tensor_cores(card, p) && persistent::has_small_steps(p) &&
+         Plan(card, p, true).can_run();
 }
 
-// Measured on an H200. With fewer rows, `persistent` has the shorter step. With more, the library's products
-// make better use of the weights.
+// Measured on an H200. With fewer rows, `persistent` and `resident` have the shorter step. With more tiles,
+// `sliced` and the library's products make better use of the weights.
 bool pays(const Card& card, const Sequence& p, bool backward) {
+  struct Rule {
+    int64_t most_bytes;           // of a row of h
+    int fewest_rows, most_tiles;  // to a group
+  };
+  static constexpr Rule kHalf[] = {{512, 0, 0},   {768, 25, 3}, {1024, 25, 6},
+                                   {2560, 17, 4}, {3584, 1, 3}, {4224, 1, 2}};
+  static constexpr Rule kHalfBackward[] = {
+      {768, 0, 0}, {1024, 33, 3}, {2560, 9, 4}, {3584, 1, 3}, {4224, 1, 2}};
+  static constexpr Rule kTf32[] = {{512, 0, 0},  {1024, 25, 6}, {2560, 17, 8},
+                                   {3584, 1, 4}, {4608, 1, 2},  {8448, 1, 1}};
+  static constexpr Rule kTf32Backward[] = {{768, 0, 0},  {1024, 33, 6}, {2304, 9, 8}, {3584, 1, 8},
+                                           {4608, 1, 3}, {5632, 1, 2},  {8448, 1, 1}};
   constexpr int kFewestSteps = 4;
-  constexpr int kMostUnitsForSlices = 384;  // at which `sliced` is as quick with four tiles
-  constexpr int kMostUnitsInRegisters = 1280;
-  const int fewest_units = backward ? 512 : 256;
-  const int fewest_rows = backward || p.units > kMostUnitsInRegisters ? 8 : 16;  // to a group
-  const bool takes_four = !backward && p.units > kMostUnitsForSlices && p.units <= kMostUnitsInRegisters;
-  const int most_tiles = takes_four ? 4 : 3;  // likewise
+
+  using Rules = std::span<const Rule>;
+  const Rules rules = is_half(p.dtype) ? (backward ? Rules(kHalfBackward) : kHalf)
+                                       : (backward ? Rules(kTf32Backward) : kTf32);
+  const auto rule = std::ranges::lower_bound(rules, p.units * bytes_of(p.dtype), {}, &Rule::most_bytes);
   const Plan plan(card, p, backward);
-  return p.steps >= kFewestSteps && p.units > fewest_units &&
-         p.batch > fewest_rows * (card.multiprocessors / plan.blocks_per_group) &&
-         plan.tiles_to_a_group() <= most_tiles;
+  return p.steps >= kFewestSteps && rule != rules.end() &&
+         ceil_div(p.batch, card.multiprocessors / plan.blocks_per_group) >= rule->fewest_rows &&
+         plan.tiles_to_a_group() <= rule->most_tiles;
 }
 
 void forward(Cuda& device, const Sequence& p, const RecurrentWeight& weight) {
   const Plan plan = prepare(device, p, false);
   const Map by_gate =
       Map{.size = {1, p.gates(), p.units, 1, p.units}}.dense(const_cast<void*>(weight.dense()), p.dtype);
-  const Sources sources{.weight = {device, by_gate, TmaBox{p.gates(), kUnits, wgmma::kPanelColumns, 1, 1}},
+  const Sources sources{.weight = {device, by_gate, panel_of(p, p.gates(), kUnits)},
                         .results = by_rows(device, p, p.h, p.steps, p.batch, 1, plan.rows),
                         .first_h = by_rows(device, p, p.first_h, 1, p.batch, 1, plan.rows)};
-  with_half_cell(p, [&]<class T, Kind kKind>() {
+  with_tuned_cell(p, [&]<class T, Kind kKind>() {
     launch(device, "sequence/hopper", forward_kernel<T, kKind>, plan.grid(), p, plan, sources);
   });
 }
@@ -246,7 +261,7 @@ void backward(Cuda& device, const Sequence& p, const SequenceGrads& g, const Rec
   const Sources sources{
       .weight = by_rows(device, p, weight.transposed(), 1, p.units, p.gates(), p.gates() * kUnits),
       .results = by_rows(device, p, g.hidden, p.steps, p.batch, p.gates(), plan.rows)};
-  with_half_cell(p, [&]<class T, Kind kKind>() {
+  with_tuned_cell(p, [&]<class T, Kind kKind>() {
     launch(device, "sequence_grads/hopper", backward_kernel<T, kKind>, plan.grid(), p, g, plan, sources);
   });
 }

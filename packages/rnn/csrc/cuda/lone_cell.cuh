@@ -24,12 +24,14 @@ struct WideState {
 // The factors of the product that this warp works on.
 template <class T>
 struct Factors {
-  const int length;  // of their rows
+  const int length;  // of their rows; 0 if there is no state to multiply
   const T* const weight;
-  const T* const operand;  // null for zeros
+  const T* const operand;
 
   NEAROPS_D explicit Factors(const LoneStep& p, bool of_state = warp_id() >= kWarpsPerProduct)
-      : length(int(of_state ? p.units : p.inputs)),
+      : length(int(!of_state   ? p.inputs
+                   : p.first_h ? p.units
+                               : 0)),
         weight(static_cast<const T*>(of_state ? p.hidden_weight : p.input_weight)),
         operand(static_cast<const T*>(of_state ? p.first_h : p.x)) {}
 

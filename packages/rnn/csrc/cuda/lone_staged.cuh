@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
       for (int i = 0; i < kRows; i += kUnits) {
         const int row = i + copied_row;
-        copy(stage.operand[row], factors.operand, first_row + row, factors.operand && row < rows);
+        copy(stage.operand[row], factors.operand, first_row + row, row < rows);
       }
     }
     end_copy_group();

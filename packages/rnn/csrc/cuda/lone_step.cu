@@ -16,8 +16,13 @@ bool is_aligned(const LoneStep& p) {
 // Every tile of rows reads all the weights at every step. The limits below are from times on an H100. Beyond
 // them, the library's products and the kernels of a whole sequence make better use of the weights.
 bool reads_at_most(const LoneStep& p, int tile_rows, int64_t megabytes) {
-  // Unaligned elements are loaded one by one, so a narrow one is no cheaper.
-  const int element_bytes = is_aligned(p) ? bytes_of(p.dtype) : 4;
+  // Unaligned elements are loaded one by one, so a narrow one is no cheaper. For a single row, the library
+  // has a product that needs no alignment.
+  constexpr int kUnalignedCost = 4;
+  constexpr int kUnalignedCostOfOneRow = 12;
+  const int element_bytes = is_aligned(p)  ? bytes_of(p.dtype)
+                            : p.batch == 1 ? kUnalignedCostOfOneRow
+                                           : kUnalignedCost;
   return p.gates() * p.units * (p.inputs + p.units) <=
          (megabytes << 20) / (element_bytes * ceil_div(p.batch, tile_rows));
 }
@@ -26,6 +31,8 @@ bool suits_thin(const LoneStep& p) {
   constexpr int kMostRows = 256;
   constexpr int kMostMegabytes[] = {36, 36, 28, 12, 8};  // to a step, by the number of steps
   constexpr int kFewUnits = 64;                          // whose sequences start sooner
+  constexpr int kMostUnalignedInputs = 1400;             // over all steps
+  if (!is_aligned(p) && p.steps * p.inputs > kMostUnalignedInputs) return false;
   const int most_steps = std::size(kMostMegabytes) - (p.units <= kFewUnits);
   if (p.steps > most_steps || p.batch > kMostRows) return false;
   const bool reads_once = p.steps == 1 && p.batch <= thin::kRows && is_aligned(p);

@@ -62,8 +62,7 @@ __global__ void __launch_bounds__(kThreads, BlocksAtOnce)
       weights[i][gate] = load(weight, gate * units, gate < kGates && unit < units);
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile)
-      operands[i][tile] =
-          load(operand, tile * kTileRows, factors.operand && row + tile * kTileRows < p.batch);
+      operands[i][tile] = load(operand, tile * kTileRows, row + tile * kTileRows < p.batch);
     weight += kStride;
     operand += kStride;
     left -= kStride;

@@ -101,13 +101,13 @@ void run_quads(Cuda& device, const NormStep& p, const NormStepGrads& g) {
   });
 }
 
-const PathTable<Cuda, NormStep, NormStepGrads> kForwardPaths(
+const PathTable<Cuda, NormStep, NormStepGrads> kNormPaths(
     "norm_step", {
                      {.name = "quads", .accepts = accepts_quads, .run = run_quads<false>},
                      {.name = "general", .run = run_general<false>},
                  });
 
-const PathTable<Cuda, NormStep, NormStepGrads> kBackwardPaths(
+const PathTable<Cuda, NormStep, NormStepGrads> kNormBackwardPaths(
     "norm_step_backward", {
                               {.name = "quads", .accepts = accepts_quads, .run = run_quads<true>},
                               {.name = "general", .run = run_general<true>},
@@ -115,10 +115,10 @@ const PathTable<Cuda, NormStep, NormStepGrads> kBackwardPaths(
 
 }  // namespace
 
-void norm_step(Cuda& device, const NormStep& p) { kForwardPaths.run(device, p, {}); }
+void norm_step(Cuda& device, const NormStep& p) { kNormPaths.run(device, p, {}); }
 
 void norm_step_backward(Cuda& device, const NormStep& p, const NormStepGrads& g) {
-  kBackwardPaths.run(device, p, g);
+  kNormBackwardPaths.run(device, p, g);
 }
 
 }  // namespace nearops::rnn

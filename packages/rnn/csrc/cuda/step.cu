@@ -18,6 +18,7 @@ struct Units : GpuMath<Acc<T>> {
   static constexpr int kCount = N;
   static constexpr bool kHasWide = kInSequence && sizeof(T) == 2;
   static constexpr bool kMaySum = kInSequence;
+  static constexpr bool kTakesParts = kHasWide;
 
   NEAROPS_D Block load(const void* array, int64_t i) const { return array ? Block::load(array, i) : Block{}; }
   NEAROPS_D Block load_once(const void* array, int64_t i) const {
@@ -47,7 +48,7 @@ template <class T, Kind kKind>
 NEAROPS_D void prefetch(const Step& p, const StepGrads& g, int64_t row, int64_t unit) {
   if (row >= p.batch || unit * sizeof(T) % 32 != 0) return;
   for (int k = 0; k < gates_of(kKind); ++k) {
-    for (const void* gates : {p.input, p.hidden ? p.hidden : p.input})
+    for (const void* gates : {p.input, p.hidden})
       prefetch_to_l2(static_cast<const T*>(gates) + (row * gates_of(kKind) + k) * p.units + unit);
   }
   for (const void* array : {p.state, g.h, g.c}) {
@@ -55,7 +56,8 @@ NEAROPS_D void prefetch(const Step& p, const StepGrads& g, int64_t row, int64_t 
   }
 }
 
-// With `partials`, each of the batch's `parts` leaves its sums there.
+// With `partials`, each of the batch's `parts` leaves its sums there. In a sequence, a part is a row, and
+// there are no sums.
 template <class T, int N, Kind kKind, bool kInSequence>
 __global__ void __launch_bounds__(kItemThreads, 2)
     grads_kernel(const __grid_constant__ Step p, const __grid_constant__ StepGrads g, int64_t parts,
@@ -65,17 +67,21 @@ __global__ void __launch_bounds__(kItemThreads, 2)
   const int64_t unit = int64_t(pop_coordinate(part, p.units / N)) * N;
   await_earlier_kernels();
   if (part >= parts) return;
-  Packet<T, N> sums[kSums] = {};
+  using Cells = Pointwise<kKind, Units<T, N, kInSequence>>;
+  if constexpr (kInSequence) {
+    Cells(p, {}, part, unit).backward(g, [](int, const auto&) {});
+  } else {
+    Packet<T, N> sums[kSums] = {};
 #pragma unroll 1
-  for (int64_t row = part; row < p.batch; row += parts) {
-    prefetch<T, kKind>(p, g, row + parts, unit);
-    Pointwise<kKind, Units<T, N, kInSequence>>(p, {}, row, unit)
-        .backward(g, [&](int k, const auto& gradient) { sums[k].add(1, gradient); });
-  }
-  if (!partials) return;
+    for (int64_t row = part; row < p.batch; row += parts) {
+      prefetch<T, kKind>(p, g, row + parts, unit);
+      Cells(p, {}, row, unit).backward(g, [&](int k, const auto& gradient) { sums[k].add(1, gradient); });
+    }
+    if (!partials) return;
 #pragma unroll
-  for (int i = 0; i < kSums * N; ++i)
-    partials[(part * kSums + i / N) * p.units + unit + i % N] = sums[i / N][i % N];
+    for (int i = 0; i < kSums * N; ++i)
+      partials[(part * kSums + i / N) * p.units + unit + i % N] = sums[i / N][i % N];
+  }
 }
 
 // A thread holds a dozen packets, and wider ones than 8 bytes cost more in registers than they save.

@@ -18,6 +18,7 @@ struct TmaBox {
 
   int rows, columns, channels;
   int row_dilation, column_dilation;
+  bool rounds_to_tf32 = false;  // float32 numbers, which the tensor cores would cut off
 };
 
 // Lets this thread's later copies see the writes to global memory that it has waited for.
@@ -57,9 +58,11 @@ class TensorMap {
     const cuuint32_t steps[] = {1, cuuint32_t(box.column_dilation), cuuint32_t(box.row_dilation), 1, 1};
     const cuuint32_t sides[] = {cuuint32_t(box.channels), box.columns * steps[1], box.rows * steps[2], 1, 1};
     const bool swizzled = box.channels * bytes == TmaBox::kSwizzleBytes;
+    const CUtensorMapDataType type = bytes == 2           ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                     : box.rounds_to_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                                                          : CU_TENSOR_MAP_DATA_TYPE_UINT32;
     const CUresult status =
-        encode(&map_, bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, 5,
-               map.data, sizes, strides, sides, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+        encode(&map_, type, 5, map.data, sizes, strides, sides, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
                CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (status != CUDA_SUCCESS)

@@ -35,9 +35,15 @@ namespace detail {
   if constexpr (N == n && std::is_same_v<T, Half>) NEAROPS_TYPED(n, "f16", __VA_ARGS__); \
   if constexpr (N == n && std::is_same_v<T, BFloat16>) NEAROPS_TYPED(n, "bf16", __VA_ARGS__)
 
-// d = a b^T, plus d if kAdds. Both factors are in shared memory.
+// d = a b^T, plus d if kAdds. Both factors are in shared memory. A TF32 number takes up two of their columns.
 template <class T, int N, int kAdds>
 NEAROPS_D void dots(float* d, uint64_t a, uint64_t b) {
+  if constexpr (std::is_same_v<T, float>) {
+    static_assert(N == 32);
+    NEAROPS_SM90A(asm volatile("wgmma.mma_async.sync.aligned.m64n32k8.f32.tf32.tf32 {" NEAROPS_NAMES_N32
+                               "}, %16, %17, %18, 1, 1;" : NEAROPS_SUMS_N32 : "l"(a),
+                               "l"(b), "n"(kAdds)));
+  }
   NEAROPS_WGMMA(32, "%16, %17, %18, 1, 1, 0, 0", "l"(a), "l"(b), "n"(kAdds));
   NEAROPS_WGMMA(64, "%32, %33, %34, 1, 1, 0, 0", "l"(a), "l"(b), "n"(kAdds));
   NEAROPS_WGMMA(128, "%64, %65, %66, 1, 1, 0, 0", "l"(a), "l"(b), "n"(kAdds));

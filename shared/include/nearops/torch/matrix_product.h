@@ -27,14 +27,27 @@ using GemmEx = int (*)(void* handle, int transpose_a, int transpose_b, int m, in
                        const void* a, int a_type, int a_pitch, const void* b, int b_type, int b_pitch,
                        const void* beta, void* c, int c_type, int c_pitch, int arithmetic, int algorithm);
 
+using GemmBatchEx = int (*)(void* handle, int transpose_a, int transpose_b, int m, int n, int k,
+                            const void* alpha, const void* a, int a_type, int a_pitch, long long a_stride,
+                            const void* b, int b_type, int b_pitch, long long b_stride, const void* beta,
+                            void* c, int c_type, int c_pitch, long long c_stride, int count, int arithmetic,
+                            int algorithm);
+
 // Null if torch has no cuBLAS, or hides it.
+inline void* find(const char* name) {
+  Dl_info home;
+  if (!dladdr(reinterpret_cast<void*>(torch_get_current_cuda_blas_handle), &home)) return nullptr;
+  void* library = dlopen(home.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
+  return library ? dlsym(library, name) : nullptr;
+}
+
 inline GemmEx gemm() {
-  static const GemmEx found = []() -> GemmEx {
-    Dl_info home;
-    if (!dladdr(reinterpret_cast<void*>(torch_get_current_cuda_blas_handle), &home)) return nullptr;
-    void* library = dlopen(home.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
-    return library ? reinterpret_cast<GemmEx>(dlsym(library, "cublasGemmEx")) : nullptr;
-  }();
+  static const auto found = reinterpret_cast<GemmEx>(find("cublasGemmEx"));
+  return found;
+}
+
+inline GemmBatchEx gemm_batch() {
+  static const auto found = reinterpret_cast<GemmBatchEx>(find("cublasGemmStridedBatchedEx"));
   return found;
 }
 
@@ -72,17 +85,35 @@ class Multiplier {
     with_accumulator(dtype_, [&]<class A>() {
       const A one = 1;
       const A kept = adds;
-      const int type = kTypes[int(dtype_)];
-      const bool in_tf32 = allow_tf32_ && dtype_ == DType::Float32;
-      const int arithmetic = sizeof(A) == 8 ? kInFloat64 : in_tf32 ? kInTf32 : kInFloat32;
       check(gemm()(handle_, right.by_columns, left.by_columns, int(right.columns), int(left.rows),
-                   int(left.columns), &one, right.data, type, right.pitch(), left.data, type, left.pitch(),
-                   &kept, out, type, int(right.columns), arithmetic, kAnyAlgorithm),
+                   int(left.columns), &one, right.data, type(), right.pitch(), left.data, type(),
+                   left.pitch(), &kept, out, type(), int(right.columns), arithmetic(), kAnyAlgorithm),
+            "a matrix product");
+    });
+  }
+
+  // Cuts the inner axis into equal parts, and writes the product over each, one after the other. Both factors
+  // are dense by rows.
+  void multiply_in_parts(void* out, const Matrix& left, const Matrix& right, int parts) const {
+    with_accumulator(dtype_, [&]<class A>() {
+      const A one = 1;
+      const A kept = 0;
+      const int64_t inner = left.columns / parts;
+      check(gemm_batch()(handle_, false, false, int(right.columns), int(left.rows), int(inner), &one,
+                         right.data, type(), right.pitch(), inner * right.pitch(), left.data, type(),
+                         left.pitch(), inner, &kept, out, type(), int(right.columns),
+                         left.rows * right.columns, parts, arithmetic(), kAnyAlgorithm),
             "a matrix product");
     });
   }
 
  private:
+  int type() const { return kTypes[int(dtype_)]; }
+  int arithmetic() const {
+    const bool in_tf32 = allow_tf32_ && dtype_ == DType::Float32;
+    return dtype_ == DType::Float64 ? kInFloat64 : in_tf32 ? kInTf32 : kInFloat32;
+  }
+
   void* handle_;
   DType dtype_;
   bool allow_tf32_;

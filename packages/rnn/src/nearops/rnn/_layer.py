@@ -14,6 +14,8 @@ _FEW_ROWS, _MANY_WEIGHTS = 8, 2**20
 """Copying so many weights takes longer than their products with so few rows, over all steps."""
 _ROWS_OF_A_LONE_STEP = 64
 """Up to these, a single step has a kernel that needs no padding."""
+_SHORT_STEPS, _SHORT_ROWS, _UNITS_IN_WARPS = 16, 1024, 64
+"""Up to these, float32 is quicker without the tensor cores than with the launches that pad for them."""
 
 
 def _pads(weights: Weights, x: Tensor) -> bool:
@@ -24,6 +26,9 @@ def _pads(weights: Weights, x: Tensor) -> bool:
         return True
     steps, batch, _ = x.shape
     if steps == 1 and batch <= _ROWS_OF_A_LONE_STEP:
+        return False
+    is_short = steps <= _SHORT_STEPS and steps * batch <= _SHORT_ROWS
+    if is_short and x.dtype == torch.float32 and weights.hidden.shape[1] <= _UNITS_IN_WARPS:
         return False
     return steps * batch >= _FEW_ROWS or weights.hidden.numel() <= _MANY_WEIGHTS
 
