@@ -54,7 +54,7 @@ def random_case(data, engine, rank, depth):
 @pytest.mark.kernels
 @for_dtypes(torch.float16, torch.bfloat16)
 @pytest.mark.parametrize("rank", [1, 2, 3])
-@pytest.mark.parametrize("depth", [20, 64, 128, 160])
+@pytest.mark.parametrize("depth", [12, 20, 40, 64, 104, 128, 160])
 @settings(max_examples=10)
 @given(data=st.data())
 def test_every_window(engine, dtype, rank, depth, data):

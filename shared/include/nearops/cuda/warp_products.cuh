@@ -5,6 +5,8 @@
 // are added, which leaves an error of about 2^-22. An infinity becomes NaN there.
 #pragma once
 
+#include <cstring>
+
 #include "nearops/cuda/launch.cuh"
 #include "nearops/cuda/warp.cuh"
 #include "nearops/cuda/warpgroup.cuh"
@@ -22,12 +24,16 @@ inline int pitch_for(int row_bytes) { return row_bytes + 16; }
 
 NEAROPS_D uint32_t address_of(int offset) { return shared_address(shared_memory<char>()) + offset; }
 
-// A kernel has registers for HeadDim channels, and can stop short of them. Each place where it can costs a
-// branch, so there are few of them in half precision, whose products are short.
+// A kernel has registers for HeadDim channels, and can stop short of them.
 template <class T, int HeadDim>
 struct Channels {
+  // A branch keeps the compiler from loading the next slices early, which costs short products a tenth of
+  // their time. So those pass over each slice that they lack, and the longer ones stop in only a few places.
+  static constexpr bool kSkips = sizeof(T) == 2 && HeadDim <= 128;
+  static constexpr int kLeastDepth = HeadDim == 32 ? kSlice : HeadDim / 2 + kSlice;  // of those that skip
+
   NEAROPS_HD static constexpr bool can_stop(int depth) {
-    if (sizeof(T) == 4 || HeadDim <= 64) return depth > 0 && depth % kSlice == 0;
+    if (sizeof(T) == 4 || kSkips) return depth >= (kSkips ? kLeastDepth : kSlice) && depth % kSlice == 0;
     return depth == HeadDim * 5 / 8 || depth == HeadDim * 3 / 4 || depth == HeadDim;
   }
 
@@ -41,8 +47,13 @@ struct Channels {
   NEAROPS_D static void for_each_slice(int depth, F f) {
 #pragma unroll
     for (int first = 0; first < HeadDim; first += kSlice) {
-      if (can_stop(first) && first >= depth) break;
-      f(first);
+      if constexpr (kSkips) {
+        // Tests that the compiler cannot tell to be related become predicates.
+        if (first < kLeastDepth || first < opaque(depth)) f(first);
+      } else {
+        if (can_stop(first) && first >= depth) break;
+        f(first);
+      }
     }
   }
 };
@@ -84,16 +95,25 @@ struct SplitSums {
 };
 
 // Matrices are rows of `depth` channels in dynamic shared memory, `pitch` bytes apart. Each is named by its
-// offset there. With kHeld, a warp reads its own rows once, into registers, which spares the bandwidth.
-template <class T, int HeadDim, bool kHeld>
+// offset there.
+template <class T, int HeadDim>
 class Products {
  public:
-  static_assert(!kHeld || sizeof(T) == 2);
-
-  // A warp's rows, as the left factor of dot products.
-  struct Rows {
+  // A warp's rows, as the left factor of dot products. Holding them in registers spares shared memory, and
+  // its bandwidth.
+  struct SharedRows {
     uint32_t address;  // that this lane gives to ldmatrix
-    uint32_t words[kHeld ? HeadDim / kSlice : 1][4];
+
+    NEAROPS_D void read(uint32_t (&to)[4], int first) const {
+      load_matrices(to, address + first * sizeof(T));
+    }
+  };
+  struct HeldRows {
+    uint32_t words[HeadDim / kSlice][4];
+
+    NEAROPS_D void read(uint32_t (&to)[4], int first) const {
+      std::memcpy(to, words[first / kSlice], sizeof(to));
+    }
   };
 
   NEAROPS_D Products(int depth, int pitch)
@@ -103,24 +123,33 @@ class Products {
         for_sums_(opaque(sizeof(T) == 2 ? address_of(by_halves())
                                         : lane_id() % 4 * 2 * pitch + lane_id() / 4 * 8)) {}
 
-  NEAROPS_D Rows rows(int matrix) const { return {address_of(matrix + by_halves())}; }
+  NEAROPS_D SharedRows rows(int matrix) const { return {address_of(matrix + by_halves())}; }
 
-  // Call it once the rows have arrived.
-  NEAROPS_D void prepare(Rows& rows) const {
-    if constexpr (kHeld)
-      Slices::for_each_slice(
-          depth_, [&](int c) { load_matrices(rows.words[c / kSlice], rows.address + c * sizeof(T)); });
+  // The thread's two rows are at start(row) in global memory, with zeros after count(row) channels.
+  template <class Start, class Count>
+  NEAROPS_D static HeldRows hold(Start start, Count count) {
+    static_assert(sizeof(T) == 2);
+    HeldRows held;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const uint32_t* const pairs = reinterpret_cast<const uint32_t*>(start(row)) + lane_id() % 4;
+      const int channels = count(row);
+#pragma unroll
+      for (int c = 0; c < HeadDim; c += 8)
+        held.words[c / kSlice][c / 8 % 2 * 2 + row] = c < channels ? __ldg(pairs + c / 2) : 0;
+    }
+    return held;
   }
 
   // With the first N rows of `b`.
-  template <int N>
-  NEAROPS_D Sums<N> dots(Rows& a, int b) const {
+  template <int N, class Rows>
+  NEAROPS_D Sums<N> dots(const Rows& a, int b) const {
     const uint32_t right_rows = for_dots_ + b;
     if constexpr (sizeof(T) == 2) {
       Sums<N> sums{};
       Slices::for_each_slice(depth_, [&](int c) {
-        uint32_t (&left)[4] = a.words[kHeld ? c / kSlice : 0];
-        if constexpr (!kHeld) load_matrices(left, a.address + c * sizeof(T));
+        uint32_t left[4];
+        a.read(left, c);
 #pragma unroll
         for (int n = 0; n < N; n += 16) {
           uint32_t right[4];

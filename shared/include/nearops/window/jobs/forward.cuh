@@ -22,6 +22,18 @@ struct RowSoftmax {
     weigh(scores, scale);
   }
 
+  // Raises the maxima only if a logit in the warp passes its row's by kSlack, and tells whether it did. That
+  // is rare, so the caller rarely has to rescale. weigh() must follow.
+  template <int Columns>
+  NEAROPS_D bool raise_if_passed(warpgroup::Sums<Columns>& scores, float scale) {
+    constexpr float kSlack = 6;
+    const auto largest = largest_of(scores);
+    const auto passes = [&](int row) { return largest[row] * scale > row_max[row] + kSlack; };
+    if (!__any_sync(kAllLanes, passes(0) | passes(1))) return false;
+    raise(largest, scale);
+    return true;
+  }
+
   // The steps of that. The largest scores are those of this thread alone.
   template <int Columns>
   NEAROPS_D static std::array<float, 2> largest_of(warpgroup::Sums<Columns>& scores) {

@@ -16,6 +16,8 @@ struct ForwardShape {
   static constexpr int kOwnerStages = HeadDim == 64 ? 2 : 1;
   static constexpr int kTileOthers = HeadDim == 256 ? 32 : 128;
   static constexpr int kStages = HeadDim == 128 ? 3 : 5;
+  // With smaller heads the test costs more than it spares, and a bias leaves no registers for it.
+  static constexpr bool kRescalesRarely = HeadDim > 64 && !kHasBias;
 };
 
 struct ForwardResults {
@@ -39,13 +41,20 @@ NEAROPS_D void attend(Feed<Shape>& feed, const Owners<Shape>& queries, const For
   wgmma::Sums<Shape::kTileOthers> scores;
   wgmma::Sums<Shape::kHeadDim> out{};
   RowSoftmax softmax;
+  bool rescales = true;
   const auto weigh = [&](auto step, auto pending) {
     const auto mask = queries.mask(feed.piece(step));
     wgmma::wait<pending>(scores);
     if constexpr (Shape::kBiased)
       queries.add_bias(scores, mask, results.bias + feed.first_bias(step), results.scale_base2);
     mask.apply(scores);
-    softmax.add(scores, Shape::kBiased ? 1 : results.scale_base2);
+    const float scale = Shape::kBiased ? 1 : results.scale_base2;
+    if constexpr (Shape::kRescalesRarely) {
+      rescales = softmax.raise_if_passed(scores, scale);
+      softmax.weigh(scores, scale);
+    } else {
+      softmax.add(scores, scale);
+    }
   };
 
   feed.wait_for_owners();
@@ -65,7 +74,7 @@ NEAROPS_D void attend(Feed<Shape>& feed, const Owners<Shape>& queries, const For
     weigh(step, std::integral_constant<int, 1>{});
     wgmma::wait<0>(out, scores);
     feed.release(previous);
-    out.for_each([&](int row, int c) { out(row, c) *= softmax.rescale[row]; });
+    if (rescales) out.for_each([&](int row, int c) { out(row, c) *= softmax.rescale[row]; });
     weights = decltype(weights)(scores);
   }
   feed.release_owners();

@@ -41,7 +41,7 @@ inline bool outruns_sm80(const WindowAttention& p, bool is_backward) {
 
 // Whether so much of its tiles would lie idle that the streamed engine is quicker, whose steps take any
 // shape.
-inline bool wastes_tiles(const WindowAttention& p) {
+inline bool wastes_tiles(const WindowAttention& p, bool is_backward) {
   constexpr int kDeepHead = 128;     // at which the tensor cores make up for half a tile
   constexpr int kShortestRing = 24;  // a tile ends at the seam of a wrapped axis
   constexpr int kLargeWindow = 12 * 12;
@@ -49,10 +49,12 @@ inline bool wastes_tiles(const WindowAttention& p) {
 
   const Window& window = p.window;
   const bool pads_head = head_dim_of(p) > kDeepHead && head_dim_of(p) <= kDeepestInOneLaunch;  // to 256
-  if (pads_head && (p.bias || window.x.dilation.value > 2)) return true;
-  if (window.is_line())
-    return window.is_flat() && window.x.dilation.value * kMostOwners > TmaBox::kMostSide &&
-           head_dim_of(p) < kDeepHead;
+  const bool is_small_on_image = !window.is_line() && window.frame_taps() < kLargeFrame;
+  if (pads_head && (p.bias || window.x.dilation.value > 2 || is_small_on_image)) return true;
+  if (window.is_line()) {
+    const bool halves_tiles = window.is_flat() && window.x.dilation.value * kMostOwners > TmaBox::kMostSide;
+    return halves_tiles && head_dim_of(p) <= (is_backward ? kDeepHead / 2 : kDeepHead);
+  }
   const auto is_short_ring = [](const Axis& axis) {
     return axis.wraps() && axis.lattice_keys(0) < kShortestRing;
   };
@@ -66,7 +68,8 @@ inline bool wastes_tiles(const WindowAttention& p) {
 // computes fewer scores.
 inline bool forward_pays(const Card&, const WindowAttention& p) {
   const int deepest_for_streamed = p.window.is_line() ? 32 : 96;
-  return outruns_sm80(p, false) && !wastes_tiles(p) && !(p.bias && head_dim_of(p) <= deepest_for_streamed);
+  return outruns_sm80(p, false) && !wastes_tiles(p, false) &&
+         !(p.bias && head_dim_of(p) <= deepest_for_streamed);
 }
 
 // The streamed engine is slow at the keys of the deepest heads, so there even small frames of a volume pay.
@@ -77,7 +80,7 @@ inline bool backward_pays(const Card&, const WindowAttention& p, const WindowAtt
   const bool is_deep_volume = !window.is_flat() && head_dim_of(p) > kDeepestInOneLaunch &&
                               !window.y.wraps() && !window.x.wraps() && window.frame_taps() >= kFewestTaps &&
                               frame_lattice(p) >= kSmallestFrame;
-  return is_deep_volume || (outruns_sm80(p, true) && !wastes_tiles(p));
+  return is_deep_volume || (outruns_sm80(p, true) && !wastes_tiles(p, true));
 }
 
 template <class Shape, class Results>

@@ -12,8 +12,10 @@ using jobs::Wanted;
 template <class T, int HeadDim, Wanted kWanted>
 struct BackwardShape : jobs::Wants<kWanted> {
   static constexpr int kHeadDim = HeadDim;
-  static constexpr int kChunk = HeadDim > 128 ? 16 : 32;
-  static constexpr bool kHoldsOwners = sizeof(T) == 2 && HeadDim <= (kWanted == Wanted::Queries ? 128 : 64);
+  static constexpr int kHeldMaps = sizeof(T) == 2 && HeadDim <= 128 ? 2 : 0;  // of the owners, in registers
+  // Two gradients and two held maps of 128 leave registers for only a short chunk.
+  static constexpr bool kIsCrowded = HeadDim == 128 && kHeldMaps > 0 && kWanted == Wanted::KeysAndValues;
+  static constexpr int kChunk = HeadDim > 128 || kIsCrowded ? 16 : 32;
   static constexpr int kRegisters = HeadDim == 32 ? 128 : HeadDim == 64 ? 168 : 255;
 };
 
@@ -39,15 +41,18 @@ __global__ void NEAROPS_MAX_REGISTERS(Shape::kRegisters)
       if (kByQuery && job.exists(row)) own_terms[row] = *job.template in<Terms>(sources.terms, row);
     }
 
-    auto first_rows = stream.owner_rows(0);
-    auto second_rows = stream.owner_rows(Shape::kOwnerMaps - 1);
+    const auto first_rows = stream.template owner_rows<0>(job);
+    const auto second_rows = stream.template owner_rows<Shape::kOwnerMaps - 1>(job);
     const auto add = [&](const Chunk& chunk) {
       const auto terms = [&](int row, int i) {
-        if constexpr (kByQuery) return own_terms[row];
-        const TermLists& lists = job.header().terms[chunk.list];
-        return Terms{.shift = stream.of_column(lists.shift, chunk, i),
-                     .delta = stream.of_column(lists.delta, chunk, i),
-                     .normaliser = stream.of_column(lists.normaliser, chunk, i)};
+        if constexpr (kByQuery) {
+          return own_terms[row];
+        } else {
+          const Header<Owner::Key>& header = job.header();
+          return Terms{.shift = stream.of_column(header.shift, chunk, i),
+                       .delta = stream.of_column(header.delta, chunk, i),
+                       .normaliser = stream.of_column(header.normaliser, chunk, i)};
+        }
       };
       auto weights = stream.products.template dots<Shape::kChunk>(first_rows, chunk.rows[0]);
       const float scale = stream.mask_and_add_bias(weights, job, chunk);
@@ -68,7 +73,7 @@ __global__ void NEAROPS_MAX_REGISTERS(Shape::kRegisters)
         }
       }
     };
-    stream.for_each_chunk(job, add, first_rows, second_rows);
+    stream.for_each_chunk(job, add);
 
     if constexpr (Shape::kThroughScores)
       stream.store(through_scores, {results.scale, results.scale}, job, results.through_scores);

@@ -39,7 +39,7 @@ struct BiasSums {
 #pragma unroll
     for (int i = 0; i < kDiagonal; ++i) {
       const int key = (lane_id() + i) % unsigned(Keys);
-      key_parts[i] = Job::header().lists[chunk.list].bias[chunk.first + key] - head * plan.bias_size;
+      key_parts[i] = Job::header().list.bias[chunk.first + key] - head * plan.bias_size;
 #pragma unroll
       for (int d = 0; d < kDiagonals; ++d) grad[i][d] = staged[(d * kDiagonal + i) * kPitch + key];
     }

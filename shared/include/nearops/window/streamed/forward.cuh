@@ -11,12 +11,12 @@ struct ForwardShape {
   static constexpr int kHeadDim = HeadDim;
   static constexpr int kOwnerMaps = 1;
   static constexpr int kChunk = HeadDim == 256 && sizeof(T) == 4 ? 16 : 32;
-  static constexpr bool kHoldsOwners = sizeof(T) == 2 && HeadDim < 256;
-  static constexpr int kRegisters = HeadDim <= 64 ? 128 : HeadDim == 128 ? 168 : 255;
+  static constexpr int kHeldMaps = sizeof(T) == 2 && HeadDim < 256;  // of the owners, in registers
+  static constexpr int kRegisters = HeadDim * sizeof(T) == 64 ? 96
+                                    : HeadDim <= 64           ? 128
+                                    : HeadDim == 128          ? 168
+                                                              : 255;
 };
-
-// The online softmax keeps its maximum until a logit passes it by this much, and so rarely rescales.
-constexpr float kMaximumSlack = 6;
 
 struct ForwardResults {
   PacketMap out;
@@ -33,22 +33,16 @@ __global__ void NEAROPS_MAX_REGISTERS(Shape::kRegisters)
   stream.for_each_job([&](const Job<Owner::Query>& job) {
     Sums<Shape::kHeadDim> out{};
     jobs::RowSoftmax softmax;
-    auto queries = stream.owner_rows(0);
+    const auto queries = stream.template owner_rows<0>(job);
     const auto add = [&](const Chunk& chunk) {
       auto scores = stream.products.template dots<Shape::kChunk>(queries, chunk.rows[0]);
       const float scale = stream.mask_and_add_bias(scores, job, chunk);
-      const auto largest = softmax.largest_of(scores);
-      const auto passes = [&](int row) {
-        return largest[row] * scale > softmax.row_max[row] + kMaximumSlack;
-      };
-      if (__any_sync(kAllLanes, passes(0) | passes(1))) {
-        softmax.raise(largest, scale);
+      if (softmax.raise_if_passed(scores, scale))
         out.for_each([&](int row, int c) { out(row, c) *= softmax.rescale[row]; });
-      }
       softmax.weigh(scores, scale);
       stream.products.add(out, scores, chunk.rows[1]);
     };
-    stream.for_each_chunk(job, add, queries);
+    stream.for_each_chunk(job, add);
 
     float normaliser[2];
 #pragma unroll

@@ -50,31 +50,35 @@ inline bool outruns_float32(const WindowAttention& p) {
 // Whether it is quicker than the sm80 and the gathered engine, which must hold whole rows of the halo, and
 // whose patches lie in one frame.
 inline bool outruns_sm80(const WindowAttention& p) {
-  // The fewest taps in a frame, by depth_class(), from where the measured times cross.
-  static constexpr int kOnLine[] = {Axis::kFar, 256, 64};
-  static constexpr int kOnBiasedLine[] = {512, 256, 64};
-  static constexpr int kOnImage[] = {Axis::kFar, 29 * 29, 15 * 15};
-  static constexpr int kOnBiasedImage[] = {50 * 50, 21 * 21, 15 * 15};
-  static constexpr int kOnBiasedFullImage[] = {32 * 32, 21 * 21, 15 * 15};  // which needs sm80's Full variant
-  static constexpr int kOnVolume[] = {Axis::kFar, 8 * 8, 1};
-  static constexpr int kOnWrappedVolume[] = {Axis::kFar, 10 * 10, 1};  // whose halos no border cuts short
-  static constexpr int kOnSmallFrames[] = {Axis::kFar, 1, 1};
-  constexpr int kSmallFrame = 8 * 8;  // of one lattice
+  // The fewest taps in a frame, from where the measured times cross, for heads of up to 16, 32, 64 and more.
+  constexpr int kNever = Axis::kFar;
+  static constexpr int kOnLine[] = {kNever, 640, 256, 64};
+  static constexpr int kOnBiasedLine[] = {512, 320, 256, 64};
+  static constexpr int kOnImage[] = {kNever, kNever, 29 * 29, 15 * 15};
+  static constexpr int kOnBiasedImage[] = {50 * 50, 34 * 34, 21 * 21, 15 * 15};
+  static constexpr int kOnBiasedFullImage[] = {32 * 32, 24 * 24, 18 * 18, 15 * 15};  // see is_plain
+  static constexpr int kOnVolume[] = {kNever, kNever, 6 * 6, 1};
+  static constexpr int kOnBiasedVolume[] = {kNever, 10 * 10, 7 * 7, 1};
+  static constexpr int kOnSmallFrames[] = {kNever, kNever, 1, 1};
+  static constexpr int kOnSmallWrappedFrames[] = {kNever, kNever, 10 * 10,
+                                                  1};  // whose halos no border cuts short
+  constexpr int kSmallFrame = 8 * 8;                   // of one lattice
 
   const Window& window = p.window;
+  // Other windows need sm80's Full variant, or twice the bias along the axis.
   const auto is_plain = [](const Axis& axis) {
-    return axis.border <= Border::Shift && axis.stride.value == 1 && axis.ratio.value == 1;
+    return axis.border < Border::Shift && axis.stride.value == 1 && axis.ratio.value == 1;
   };
   const auto fewest = [&]() -> const int* {
     if (!window.is_flat()) {
-      if (window.y.wraps() && window.x.wraps()) return kOnWrappedVolume;
-      return jobs::frame_lattice(p) <= kSmallFrame ? kOnSmallFrames : kOnVolume;
+      if (jobs::frame_lattice(p) > kSmallFrame) return p.bias ? kOnBiasedVolume : kOnVolume;
+      return window.y.wraps() && window.x.wraps() ? kOnSmallWrappedFrames : kOnSmallFrames;
     }
     if (window.is_line()) return p.bias ? kOnBiasedLine : kOnLine;
     if (!p.bias) return kOnImage;
     return is_plain(window.y) && is_plain(window.x) ? kOnBiasedImage : kOnBiasedFullImage;
   };
-  return window.frame_taps() >= fewest()[jobs::depth_class(p)];
+  return window.frame_taps() >= fewest()[jobs::depth_class(p) + (jobs::head_dim_of(p) > 16)];
 }
 
 inline bool forward_pays(const Card&, const WindowAttention& p) {
@@ -86,9 +90,10 @@ inline bool backward_pays(const Card& card, const WindowAttention& p, const Wind
 
 template <class F>
 void with_tile_types(const WindowAttention& p, F f) {
-  if (is_half(p.query.dtype)) return jobs::with_tile_types(p, f);
-  with_ceiling<32, 64, 128, jobs::kMostHeadDim>(
-      jobs::head_dim_of(p), [&](auto ceiling) { f.template operator()<float, ceiling>(); });
+  with_float_or_half(p.query.dtype, [&]<class T>() {
+    with_ceiling<32, 64, 128, jobs::kMostHeadDim>(jobs::head_dim_of(p),
+                                                  [&](auto ceiling) { f.template operator()<T, ceiling>(); });
+  });
 }
 
 // A launch, whose blocks have one job each unless it limits them.
@@ -103,7 +108,7 @@ struct Launch {
 
   static Demand demand(const WindowAttention& p, int warp_bytes) {
     const int depth = warp_products::Channels<T, Shape::kHeadDim>::rounded(int(jobs::head_dim_of(p)));
-    return {.owner_maps = Shape::kOwnerMaps,
+    return {.owner_maps = Shape::kOwnerMaps - Shape::kHeldMaps,
             .chunk = Shape::kChunk,
             .registers = Shape::kRegisters,
             .depth = depth,
@@ -149,7 +154,7 @@ inline void forward(Cuda& device, const WindowAttention& p, int* spoiled) {
 // For half precision.
 inline void renew_coarse_rows(Cuda& device, const WindowAttention& p, const BackwardPass& pass) {
   const int* const any_coarse = find_coarse_rows<float>(device, p.lse, p.rows());
-  jobs::with_tile_types(p, [&]<class T, int HeadDim>() {
+  with_tile_types(p, [&]<class T, int HeadDim>() {
     using Shape = ForwardShape<T, HeadDim>;
     Launch<T, Shape> again(device, p);
     again.limit_blocks(again.wave());

@@ -13,8 +13,11 @@ namespace nearops::cuda::streamed {
 constexpr int kPatchOwners = 16;
 constexpr int kMostWarps = 8;
 constexpr int kMostStep = 64;  // others
-constexpr int kStages = 2;     // one step is multiplied while the next is copied,
-constexpr int kLists = 3;      // and the one after that is listed
+constexpr int kStages = 2;     // one step is multiplied while the next is copied
+// Listing others takes as long for several steps as for one, since a thread has one of them. The list is a
+// ring of two such batches.
+constexpr int kListedAtOnce = 2 * kMostStep;
+constexpr int kListed = 2 * kListedAtOnce;
 constexpr int kPacketBytes = 16;
 constexpr int kRowLanes = 8;  // that copy a row
 
@@ -51,26 +54,23 @@ struct alignas(16) OwnerPosition {
   unsigned bias;  // its part of the number of a pair's entry
 };
 
-// The others of a step.
+// The others of the present steps, and of the next.
 struct alignas(16) List {
   static constexpr int kOutside = -1;
 
-  int2 packets[kMostStep];  // where each begins in the two maps
-  Place place[kMostStep];
-  unsigned bias[kMostStep];  // its part of the number of a pair's entry
-};
-
-// Their jobs::Terms, if they are queries.
-struct alignas(16) TermLists {
-  float shift[kMostStep], delta[kMostStep], normaliser[kMostStep];
+  int2 packets[kListed];  // where each begins in the two maps
+  Place place[kListed];
+  unsigned bias[kListed];  // its part of the number of a pair's entry
 };
 
 // The start of a block's shared memory.
 template <Owner kOwner>
-struct Header {
+struct alignas(16) Header {
   Sheet sheet;
-  List lists[kLists];
-  TermLists terms[kOwner == Owner::Key ? kLists : 1];
+  List list;
+  // The others' jobs::Terms, if they are queries.
+  static constexpr int kTerms = kOwner == Owner::Key ? kListed : 2;
+  float shift[kTerms], delta[kTerms], normaliser[kTerms];
 };
 
 struct Plan {
@@ -85,7 +85,8 @@ struct Plan {
   int rows_at_once;  // that the block copies
   int map_bytes;     // of one map in a stage
   int depth, pitch;  // the channels that are multiplied, and the bytes from one row of them to the next
-  // After the Header come the OwnerPositions, the owners' rows, the stages, and what each warp has to itself.
+  // After the Header come the OwnerPositions, the owners' rows unless registers hold them, the stages, and
+  // what each warp has to itself.
   int owners_offset, stages_offset, warps_offset, shared_bytes;
 
   Grid grid() const {

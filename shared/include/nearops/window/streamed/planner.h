@@ -8,7 +8,8 @@ namespace nearops::cuda::streamed {
 
 // What a kernel asks of a plan.
 struct Demand {
-  int owner_maps, chunk, registers, depth, pitch;
+  int owner_maps;  // in shared memory
+  int chunk, registers, depth, pitch;
   int warp_bytes = 0;  // of shared memory that each warp has to itself
 };
 

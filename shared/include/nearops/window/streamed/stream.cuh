@@ -1,5 +1,5 @@
-// The frame of every streamed kernel. In each step, a block lists the others of the step after next, copies
-// those of the next with cp.async, and multiplies the present ones, a chunk at a time.
+// The frame of every streamed kernel. In each step, a block copies the others of the next with cp.async, and
+// multiplies the present ones, a chunk at a time. Every few steps it lists those that come later.
 #pragma once
 
 #include "nearops/cuda/warp_products.cuh"
@@ -23,8 +23,8 @@ struct Sources {
 
 // The others that a warp multiplies at once.
 struct Chunk {
-  int rows[2];  // where they begin in shared memory, for each map
-  int list, first;
+  int rows[2];     // where they begin in shared memory, for each map
+  int first;       // in the List
   bool all_count;  // for every owner of the warp
 };
 
@@ -36,7 +36,7 @@ class Stream {
   using Job = streamed::Job<kOwner>;
   using Scores = Sums<Shape::kChunk>;
 
-  const warp_products::Products<T, Shape::kHeadDim, Shape::kHoldsOwners> products;
+  const warp_products::Products<T, Shape::kHeadDim> products;
 
   NEAROPS_D Stream(const Sources& sources, const Plan& plan)
       : products(plan.depth, plan.pitch), sources_(sources), plan_(plan) {}
@@ -56,41 +56,43 @@ class Stream {
     }
   }
 
-  NEAROPS_D auto owner_rows(int map) const { return products.rows(owners(map)); }
+  // The warp's rows of a map. Those in shared memory arrive with the first step.
+  template <int kMap>
+  NEAROPS_D auto owner_rows(const Job& job) const {
+    if constexpr (kMap >= Shape::kHeldMaps) {
+      return products.rows(owners(kMap));
+    } else {
+      const PacketMap& map = sources_.owners[kMap];
+      return products.hold([&](int row) { return job.template in<const T>(map, row); },
+                           [&](int row) { return channels_of(job, map, row); });
+    }
+  }
 
-  // Calls f(chunk) on those in which the warp needs an other. Before the first, it prepares the owners' rows.
-  template <class F, class... OwnerRows>
-  NEAROPS_D void for_each_chunk(const Job& job, F f, OwnerRows&... rows) const {
+  // Calls f(chunk) on those in which the warp needs an other.
+  template <class F>
+  NEAROPS_D void for_each_chunk(const Job& job, F f) const {
     const int others = warp_uniform(Job::header().sheet.others);
     if (others == 0) return;
-    const auto next = [](int list) { return list == kLists - 1 ? 0 : list + 1; };
-    int list = 0;
     int stage = plan_.stages_offset;
     copy_owners(job.head);
-#pragma unroll 1
-    for (int i = 0; i < 2; ++i) write_list(job, i, i * plan_.step);
+    write_list(job, 0, others);
     __syncthreads();
     copy_others(0, stage);
-    wait_for_copies();
-    __syncthreads();
-    (products.prepare(rows), ...);
 #pragma unroll 1
-    for (int following = plan_.step;; following += plan_.step) {
+    for (int first = 0; first < others; first += plan_.step) {
       const int next_stage = 2 * (plan_.stages_offset + plan_.map_bytes) - stage;
-      if (following < others) copy_others(next(list), next_stage);
-      if (following + plan_.step < others) write_list(job, next(next(list)), following + plan_.step);
-      multiply(job, list, stage, f);
-      if (following >= others) return;
       wait_for_copies();
       __syncthreads();
-      list = next(list);
+      if (first + plan_.step < others) copy_others(first + plan_.step, next_stage);
+      if (unsigned(first) % kListedAtOnce == 0) write_list(job, first + kListedAtOnce, others);
+      multiply(job, first, stage, f);
       stage = next_stage;
     }
   }
 
   // Sets the scores that do not count to -inf. Gives the factor that then makes them logits in base 2.
   NEAROPS_D float mask_and_add_bias(Scores& scores, const Job& job, const Chunk& chunk) const {
-    const List& list = Job::header().lists[chunk.list];
+    const List& list = Job::header().list;
     // In float32, a fused multiply-add would not take the largest of huge logits to exactly 0.
     const bool scales = sources_.bias || sizeof(T) == 4;
     if (sources_.bias) {
@@ -114,7 +116,7 @@ class Stream {
 
   // The element of a list that goes with the thread's i-th column. Two of them share a load.
   template <class U>
-  NEAROPS_D static U of_column(const U (&list)[kMostStep], const Chunk& chunk, int i) {
+  NEAROPS_D static U of_column(const U (&list)[kListed], const Chunk& chunk, int i) {
     struct alignas(2 * sizeof(U)) Pair {
       U of[2];
     };
@@ -127,8 +129,8 @@ class Stream {
                        const PacketMap& map) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const int count = job.exists(row) ? map.packets * kPacketBytes / int(sizeof(T)) : 0;
-      warp_products::store_row(sums, row, scale[row], job.template in<T>(map, row), count);
+      warp_products::store_row(sums, row, scale[row], job.template in<T>(map, row),
+                               channels_of(job, map, row));
     }
     if constexpr (sizeof(T) == 4) {
       float zero = 0;
@@ -138,15 +140,26 @@ class Stream {
   }
 
  private:
+  static constexpr int kSharedMaps = Shape::kOwnerMaps - Shape::kHeldMaps;
+
   NEAROPS_D int owners(int map) const {
-    return plan_.owners_offset + (warp_id() * Shape::kOwnerMaps + map) * kPatchOwners * plan_.pitch;
+    return plan_.owners_offset +
+           (warp_id() * kSharedMaps + map - Shape::kHeldMaps) * kPatchOwners * plan_.pitch;
   }
 
-  NEAROPS_D void write_list(const Job& job, int number, int first) const {
-    List& list = Job::header().lists[number];
+  NEAROPS_D static int channels_of(const Job& job, const PacketMap& map, int row) {
+    return job.exists(row) ? map.packets * kPacketBytes / int(sizeof(T)) : 0;
+  }
+
+  // Up to the end of the last step.
+  NEAROPS_D void write_list(const Job& job, int first, int others) const {
+    Header<kOwner>& header = Job::header();
+    List& list = header.list;
+    const int end = min(first + kListedAtOnce, (others + plan_.step - 1) & -plan_.step);
 #pragma unroll 1
-    for (int i = threadIdx.x; i < plan_.step; i += blockDim.x) {
-      const auto other = job.other(first + i);
+    for (int number = first + threadIdx.x; number < end; number += blockDim.x) {
+      const int i = unsigned(number) % kListed;
+      const auto other = job.other(number);
       const auto packet_in = [&](const PacketMap& map) {
         return other.inside ? map.packet(other.frame, other.y, other.x, other.head) : List::kOutside;
       };
@@ -156,10 +169,9 @@ class Stream {
       if constexpr (kOwner == Owner::Key) {
         const auto* from =
             reinterpret_cast<const jobs::Terms*>(sources_.terms.data + packet_in(sources_.terms));
-        TermLists& to = Job::header().terms[number];
-        copy_async<4>(shared_address(to.shift + i), &from->shift, other.inside);
-        copy_async<4>(shared_address(to.delta + i), &from->delta, other.inside);
-        copy_async<4>(shared_address(to.normaliser + i), &from->normaliser, other.inside);
+        copy_async<4>(shared_address(header.shift + i), &from->shift, other.inside);
+        copy_async<4>(shared_address(header.delta + i), &from->delta, other.inside);
+        copy_async<4>(shared_address(header.normaliser + i), &from->normaliser, other.inside);
       }
     }
   }
@@ -200,7 +212,7 @@ class Stream {
   // Each warp copies its own.
   NEAROPS_D void copy_owners(int head) const {
 #pragma unroll 1
-    for (int i = 0; i < Shape::kOwnerMaps; ++i) {
+    for (int i = Shape::kHeldMaps; i < Shape::kOwnerMaps; ++i) {
       const PacketMap& map = sources_.owners[i];
       const RowCopier copier(map);
 #pragma unroll 1
@@ -213,11 +225,12 @@ class Stream {
   }
 
   // A stage has the rows of the first map, and then those of the second.
-  NEAROPS_D void copy_others(int list, int stage) const {
+  NEAROPS_D void copy_others(int first_other, int stage) const {
     const RowCopier first(sources_.others[0]);
     const RowCopier second(sources_.others[1]);
-    const int2* packets = Job::header().lists[list].packets + threadIdx.x / kRowLanes;
-    const int2* const end = Job::header().lists[list].packets + plan_.step;
+    const int2* const listed = Job::header().list.packets + unsigned(first_other) % kListed;
+    const int2* const end = listed + plan_.step;
+    const int2* packets = listed + threadIdx.x / kRowLanes;
     uint32_t to = first.address_in(stage + threadIdx.x / kRowLanes * plan_.pitch);
     int2 following = *packets;
 #pragma unroll 1
@@ -231,21 +244,21 @@ class Stream {
   }
 
   template <class F>
-  NEAROPS_D void multiply(const Job& job, int list, int stage, F f) const {
+  NEAROPS_D void multiply(const Job& job, int first_other, int stage, F f) const {
+    const int listed = unsigned(first_other) % kListed;
 #pragma unroll 1
     for (int first = 0; first < plan_.step; first += Shape::kChunk) {
       bool some = false;
       bool all = true;
 #pragma unroll
       for (int i = 0; i < Shape::kChunk; i += 32) {
-        const Place place = Job::header().lists[list].place[first + i + lane_id() % Shape::kChunk];
+        const Place place = Job::header().list.place[listed + first + i + lane_id() % Shape::kChunk];
         some |= job.of_some.holds(place, plan_);
         all &= job.of_all.holds(place, plan_);
       }
       if (!__any_sync(kAllLanes, some)) continue;
       f(Chunk{.rows = {stage + first * plan_.pitch, stage + first * plan_.pitch + plan_.map_bytes},
-              .list = list,
-              .first = first,
+              .first = listed + first,
               .all_count = bool(__all_sync(kAllLanes, all))});
     }
   }
