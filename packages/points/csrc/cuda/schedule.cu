@@ -11,8 +11,8 @@ namespace {
 
 using namespace cuda;
 
-constexpr int kLanes = 8;     // to a query
-constexpr int kSampled = 64;  // of its edges, that they look at
+constexpr int kQueryLanes = 8;  // to a query
+constexpr int kSampled = 64;    // of its edges, that they look at
 
 struct Schedule {
   unsigned* buckets;  // per key, the number of edges and later the first one's place; then the total
@@ -28,14 +28,14 @@ NEAROPS_D Span places_of(const Attention& p, int64_t query) {
 }
 
 __global__ void count_kernel(const __grid_constant__ Attention p, Schedule s) {
-  const int64_t query = thread_item() / kLanes;
+  const int64_t query = thread_item() / kQueryLanes;
   const Span places = query < p.graph.own_count ? places_of(p, query) : Span{0, 0};
   int least = p.graph.other_count - 1;
 #pragma unroll 4
-  for (int i = threadIdx.x % kLanes; i < min(places.size(), kSampled); i += kLanes)
+  for (int i = threadIdx.x % kQueryLanes; i < min(places.size(), kSampled); i += kQueryLanes)
     least = int(min(unsigned(least), p.graph.edge<false>(places.begin + i).other));
-  for (int step = kLanes / 2; step > 0; step /= 2) least = min(least, exchange(least, step));
-  if (query >= p.graph.own_count || threadIdx.x % kLanes) return;
+  for (int step = kQueryLanes / 2; step > 0; step /= 2) least = min(least, exchange(least, step));
+  if (query >= p.graph.own_count || threadIdx.x % kQueryLanes) return;
   s.bucket_of[query] = least;
   s.in_bucket[query] = places.size() ? atomicAdd(s.buckets + least, places.size()) : 0;
 }
@@ -85,7 +85,7 @@ Attention schedule_by_keys(Cuda& device, const Attention& p) {
                    .order = device.scratch<int>(graph.edges)};
   fill_bytes(device, s.buckets, 0, (keys + 1) * sizeof(unsigned));
   fill_bytes(device, s.order, 0xff, graph.edges * sizeof(int));  // no edge
-  launch(device, "count_by_key", count_kernel, thread_per_item(queries * kLanes), p, s);
+  launch(device, "count_by_key", count_kernel, thread_per_item(queries * kQueryLanes), p, s);
   launch(device, "place_buckets", place_buckets_kernel, thread_per_item(keys), int(keys), s);
   launch(device, "place_edges", place_edges_kernel, thread_per_item(graph.edges), p, s);
   Attention scheduled = p;
