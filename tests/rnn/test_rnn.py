@@ -162,7 +162,7 @@ def test_tf32_follows_the_switch(monkeypatch, kind, batch, units, card):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     with rnn.trace_kernels() as kernels:
         actual = with_gradients(ours, ours(x))
-    in_one_kernel = [name.endswith(("/persistent", "/resident", "/sliced")) for name in kernels]
+    in_one_kernel = [name.endswith(("/persistent", "/resident", "/sliced", "/hopper")) for name in kernels]
     assert in_one_kernel.count(True) == 2 * is_persistent(card, batch, units)
     for results in zip(actual, expected, with_gradients(theirs, theirs.float()(x)), strict=True):
         assert_as_good(*results, eps=2**-10)
@@ -173,7 +173,7 @@ def test_tf32_follows_the_switch(monkeypatch, kind, batch, units, card):
 def test_per_step_path_uses_tf32_under_the_switch(monkeypatch, kind):
     """In two directions, which run on two streams."""
     ours, theirs = twins(kind, 70, 1030, bidirectional=True, device="cuda")
-    x = torch.randn(6, 133, 70, device="cuda")
+    x = torch.randn(6, 333, 70, device="cuda")
     expected, exact = with_gradients(theirs, theirs.double()(x.double())), ours(x)[0]
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     actual = with_gradients(ours, ours(x))

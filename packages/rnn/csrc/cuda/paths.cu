@@ -119,31 +119,38 @@ const PathTable<Cuda, Sequence, SequenceGrads, RecurrentWeight> kBackwardPaths(
                              {.name = "general", .run = backward_by_steps},
                          });
 
+enum class Pass { Forward, Backward };
+
+bool is_one_kernel(const Card& card, const Direction& way, Pass pass) {
+  return pass == Pass::Forward ? kForwardPaths.is_tuned(card, way.p, *way.weight)
+                               : kBackwardPaths.is_tuned(card, way.p, way.grads, *way.weight);
+}
+
+// For large layers, `hopper` twice on all of the card is quicker than another kernel on each half.
+bool needs_whole_card(const Card& whole, const Sequence& p, Pass pass) {
+  constexpr int kMostUnitsOfOthers = 512;
+  const auto takes = [&](const Card& card) {
+    return hopper::accepts(card, p) && hopper::pays(card, p, pass == Pass::Backward);
+  };
+  return p.units > kMostUnitsOfOthers && takes(whole) && !takes(cuda::half_of(whole));
+}
+
 // Two directions run at once where half of the card gives each one kernel, or where all of it gives neither
 // one.
-template <class IsOneKernel>
-bool run_at_once(Cuda& device, Directions directions, IsOneKernel is_one_kernel) {
-  if (directions.size() != 2 || switches.forced_path) return false;
+bool run_at_once(Cuda& device, Directions directions, Pass pass) {
   const Card& whole = card_of(device);
-  const auto fits_half = [&](const Direction& way) { return is_one_kernel(cuda::half_of(whole), way); };
+  if (directions.size() != 2 || switches.forced_path || needs_whole_card(whole, directions[0].p, pass))
+    return false;
+  const auto fits_half = [&](const Direction& way) { return is_one_kernel(cuda::half_of(whole), way, pass); };
   const auto goes_by_steps = [&](const Direction& way) {
-    return !is_one_kernel(whole, way) && way.weight->takes_any_stream();
+    return !is_one_kernel(whole, way, pass) && way.weight->takes_any_stream();
   };
   return std::ranges::all_of(directions, fits_half) || std::ranges::all_of(directions, goes_by_steps);
 }
 
-bool is_one_forward_kernel(const Card& card, const Direction& way) {
-  return kForwardPaths.is_tuned(card, way.p, *way.weight);
-}
-
-bool is_one_backward_kernel(const Card& card, const Direction& way) {
-  return kBackwardPaths.is_tuned(card, way.p, way.grads, *way.weight);
-}
-
 // What each direction has of the card.
-template <class IsOneKernel>
-Card share_of(Cuda& device, Directions directions, IsOneKernel is_one_kernel) {
-  return run_at_once(device, directions, is_one_kernel) ? cuda::half_of(card_of(device)) : card_of(device);
+Card share_of(Cuda& device, Directions directions, Pass pass) {
+  return run_at_once(device, directions, pass) ? cuda::half_of(card_of(device)) : card_of(device);
 }
 
 }  // namespace
@@ -151,7 +158,7 @@ Card share_of(Cuda& device, Directions directions, IsOneKernel is_one_kernel) {
 Extras extras_of(Cuda& device, Directions directions) {
   // Both directions take the same path.
   const Direction& way = directions[0];
-  const Card card = share_of(device, directions, is_one_forward_kernel);
+  const Card card = share_of(device, directions, Pass::Forward);
   const auto run = kForwardPaths.choose(card, way.p, *way.weight).run;
   const bool by_steps = run == forward_by_steps;
   const bool by_own_rows = run == in_warps::forward || run == in_block::forward || run == resident::forward;
@@ -161,25 +168,26 @@ Extras extras_of(Cuda& device, Directions directions) {
 }
 
 bool reads_pitched_grads(Cuda& device, Directions directions) {
-  const Card card = share_of(device, directions, is_one_backward_kernel);
+  const Card card = share_of(device, directions, Pass::Backward);
   return std::ranges::all_of(directions, [&](const Direction& way) {
     return kBackwardPaths.choose(card, way.p, way.grads, *way.weight).run == sliced::backward;
   });
 }
 
 bool reads_transposed_weights(Cuda& device, Directions directions) {
-  const Card card = share_of(device, directions, is_one_backward_kernel);
+  const Card card = share_of(device, directions, Pass::Backward);
   return std::ranges::any_of(directions,
-                             [&](const Direction& way) { return is_one_backward_kernel(card, way); });
+                             [&](const Direction& way) { return is_one_kernel(card, way, Pass::Backward); });
 }
 
 void side_by_side(Cuda& device, const std::function<void(int)>& run) { cuda::run_side_by_side(device, run); }
 
 void sequence(Cuda& device, Directions directions) {
   const auto run = [&](int i) { kForwardPaths.run(device, directions[i].p, *directions[i].weight); };
-  if (run_at_once(device, directions, is_one_forward_kernel)) {
+  if (run_at_once(device, directions, Pass::Forward)) {
     for (const Direction& way : directions) {
-      if (!is_one_forward_kernel(cuda::half_of(card_of(device)), way)) way.weight->reserve_product(false);
+      if (!is_one_kernel(cuda::half_of(card_of(device)), way, Pass::Forward))
+        way.weight->reserve_product(false);
     }
     return cuda::run_side_by_side(device, run);
   }
@@ -191,10 +199,10 @@ void sequence_backward(Cuda& device, Directions directions) {
     kBackwardPaths.run(device, directions[i].p, directions[i].grads, *directions[i].weight);
   };
   // A single step is over sooner than a second stream starts.
-  if (directions[0].p.steps > 1 && run_at_once(device, directions, is_one_backward_kernel)) {
+  if (directions[0].p.steps > 1 && run_at_once(device, directions, Pass::Backward)) {
     for (const Direction& way : directions) {
       // Torch makes either, on its own stream.
-      if (is_one_backward_kernel(cuda::half_of(card_of(device)), way)) {
+      if (is_one_kernel(cuda::half_of(card_of(device)), way, Pass::Backward)) {
         way.weight->transposed();
       } else {
         way.weight->reserve_product(true);
