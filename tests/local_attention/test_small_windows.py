@@ -67,6 +67,23 @@ def test_blocks_that_take_many_samples(engine, card, case):
         assert_repeats(engine, case)
 
 
+@pytest.mark.parametrize("path", ["gathered", "streamed"])
+@pytest.mark.parametrize("border", ["mask", "zero", "shift", "wrap", "causal"])
+@pytest.mark.parametrize(
+    "sides", [(9, 9), (9, 10), (10, 6), (6, 7), (5, 13), (15, 3), (2, 24), (12, 11)], ids=str
+)
+def test_small_lattices_take_tiles_that_fit_them(card, path, border, sides):
+    if card.architecture < 80:
+        pytest.skip("the GPU lacks this engine")
+    size = [3, *(min(side, 5) for side in sides)]
+    case = fused(
+        "small", (2, 3, 2 * sides[0], sides[1], 2, 16), size, dilation=(1, 2, 1), border=border, bias=True
+    )
+    with described(card._replace(multiprocessors=1)):
+        assert_right(path, case, torch.float16)
+        assert_repeats(path, case)
+
+
 @pytest.mark.parametrize("wanted", ["query", "key", "value", "bias", "extra_key"])
 def test_one_gradient_alone(engine, wanted):
     case = fused("alone", (2, 3, 9, 10, 2, 32), 3, bias=True, extra=2)

@@ -70,7 +70,10 @@ __global__ void NEAROPS_MAX_REGISTERS(registers(HeadDim))
 Planner<Owner::Query> planner(const Card& card, const WindowAttention& shape, int head_dim) {
   const int64_t staged = int64_t(kPatchPixels) * staged_per_owner(shape.window);
   return {card, shape,
-          Demand{.head_dim = head_dim, .registers = registers(head_dim), .warp_bytes = 2 * staged}};
+          Demand{.head_dim = head_dim,
+                 .registers = registers(head_dim),
+                 .warp_bytes = 2 * staged,
+                 .takes_other_tiles = false}};
 }
 
 bool accepts(const Card& card, const Bilinear& p) {

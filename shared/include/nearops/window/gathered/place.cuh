@@ -79,31 +79,32 @@ struct Place {
     // Frames come early, so that blocks that share others run together.
     const Course<kOwner> along_z = course(window.z, block, plan.boxes.z, plan.lattices.z, plan.warps.z.value);
     const Course<kOwner> along_x =
-        course(plan.x, block, plan.boxes.x, plan.lattices.x, plan.warps.x.value * plan.tile_columns());
+        course(plan.x, block, plan.boxes.x, plan.lattices.x, plan.warps.x.value * plan.tile.columns);
     const Course<kOwner> along_y =
-        course(plan.y, block, plan.boxes.y, plan.lattices.y, plan.warps.y.value * plan.tile_rows.value);
+        course(plan.y, block, plan.boxes.y, plan.lattices.y, plan.warps.y.value * plan.tile.rows);
     int warp = uniform_warp_id();
-    const int left = along_x.first + pop_coordinate(warp, plan.warps.x) * plan.tile_columns();
-    const int top = along_y.first + pop_coordinate(warp, plan.warps.y) * plan.tile_rows.value;
+    const int left = along_x.first + pop_coordinate(warp, plan.warps.x) * plan.tile.columns;
+    const int top = along_y.first + pop_coordinate(warp, plan.warps.y) * plan.tile.rows;
     residue_z = along_z.on.residue;
     owner_z = along_z.first + warp;
     block_frames = along_z.halo;
     warp_frames = along_z.reach(owner_z);
 
     list_halo(window, plan, source, along_y, along_x);
-    const Course<kOwner> rows(plan.y, along_y.on.residue, top, plan.tile_rows.value);
-    const Course<kOwner> columns(plan.x, along_x.on.residue, left, plan.tile_columns());
+    const Course<kOwner> rows(plan.y, along_y.on.residue, top, plan.tile.rows);
+    const Course<kOwner> columns(plan.x, along_x.on.residue, left, plan.tile.columns);
     const auto entry = [&](int row, int column) {  // from the corner of the warp's halo
       return (row - rows.halo.begin) * bias.row_step + column - columns.halo.begin;
     };
     jobs::Piece reach[2];
 #pragma unroll
     for (int o = 0; o < 2; ++o) {
-      int column = sm80::owner_column() * kSide + sm80::owner_row() + o;
-      const int row = top + pop_coordinate(column, plan.tile_rows);
-      column += left;
-      const bool exists = along_z.has_owner(owner_z) && rows.has_owner(row) && columns.has_owner(column);
-      reach[o] = {rows.reach(row), columns.reach(column)};
+      const int slot = sm80::owner_column() * kSide + sm80::owner_row() + o;
+      const int row = top + plan.tile.row_of(slot);
+      const int column = left + plan.tile.column_of(slot);
+      const bool exists = plan.tile.has_owner(slot) && along_z.has_owner(owner_z) && rows.has_owner(row) &&
+                          columns.has_owner(column);
+      reach[o] = {plan.tile.has_owner(slot) ? rows.reach(row) : Span{}, columns.reach(column)};
       y[o] = exists ? rows.owner_position(row) : -1;
       x[o] = columns.owner_position(column);
       const int centre_y = row / plan.y.ratio;

@@ -2,28 +2,25 @@
 // has a picture.
 //
 // A block has a box of owners, and holds one frame of their whole halo in shared memory: the stage. A warp
-// has 16 of the owners. It writes down once which pixels of the stage they reach, 16 to a patch, and which
-// pairs count. These lists then serve every frame, head and batch that the block takes, so the main loop has
-// no geometry.
+// has a tile of the owners. It writes down once which pixels of the stage they reach, 16 to a patch, and
+// which pairs count. These lists then serve every frame, head and batch that the block takes, so the main
+// loop has no geometry.
 #pragma once
 
 #include "nearops/cuda/launch.cuh"
+#include "nearops/window/gathered/tile.h"
 #include "nearops/window/jobs/course.h"
-#include "nearops/window/sm80/plan.h"
 
 namespace nearops::cuda::gathered {
 
 using jobs::Course;
 using sm80::head_dim_of;
 using sm80::kChunkBytes;
-using sm80::kSide;
 using sm80::pixel_bytes;
 using sm80::pixel_chunks;
 
 // The variant of the sm80 engine whose arguments this one shares.
 constexpr sm80::Variant kAnyOption = sm80::Variant::Full;
-
-constexpr int kPatchPixels = kSide * kSide;
 
 // Kernels exist for the powers of two up to this. Other heads are padded with zeros.
 constexpr int kMostHeadDim = 64;
@@ -39,8 +36,12 @@ struct Box {
 struct Tuning {
   // The warps of a block along an axis: of a volume's frames, of an image, and of a line.
   static constexpr int kFrameWarps[] = {1, 2};
-  static constexpr int kImageWarps[] = {1, 2, 4};
+  static constexpr int kImageWarps[] = {1, 2, 3, 4};
   static constexpr int kLineWarps[] = {1, 2, 4, 8};
+  static constexpr int kMostTilesInThrees =
+      6;  // along an axis; on a longer one, other counts divide it as well
+  static constexpr double kOtherTileShare =
+      0.9;  // of the square tiles' count, below which other tiles are tried
 
   // The cost model of Planner, in instructions of one warp.
   static constexpr double kPatchCost = 80;
@@ -102,7 +103,7 @@ struct Plan {
   // For keys these have no ratio. Queries that have the same place among those that share a centre are a
   // phase, and each phase is a step of its own.
   Axis y, x;
-  Divisor tile_rows;  // of a warp's owners: 4, or 1 on a line
+  Tile tile;
   Box<Divisor> warps, boxes, lattices;
   // A sample is one head of one batch. A block takes every `shares`th, and under a bias these have one head.
   Divisor heads, shares;
@@ -114,7 +115,6 @@ struct Plan {
   // lists, and what each warp has to itself.
   int bias_offset, tokens_offset, pixels_offset, lists_offset, warps_offset, shared_bytes;
 
-  NEAROPS_HD int tile_columns() const { return kPatchPixels / tile_rows; }
   NEAROPS_HD int block_warps() const { return warps.z.value * warps.y.value * warps.x.value; }
 };
 

@@ -11,11 +11,12 @@ namespace nearops::cuda::gathered {
 struct Demand {
   int head_dim, registers;
   int64_t warp_bytes = 0;  // of shared memory that each warp has to itself
+  bool takes_other_tiles = true;
 };
 
 // One way to cut an axis into blocks.
 struct Cut {
-  int warps;
+  int warps, side;  // of a tile
   sm80::Extent extent;
   double mean_halo, mean_warp_halo;
 };
@@ -28,7 +29,7 @@ class Planner {
         p_(p),
         window_(by_phase(p.window)),
         demand_(demand),
-        tile_{.z = 1, .y = window_.is_line() ? 1 : kSide, .x = window_.is_line() ? kPatchPixels : kSide} {}
+        tile_(window_.is_line() ? kLineTile : kSquareTile) {}
 
   bool can_run() const { return blocks_at_once(Box<int>{1, 1, 1}) > 0; }
 
@@ -46,23 +47,34 @@ class Planner {
     using Counts = std::span<const int>;
     const Counts alone = Counts(Tuning::kFrameWarps).first(1);
     // The owners of different frames would need different frames of the bias.
-    const auto along_z = cuts(window_.z, tile_.z, window_.is_flat() || p_.bias ? alone : Tuning::kFrameWarps);
-    const auto along_y = cuts(window_.y, tile_.y, window_.is_line() ? alone : Tuning::kImageWarps);
-    const auto along_x =
-        cuts(window_.x, tile_.x, window_.is_line() ? Counts(Tuning::kLineWarps) : Tuning::kImageWarps);
+    const auto along_z = cuts(window_.z, 1, window_.is_flat() || p_.bias ? alone : Tuning::kFrameWarps);
     Box<Cut> best{};
+    Tile best_tile;
     double best_cost = infinity<double>();
-    for (const Cut& z : along_z) {
-      for (const Cut& y : along_y) {
-        for (const Cut& x : along_x) {
-          const double cost = cost_of({z, y, x});
-          if (cost >= best_cost) continue;
-          best = {z, y, x};
-          best_cost = cost;
+    const auto try_tile = [&](const Tile& tile) {
+      const auto along_y = cuts(window_.y, tile.rows, window_.is_line() ? alone : Tuning::kImageWarps);
+      const auto along_x =
+          cuts(window_.x, tile.columns, window_.is_line() ? Counts(Tuning::kLineWarps) : Tuning::kImageWarps);
+      for (const Cut& z : along_z) {
+        for (const Cut& y : along_y) {
+          for (const Cut& x : along_x) {
+            const double cost = cost_of({z, y, x});
+            if (cost >= best_cost) continue;
+            best = {z, y, x};
+            best_tile = tile;
+            best_cost = cost;
+          }
         }
       }
+    };
+    try_tile(tile_);
+    for (const Tile& tile : kOtherTiles) {
+      if (demand_.takes_other_tiles && !window_.is_line() &&
+          count(tile) < Tuning::kOtherTileShare * count(tile_))
+        try_tile(tile);
     }
     Plan<kOwner> plan = make(best);
+    plan.tile = best_tile;
     share_out(plan, best);
     return plan;
   }
@@ -78,6 +90,11 @@ class Planner {
     return window;
   }
 
+  double count(const Tile& tile) const {
+    return double(jobs::count_tiles<kOwner>(window_.y, tile.rows)) *
+           jobs::count_tiles<kOwner>(window_.x, tile.columns);
+  }
+
   // How often a block meets each frame of others.
   double sharers() const {
     const Window& w = p_.window;
@@ -88,13 +105,14 @@ class Planner {
 
   static Cut cut(const Axis& axis, int side, int warps) {
     constexpr auto mean_halo = jobs::mean_halo<kOwner, 8>;
-    return {warps, sm80::measure<kOwner>(axis, warps, side), mean_halo(axis, warps * side),
+    return {warps, side, sm80::measure<kOwner>(axis, warps, side), mean_halo(axis, warps * side),
             mean_halo(axis, side)};
   }
 
   static std::vector<Cut> cuts(const Axis& axis, int side, std::span<const int> counts) {
     std::vector<Cut> result;
     for (const int warps : counts) {
+      if (warps == 3 && jobs::count_tiles<kOwner>(axis, side) > Tuning::kMostTilesInThrees) continue;
       result.push_back(cut(axis, side, warps));
       if (result.back().extent.blocks <= 1) break;
     }
@@ -105,7 +123,7 @@ class Planner {
     return std::ceil(cut.y.mean_warp_halo * cut.x.mean_warp_halo / kPatchPixels);
   }
 
-  // With a block for each sample.
+  // With a block for each sample, and no tile yet.
   Plan<kOwner> make(Box<Cut> cut) const {
     constexpr int kBankBytes = 128;
     const Map& owned = kOwner == Owner::Query ? p_.query : p_.key;
@@ -119,11 +137,12 @@ class Planner {
     const int64_t columns = cut.x.extent.longest_halo;
     // A warp's list goes from the end of one of its rows to the start of the next as if they were neighbours,
     // as far as the banks can tell.
-    const int64_t listed =
-        jobs::halo_of_tile<kOwner>(window_.x, tile_.x, jobs::count_tiles<kOwner>(window_.x, tile_.x) / 2);
+    const int64_t listed = jobs::halo_of_tile<kOwner>(window_.x, cut.x.side,
+                                                      jobs::count_tiles<kOwner>(window_.x, cut.x.side) / 2);
     const int64_t row_bytes = listed * pixel + round_up(max(columns - listed, 0) * pixel, kBankBytes);
     // Masked scores look the bias up at most a tile outside the table.
-    const int64_t margin = p_.bias ? sizeof(float) * ((tile_.y - 1) * window_.x.bias_size + tile_.x) : 0;
+    const int64_t margin =
+        p_.bias ? sizeof(float) * ((cut.y.side - 1) * window_.x.bias_size + cut.x.side) : 0;
     const int64_t bias_bytes = p_.bias ? sizeof(float) * window_.frame_bias_size() + 2 * margin : 0;
     const int64_t tokens_offset = round_up(rows * row_bytes + bias_bytes, 16);
     const int64_t patches =
@@ -134,7 +153,6 @@ class Planner {
     const int64_t warps_offset = lists_offset + warps * patches * sizeof(PatchList);
     return {.y = window_.y,
             .x = window_.x,
-            .tile_rows = tile_.y,
             .warps = {cut.z.warps, cut.y.warps, cut.x.warps},
             .boxes = {cut.z.extent.blocks, cut.y.extent.blocks, cut.x.extent.blocks},
             .lattices = {window_.z.lattices(), window_.y.lattices(), window_.x.lattices()},
@@ -154,8 +172,8 @@ class Planner {
 
   // How many blocks of this shape a multiprocessor holds at once; 0 if they cannot run.
   int blocks_at_once(Box<int> warps) const {
-    return blocks_at_once(make({cut(window_.z, tile_.z, warps.z), cut(window_.y, tile_.y, warps.y),
-                                cut(window_.x, tile_.x, warps.x)}));
+    return blocks_at_once(make({cut(window_.z, 1, warps.z), cut(window_.y, tile_.rows, warps.y),
+                                cut(window_.x, tile_.columns, warps.x)}));
   }
 
   int blocks_at_once(const Plan<kOwner>& plan) const {
@@ -211,7 +229,7 @@ class Planner {
   const WindowAttention& p_;
   const Window window_;
   const Demand demand_;
-  const Box<int> tile_;  // a warp's owners
+  const Tile tile_;  // the usual one
 };
 
 }  // namespace nearops::cuda::gathered

@@ -87,9 +87,9 @@ struct FrameSums {
 
   // A score has its bias at of_owner[owner] + of_row[row].
   //
-  // Of a column's owners, one in each half of the warp has its turn at a time. Those two lie two apart, so
-  // they meet in an entry only for others whose rows are both even or both odd, and the halves take different
-  // ones. Under coarser keys that does not hold, and the halves take turns as well.
+  // Of a column's owners, one in each half of the warp has its turn at a time. Those two lie an even distance
+  // apart, so they meet in an entry only for others whose rows are both even or both odd, and the halves take
+  // different ones. Under coarser keys that does not hold, and the halves take turns as well.
   NEAROPS_D void add(Scores& gradients, Mask mask, const Window& window, std::array<int, 2> of_owner,
                      std::array<int, kSide> of_row) const {
     constexpr unsigned kEvenRows = 0x55;

@@ -25,7 +25,7 @@ inline bool outruns_sm80(const WindowAttention& p, bool is_backward) {
   // The fewest taps in a frame, by depth_class(). They are measured, but for the 3000s, which are
   // extrapolated.
   constexpr int kOnLine[] = {512, 128, 32};
-  constexpr int kOnBiasedLine[] = {512, 256, 64};
+  constexpr int kOnBiasedLine[] = {3000, 256, 64};
   constexpr int kOnImage[] = {3000, 17 * 17, 11 * 11};
   constexpr int kOnVolume[] = {3000, 11 * 11, 3 * 3};
   constexpr int kOnVolumeBackward[] = {3000, 7 * 7, 3 * 3};
@@ -61,7 +61,9 @@ inline bool wastes_tiles(const WindowAttention& p, bool is_backward) {
   const bool has_seams = window.y.wraps() || window.x.wraps();
   const bool is_awkward_volume = !window.is_flat() && window.frame_taps() < kLargeWindow &&
                                  (p.bias || has_seams || frame_lattice(p) < kLargeFrame);
-  return is_short_ring(window.y) || is_short_ring(window.x) || is_awkward_volume;
+  const bool is_light_at_seams =
+      has_seams && head_dim_of(p) <= kDeepHead / 2 && window.frame_taps() < kLargeFrame;
+  return is_light_at_seams || is_short_ring(window.y) || is_short_ring(window.x) || is_awkward_volume;
 }
 
 // Under a bias, the tensor cores do not bound the forward pass of small heads, and the streamed engine

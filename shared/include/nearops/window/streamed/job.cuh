@@ -45,7 +45,8 @@ class Job {
     int row = lane_id();
     int others = kOwner == Owner::Query ? 1 : plan.head_ratio.value * plan.batch_ratio.value;
     OwnerPosition position{.bias = unsigned(kOwner == Owner::Query ? head * plan.bias_size : 0)};
-    bool exists = true;
+    const bool has_owner = lane_id() < plan.patch_owners;
+    bool exists = has_owner;
     Span halo{};  // thread i keeps these two for axis i
     int residue = 0;
 #pragma unroll 1
@@ -65,7 +66,7 @@ class Job {
       const int begin = __shfl_sync(kAllLanes, found.begin, kPatchOwners);
       const int size =
           first < count ? max(__shfl_sync(kAllLanes, found.end, kPatchOwners + 1) - begin, 0) : 0;
-      const bool sees = lane_id() < kPatchOwners && owner < count && found.size() > 0;
+      const bool sees = has_owner && owner < count && found.size() > 0;
       const Span span = sees ? Span{found.begin - begin, found.end - begin} : Span{size, 0};
       const Span shared = lane_id() < kPatchOwners ? span : Span{0, size};
       own.set_side(span, cut);

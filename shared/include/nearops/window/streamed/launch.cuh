@@ -49,7 +49,7 @@ inline bool outruns_float32(const WindowAttention& p) {
 
 // Whether it is quicker than the sm80 and the gathered engine, which must hold whole rows of the halo, and
 // whose patches lie in one frame.
-inline bool outruns_sm80(const WindowAttention& p) {
+inline bool outruns_sm80(const WindowAttention& p, bool is_backward) {
   // The fewest taps in a frame, from where the measured times cross, for heads of up to 16, 32, 64 and more.
   constexpr int kNever = Axis::kFar;
   static constexpr int kOnLine[] = {kNever, 640, 256, 64};
@@ -57,22 +57,27 @@ inline bool outruns_sm80(const WindowAttention& p) {
   static constexpr int kOnImage[] = {kNever, kNever, 29 * 29, 15 * 15};
   static constexpr int kOnBiasedImage[] = {50 * 50, 34 * 34, 21 * 21, 15 * 15};
   static constexpr int kOnBiasedFullImage[] = {32 * 32, 24 * 24, 18 * 18, 15 * 15};  // see is_plain
-  static constexpr int kOnVolume[] = {kNever, kNever, 6 * 6, 1};
+  static constexpr int kOnVolume[] = {kNever, kNever, 8 * 8, 1};
+  static constexpr int kOnVolumeBackward[] = {kNever, kNever, 7 * 7, 1};
   static constexpr int kOnBiasedVolume[] = {kNever, 10 * 10, 7 * 7, 1};
   static constexpr int kOnSmallFrames[] = {kNever, kNever, 1, 1};
-  static constexpr int kOnSmallWrappedFrames[] = {kNever, kNever, 10 * 10,
-                                                  1};  // whose halos no border cuts short
-  constexpr int kSmallFrame = 8 * 8;                   // of one lattice
+  static constexpr int kOnSmallUncutFrames[] = {kNever, kNever, 10 * 10,
+                                                1};  // whose halos no border cuts short
+  constexpr int kSmallFrame = 8 * 8;                 // of one lattice
+  constexpr int kSmallUncutFrame = 10 * 10;
 
   const Window& window = p.window;
   // Other windows need sm80's Full variant, or twice the bias along the axis.
   const auto is_plain = [](const Axis& axis) {
     return axis.border < Border::Shift && axis.stride.value == 1 && axis.ratio.value == 1;
   };
+  const auto is_uncut = [](const Axis& axis) { return axis.wraps() || axis.border == Border::Zero; };
   const auto fewest = [&]() -> const int* {
     if (!window.is_flat()) {
-      if (jobs::frame_lattice(p) > kSmallFrame) return p.bias ? kOnBiasedVolume : kOnVolume;
-      return window.y.wraps() && window.x.wraps() ? kOnSmallWrappedFrames : kOnSmallFrames;
+      if (is_uncut(window.y) && is_uncut(window.x) && jobs::frame_lattice(p) <= kSmallUncutFrame)
+        return kOnSmallUncutFrames;
+      if (jobs::frame_lattice(p) <= kSmallFrame) return kOnSmallFrames;
+      return p.bias ? kOnBiasedVolume : is_backward ? kOnVolumeBackward : kOnVolume;
     }
     if (window.is_line()) return p.bias ? kOnBiasedLine : kOnLine;
     if (!p.bias) return kOnImage;
@@ -82,10 +87,10 @@ inline bool outruns_sm80(const WindowAttention& p) {
 }
 
 inline bool forward_pays(const Card&, const WindowAttention& p) {
-  return is_half(p.query.dtype) ? outruns_sm80(p) : outruns_float32(p);
+  return is_half(p.query.dtype) ? outruns_sm80(p, false) : outruns_float32(p);
 }
-inline bool backward_pays(const Card& card, const WindowAttention& p, const WindowAttentionGrads&) {
-  return forward_pays(card, p);
+inline bool backward_pays(const Card&, const WindowAttention& p, const WindowAttentionGrads&) {
+  return is_half(p.query.dtype) ? outruns_sm80(p, true) : outruns_float32(p);
 }
 
 template <class F>

@@ -1,8 +1,9 @@
 // The tile plan of the streamed engine, which runs windows of any size on mma.sync. docs/kernels.md has a
 // picture.
 //
-// A job is a box of owners on one lattice, with a patch of 16 to each warp. Their halo is a box too. Its
-// positions pass through shared memory in reading order, a step at a time, so its sides may have any length.
+// A job is a box of owners on one lattice, with a patch of up to 16 to each warp. Their halo is a box too.
+// Its positions pass through shared memory in reading order, a step at a time, so its sides may have any
+// length.
 #pragma once
 
 #include "nearops/cuda/launch.cuh"
@@ -76,6 +77,7 @@ struct alignas(16) Header {
 struct Plan {
   Cut cuts[kAxes];
   Place guards;
+  int patch_owners;
   unsigned next_centres;  // bit i: in every patch, the centre of owner i + 1 is the next after owner i's
   Divisor head_ratio, batch_ratio;
   int heads, bias_size;

@@ -14,7 +14,9 @@ struct Demand {
 };
 
 struct Tuning {
-  static constexpr int kPatchSides[] = {1, 2, 4, 8, 16};
+  static constexpr int kPatchSides[] = {1, 2, 3, 4, 5, 8, 16};
+  static constexpr int kLongestForOddSides = 20;       // of a lattice; they leave a patch short of full
+  static constexpr int kFewestOwners = 12;             // of a patch
   static constexpr int kWarps[] = {1, 2, 3, 4, 6, 8};  // of a block, along an axis
 
   // The cost model, in the time that a busy multiprocessor takes over one other of one warp.
@@ -41,9 +43,10 @@ class Planner {
   // Larger boxes copy less halo for each owner. In smaller ones, the warps need more of the same others.
   Plan choose() const {
     const auto axes = axes_of(p_.window);
-    const auto along_x = choices(*axes[kAlongX]);
-    const auto along_y = choices(*axes[kAlongY]);
-    const auto along_z = choices(*axes[kAlongZ]);
+    const auto along_x =
+        choices(*axes[kAlongX], demand_.warp_bytes == 0);  // BiasSums follows rows four at a time
+    const auto along_y = choices(*axes[kAlongY], true);
+    const auto along_z = choices(*axes[kAlongZ], true);
     int at_once[kMostWarps + 1];
     for (int warps = 1; warps <= kMostWarps; ++warps) at_once[warps] = blocks_at_once(warps, demand_.chunk);
     std::array<Choice, kAxes> best{};
@@ -53,7 +56,9 @@ class Planner {
         if (z.patch * y.patch > kPatchOwners || z.warps * y.warps > kMostWarps) continue;
         for (const Choice& x : along_x) {
           const int warps = z.warps * y.warps * x.warps;
-          if (z.patch * y.patch * x.patch != kPatchOwners || warps > kMostWarps || !at_once[warps]) continue;
+          const int owners = z.patch * y.patch * x.patch;
+          if (owners < Tuning::kFewestOwners || owners > kPatchOwners) continue;
+          if (warps > kMostWarps || !at_once[warps]) continue;
           const double cost = cost_of(z, y, x, at_once[warps]);
           if (cost >= best_cost) continue;
           best = {x, y, z};
@@ -72,10 +77,12 @@ class Planner {
     double patch_halo, box_halo;
   };
 
-  static std::vector<Choice> choices(const Axis& axis) {
+  static std::vector<Choice> choices(const Axis& axis, bool takes_odd_sides) {
     constexpr auto mean_halo = jobs::mean_halo<kOwner, 6>;
     std::vector<Choice> result;
     for (const int patch : Tuning::kPatchSides) {
+      const bool is_short = jobs::count_tiles<kOwner>(axis, 1) <= Tuning::kLongestForOddSides;
+      if (!std::has_single_bit(unsigned(patch)) && !(takes_odd_sides && is_short)) continue;
       const double patch_halo = mean_halo(axis, patch);
       for (const int warps : Tuning::kWarps) {
         const Choice choice{.patch = patch,
@@ -125,6 +132,7 @@ class Planner {
     while (blocks_at_once(warps, step) < blocks_at_once(warps, demand_.chunk)) step /= 2;
     const Map& owned = kOwner == Owner::Query ? p_.query : p_.key;
     Plan plan = layout(warps, step);
+    plan.patch_owners = chosen[kAlongX].patch * chosen[kAlongY].patch * chosen[kAlongZ].patch;
     plan.head_ratio = p_.head_ratio;
     plan.batch_ratio = p_.window.batch_ratio;
     plan.heads = int(owned.size[kHead]);
