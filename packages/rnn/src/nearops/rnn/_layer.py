@@ -12,6 +12,8 @@ from ._settings import Settings, Weights
 
 _FEW_ROWS, _MANY_WEIGHTS = 8, 2**20
 """Copying so many weights takes longer than their products with so few rows, over all steps."""
+_FEW_STEPS, _FEW_ROWS_OF_FEW_STEPS = 3, 128
+"""The same, with too few steps to gain a kernel for the whole sequence."""
 _ROWS_OF_A_LONE_STEP = 64
 """Up to these, a single step has a kernel that needs no padding."""
 _SHORT_STEPS, _SHORT_ROWS, _UNITS_IN_WARPS = 16, 1024, 64
@@ -30,7 +32,8 @@ def _pads(weights: Weights, x: Tensor) -> bool:
     is_short = steps <= _SHORT_STEPS and steps * batch <= _SHORT_ROWS
     if is_short and x.dtype == torch.float32 and weights.hidden.shape[1] <= _UNITS_IN_WARPS:
         return False
-    return steps * batch >= _FEW_ROWS or weights.hidden.numel() <= _MANY_WEIGHTS
+    few_rows = _FEW_ROWS_OF_FEW_STEPS if steps <= _FEW_STEPS else _FEW_ROWS
+    return steps * batch >= few_rows or weights.hidden.numel() <= _MANY_WEIGHTS
 
 
 def run(
