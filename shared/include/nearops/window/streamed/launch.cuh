@@ -56,21 +56,21 @@ inline bool outruns_sm80(const WindowAttention& p, bool is_backward) {
   static constexpr int kOnBiasedLine[] = {512, 320, 256, 64};
   static constexpr int kOnImage[] = {kNever, kNever, 29 * 29, 15 * 15};
   static constexpr int kOnBiasedImage[] = {50 * 50, 34 * 34, 21 * 21, 15 * 15};
-  static constexpr int kOnBiasedFullImage[] = {32 * 32, 24 * 24, 18 * 18, 15 * 15};  // see is_plain
+  static constexpr int kOnBiasedFullImage[] = {32 * 32, 24 * 24, 18 * 18, 15 * 15};
   static constexpr int kOnVolume[] = {kNever, kNever, 8 * 8, 1};
   static constexpr int kOnVolumeBackward[] = {kNever, kNever, 7 * 7, 1};
   static constexpr int kOnBiasedVolume[] = {kNever, 10 * 10, 7 * 7, 1};
   static constexpr int kOnSmallFrames[] = {kNever, kNever, 1, 1};
-  static constexpr int kOnSmallUncutFrames[] = {kNever, kNever, 10 * 10,
-                                                1};  // whose halos no border cuts short
-  constexpr int kSmallFrame = 8 * 8;                 // of one lattice
+  static constexpr int kOnSmallUncutFrames[] = {kNever, kNever, 10 * 10, 1};
+  constexpr int kSmallFrame = 8 * 8;  // of one lattice
   constexpr int kSmallUncutFrame = 10 * 10;
 
   const Window& window = p.window;
-  // Other windows need sm80's Full variant, or twice the bias along the axis.
+  // Other images need sm80's Full variant, or like a shifted one have twice the bias along the axis.
   const auto is_plain = [](const Axis& axis) {
     return axis.border < Border::Shift && axis.stride.value == 1 && axis.ratio.value == 1;
   };
+  // Such a border cuts no halo short.
   const auto is_uncut = [](const Axis& axis) { return axis.wraps() || axis.border == Border::Zero; };
   const auto fewest = [&]() -> const int* {
     if (!window.is_flat()) {

@@ -43,8 +43,8 @@ class Planner {
   // Larger boxes copy less halo for each owner. In smaller ones, the warps need more of the same others.
   Plan choose() const {
     const auto axes = axes_of(p_.window);
-    const auto along_x =
-        choices(*axes[kAlongX], demand_.warp_bytes == 0);  // BiasSums follows rows four at a time
+    // BiasSums, which alone has `warp_bytes`, takes the owners along x in fours.
+    const auto along_x = choices(*axes[kAlongX], demand_.warp_bytes == 0);
     const auto along_y = choices(*axes[kAlongY], true);
     const auto along_z = choices(*axes[kAlongZ], true);
     int at_once[kMostWarps + 1];
