@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.26)
 project(nearops_rnn LANGUAGES CXX)
 find_package(nearops-shared 0.2 CONFIG REQUIRED HINTS "${PROJECT_SOURCE_DIR}/shared" "${PROJECT_SOURCE_DIR}/../../shared")
-nearops_add_package(rnn JOINED copies in_block lone_step norm_step paths resident small_products step)
+nearops_add_package(rnn JOINED copies in_block in_warps lone_step norm_step paths resident small_products step)
 target_link_libraries(native PRIVATE ${CMAKE_DL_LIBS})

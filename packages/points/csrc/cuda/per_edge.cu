@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <bool kPacked>
-void run(Cuda& device, const Trilinear& p) {
+void launch_dots(Cuda& device, const Trilinear& p) {
   with_lane_group<kPacked, true>(p, [&]<class LaneGroup>() {
     const GroupPlan plan = LaneGroup::make_plan(device, p.graph, count_tables(p), kLongestRun, false);
     launch(device, kPacked ? "edge_dot/packed" : "edge_dot/general", edge_dot_kernel<LaneGroup>, plan.grid, p,
@@ -36,17 +36,17 @@ void run_packed(Cuda& device, const Trilinear& given) {
   Padding padding(device, p.graph);
   padding.read_own(p.own_rows);
   padding.read_far(p.far);
-  padding.run([&] { run<true>(device, p); });
+  padding.run([&] { launch_dots<true>(device, p); });
 }
 
-const PathTable<Cuda, Trilinear> kPaths("edge_dot",
-                                        {
-                                            {.name = "packed", .accepts = can_pack, .run = run_packed},
-                                            {.name = "general", .run = run<false>},
-                                        });
+const PathTable<Cuda, Trilinear> kDotPaths("edge_dot",
+                                           {
+                                               {.name = "packed", .accepts = can_pack, .run = run_packed},
+                                               {.name = "general", .run = launch_dots<false>},
+                                           });
 
 }  // namespace
 
-void edge_dot(Cuda& device, const Trilinear& p) { kPaths.run(device, p); }
+void edge_dot(Cuda& device, const Trilinear& p) { kDotPaths.run(device, p); }
 
 }  // namespace nearops::points

@@ -16,12 +16,12 @@ namespace {
 
 using namespace cuda;
 
-constexpr int kThreads = 256;
+constexpr int kSampleThreads = 256;
 constexpr int kMostPerThread = 16;  // the points that a thread's registers hold
-constexpr int kSmall = kMostPerThread * kThreads;
+constexpr int kSmall = kMostPerThread * kSampleThreads;
 constexpr int kMediumThreads = 512;  // which have the registers for float32 only
 constexpr int kMedium = kMostPerThread * kMediumThreads;
-constexpr int kCandidates = 4 * kThreads;  // of a round
+constexpr int kCandidates = 4 * kSampleThreads;  // of a round
 constexpr int kGeneralThreads = 1024;
 
 // A large cloud is dealt out in so many parts, or in more if it has over kHuge points.
@@ -29,11 +29,11 @@ constexpr int kLeastParts = 32;
 constexpr int kMostParts = 64;
 constexpr int kMostHugeParts = 256;
 constexpr int kHuge = 100000;
-static_assert(kMostHugeParts <= kThreads && kCandidates % kMostHugeParts == 0,
+static_assert(kMostHugeParts <= kSampleThreads && kCandidates % kMostHugeParts == 0,
               "a thread reads each part's bound");
 
 template <class A>
-using Farthest = BlockFarthest<A, kThreads / 32>;
+using Farthest = BlockFarthest<A, kSampleThreads / 32>;
 
 template <class A>
 struct alignas(4 * sizeof(A)) Indexed {
@@ -114,11 +114,11 @@ NEAROPS_D void update_part(const Sampling& p, const Rounds<A>& r, Farthest<A>& f
   constexpr int kHeld = 4;
   Indexed<A>* const samples = shared_memory<Indexed<A>>();
   const Span points = p.clouds.span(cloud);
-  const int64_t step = int64_t(r.parts) * kThreads;
+  const int64_t step = int64_t(r.parts) * kSampleThreads;
   const int64_t first = points.begin + (threadIdx.x / kDeal * r.parts + part) * kDeal + threadIdx.x % kDeal;
   const int count = min(picked.size(), kCandidates);  // any more repeat a point
   __syncthreads();
-  for (int i = threadIdx.x; i < count; i += kThreads) {
+  for (int i = threadIdx.x; i < count; i += kSampleThreads) {
     samples[i].at =
         Point<A>::of(p.clouds, clamp(__ldcg(p.out + picked.begin + i), points.begin, points.end - 1));
   }
@@ -170,13 +170,13 @@ NEAROPS_D void update_part(const Sampling& p, const Rounds<A>& r, Farthest<A>& f
 template <class A>
 NEAROPS_D int sample_round(const Sampling& p, const Rounds<A>& r, Farthest<A>& farthest, int cloud,
                            int next) {
-  constexpr int kEach = kCandidates / kThreads;
-  using Sort = cub::BlockMergeSort<Ranked<A>, kThreads, kEach>;
+  constexpr int kEach = kCandidates / kSampleThreads;
+  using Sort = cub::BlockMergeSort<Ranked<A>, kSampleThreads, kEach>;
   static_assert(sizeof(typename Sort::TempStorage) <= kCandidates * sizeof(Indexed<A>));
   Ranked<A> mine[kEach];
 #pragma unroll
   for (int i = 0; i < kEach; ++i)
-    mine[i] = r.candidates[int64_t(cloud) * kCandidates + i * kThreads + threadIdx.x];
+    mine[i] = r.candidates[int64_t(cloud) * kCandidates + i * kSampleThreads + threadIdx.x];
   const Ranked<A> bound = farthest(r.bounds[int64_t(cloud) * r.parts + threadIdx.x % r.parts]);
   Sort(*shared_memory<typename Sort::TempStorage>()).Sort(mine, [](const Ranked<A>& a, const Ranked<A>& b) {
     return a.index < b.index;
@@ -195,7 +195,7 @@ NEAROPS_D int sample_round(const Sampling& p, const Rounds<A>& r, Farthest<A>& f
 
 // A cooperative launch: all its blocks are resident, so they can wait for each other.
 template <class A>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kSampleThreads)
     rounds_kernel(const __grid_constant__ Sampling p, const __grid_constant__ Rounds<A> r) {
   const auto grid = cooperative_groups::this_grid();
   Farthest<A> farthest;
@@ -205,7 +205,7 @@ __global__ void __launch_bounds__(kThreads)
   while (true) {
     grid.sync();
     bool unfinished = false;
-    for (int cloud = threadIdx.x; cloud < p.clouds.count; cloud += kThreads)
+    for (int cloud = threadIdx.x; cloud < p.clouds.count; cloud += kSampleThreads)
       unfinished |= is_unfinished(p, r, cloud, r.picked[cloud].end);
     if (!__syncthreads_or(unfinished)) return;
     for (int64_t item = blockIdx.x; item < int64_t(p.clouds.count) * r.parts; item += gridDim.x) {
@@ -246,8 +246,8 @@ __global__ void __launch_bounds__(kGeneralThreads)
 
 void sample_in_registers(Cuda& device, const Sampling& p) {
   with_accumulator(p.dtype, [&]<class A>() {
-    launch(device, "sample/registers", small_kernel<A, kThreads>,
-           Grid{.blocks = p.clouds.count, .threads = kThreads}, p);
+    launch(device, "sample/registers", small_kernel<A, kSampleThreads>,
+           Grid{.blocks = p.clouds.count, .threads = kSampleThreads}, p);
   });
 }
 
@@ -270,7 +270,7 @@ void sample_in_rounds(Cuda& device, const Sampling& p) {
   with_accumulator(p.dtype, [&]<class A>() {
     constexpr int kBytes = kCandidates * sizeof(Indexed<A>);
     const int64_t count = p.clouds.count;
-    const int blocks = resident_blocks(device, rounds_kernel<A>, kThreads, kBytes, 2);
+    const int blocks = resident_blocks(device, rounds_kernel<A>, kSampleThreads, kBytes, 2);
     const int most_parts = p.clouds.points / count > kHuge ? kMostHugeParts : kMostParts;
     const int parts = int(clamp(std::bit_floor(uint64_t(blocks / count)), kLeastParts, most_parts));
     const Rounds<A> rounds{.parts = parts,
@@ -280,7 +280,7 @@ void sample_in_rounds(Cuda& device, const Sampling& p) {
                            .bounds = device.scratch<Ranked<A>>(count * parts),
                            .picked = device.scratch<Span>(count)};
     const Grid grid{.blocks = min(count * parts, blocks),
-                    .threads = kThreads,
+                    .threads = kSampleThreads,
                     .shared_bytes = kBytes,
                     .cooperative = true};
     launch(device, "sample/rounds", rounds_kernel<A>, grid, p, rounds);
@@ -301,7 +301,7 @@ bool accepts_rounds(const Card& card, const Sampling& p) {
   return card.has_sm80() && p.clouds.dims == 3 && p.clouds.count > 0;
 }
 
-const PathTable<Cuda, Sampling> kPaths(
+const PathTable<Cuda, Sampling> kSamplePaths(
     "sample", {
                   {.name = "registers", .accepts = accepts_registers, .run = sample_in_registers},
                   {.name = "rounds", .accepts = accepts_rounds, .run = sample_in_rounds},
@@ -312,7 +312,7 @@ const PathTable<Cuda, Sampling> kPaths(
 
 void sample(Cuda& device, const Sampling& p) {
   fill_bytes(device, p.out, 0xff, p.samples.points * sizeof(int));
-  kPaths.run(device, p);
+  kSamplePaths.run(device, p);
 }
 
 }  // namespace nearops::points

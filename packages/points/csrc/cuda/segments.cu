@@ -9,7 +9,7 @@ namespace {
 
 using namespace cuda;
 
-constexpr int kThreads = 256;
+constexpr int kSoftmaxThreads = 256;
 constexpr int kGroupLanes = 8;
 constexpr int kLong = 1024;  // a query with more edges gets a whole block
 
@@ -68,15 +68,15 @@ NEAROPS_D void softmax_segment(const Softmax& p, const Segment& segment) {
 
 // A lane group per query and head.
 template <class A>
-__global__ void __launch_bounds__(kThreads) softmax_kernel(const __grid_constant__ Softmax p) {
+__global__ void __launch_bounds__(kSoftmaxThreads) softmax_kernel(const __grid_constant__ Softmax p) {
   Segment mine(p, thread_item() / kGroupLanes);
   const bool is_long = mine.end - mine.begin > kLong;
   if (is_long) mine.end = 0;
   softmax_segment<A, kGroupLanes>(p, mine);
   if (!__syncthreads_or(is_long)) return;
-  for (int group = 0; group < kThreads / kGroupLanes; ++group) {
-    const Segment segment(p, int64_t(blockIdx.x) * (kThreads / kGroupLanes) + group);
-    if (segment.end - segment.begin > kLong) softmax_segment<A, kThreads>(p, segment);
+  for (int group = 0; group < kSoftmaxThreads / kGroupLanes; ++group) {
+    const Segment segment(p, int64_t(blockIdx.x) * (kSoftmaxThreads / kGroupLanes) + group);
+    if (segment.end - segment.begin > kLong) softmax_segment<A, kSoftmaxThreads>(p, segment);
   }
 }
 
@@ -100,7 +100,9 @@ __global__ void expand_kernel(Expansion p) {
 void softmax(Cuda& device, const Softmax& p) {
   with_accumulator(p.dtype, [&]<class A>() {
     launch(device, p.weights ? "softmax_grads/general" : "softmax/general", softmax_kernel<A>,
-           Grid{.blocks = ceil_div(p.queries * p.heads * kGroupLanes, kThreads), .threads = kThreads}, p);
+           Grid{.blocks = ceil_div(p.queries * p.heads * kGroupLanes, kSoftmaxThreads),
+                .threads = kSoftmaxThreads},
+           p);
   });
 }
 

@@ -38,10 +38,10 @@ struct Tuning {
   static constexpr int kFrameWarps[] = {1, 2};
   static constexpr int kImageWarps[] = {1, 2, 3, 4};
   static constexpr int kLineWarps[] = {1, 2, 4, 8};
-  static constexpr int kMostTilesInThrees =
-      6;  // along an axis; on a longer one, other counts divide it as well
-  static constexpr double kOtherTileShare =
-      0.9;  // of the square tiles' count, below which other tiles are tried
+  // Three warps are tried on an axis of up to so many tiles. Other counts waste little of a longer one.
+  static constexpr int kMostTilesInThrees = 6;
+  // Another tile is tried if a frame needs less than this share of the square ones.
+  static constexpr double kOtherTileShare = 0.9;
 
   // The cost model of Planner, in instructions of one warp.
   static constexpr double kPatchCost = 80;
