@@ -53,8 +53,9 @@ struct StepGrads {
   // The gradient of h is the sum of these three, each of which may be null. The recurrent one does not count
   // in the rows where the following step resets or is idle.
   const void *h, *carried_h, *recurrent_h;
-  int recurrent_parts =
-      1;  // whose sum it is, one after the other: one for each gate, in half precision on a GPU
+  // The arrays, one after the other, that add up to the recurrent one. In half precision, a GPU may have one
+  // for each gate.
+  int recurrent_parts = 1;
   const bool *next_reset, *next_idle;
   const void* c;         // ?
   void *input, *hidden;  // ? the LSTM's are equal

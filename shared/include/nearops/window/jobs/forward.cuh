@@ -100,14 +100,6 @@ inline bool can_cut(const WindowAttention& p) {
          can_read(p.key) && can_read(p.value) && can_read(p.out);
 }
 
-template <class F>
-void with_tile_types(const WindowAttention& p, F f) {
-  with_half(p.query.dtype, [&]<class T>() {
-    with_ceiling<64, 128, kMostHeadDim>(head_dim_of(p),
-                                        [&](auto ceiling) { f.template operator()<T, ceiling>(); });
-  });
-}
-
 static __global__ void to_base2_kernel(const float* natural, int64_t count, float* base2) {
   if (thread_item() < count) base2[thread_item()] = Base2::from_natural(natural[thread_item()]);
 }

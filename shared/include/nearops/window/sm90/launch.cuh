@@ -49,8 +49,8 @@ inline bool wastes_tiles(const WindowAttention& p, bool is_backward) {
 
   const Window& window = p.window;
   const bool pads_head = head_dim_of(p) > kDeepHead && head_dim_of(p) <= kDeepestInOneLaunch;  // to 256
-  const bool is_small_on_image = !window.is_line() && window.frame_taps() < kLargeFrame;
-  if (pads_head && (p.bias || window.x.dilation.value > 2 || is_small_on_image)) return true;
+  const bool is_small_window = !window.is_line() && window.frame_taps() < kLargeFrame;
+  if (pads_head && (p.bias || window.x.dilation.value > 2 || is_small_window)) return true;
   if (window.is_line()) {
     const bool halves_tiles = window.is_flat() && window.x.dilation.value * kMostOwners > TmaBox::kMostSide;
     return halves_tiles && head_dim_of(p) <= (is_backward ? kDeepHead / 2 : kDeepHead);
@@ -83,6 +83,14 @@ inline bool backward_pays(const Card&, const WindowAttention& p, const WindowAtt
                               !window.y.wraps() && !window.x.wraps() && window.frame_taps() >= kFewestTaps &&
                               frame_lattice(p) >= kSmallestFrame;
   return is_deep_volume || (outruns_sm80(p, true) && !wastes_tiles(p, true));
+}
+
+template <class F>
+void with_tile_types(const WindowAttention& p, F f) {
+  with_half(p.query.dtype, [&]<class T>() {
+    with_ceiling<64, 128, kMostHeadDim>(head_dim_of(p),
+                                        [&](auto ceiling) { f.template operator()<T, ceiling>(); });
+  });
 }
 
 template <class Shape, class Results>

@@ -113,7 +113,7 @@ struct Launch {
 
   static Demand demand(const WindowAttention& p, int warp_bytes) {
     const int depth = warp_products::Channels<T, Shape::kHeadDim>::rounded(int(jobs::head_dim_of(p)));
-    return {.owner_maps = Shape::kOwnerMaps - Shape::kHeldMaps,
+    return {.owner_maps = Stream<T, Shape>::kSharedMaps,
             .chunk = Shape::kChunk,
             .registers = Shape::kRegisters,
             .depth = depth,

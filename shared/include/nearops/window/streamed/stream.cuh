@@ -33,6 +33,7 @@ template <class T, class Shape>
 class Stream {
  public:
   static constexpr Owner kOwner = Shape::kOwner;
+  static constexpr int kSharedMaps = Shape::kOwnerMaps - Shape::kHeldMaps;  // of the owners
   using Job = streamed::Job<kOwner>;
   using Scores = Sums<Shape::kChunk>;
 
@@ -140,8 +141,6 @@ class Stream {
   }
 
  private:
-  static constexpr int kSharedMaps = Shape::kOwnerMaps - Shape::kHeldMaps;
-
   NEAROPS_D int owners(int map) const {
     return plan_.owners_offset +
            (warp_id() * kSharedMaps + map - Shape::kHeldMaps) * kPatchOwners * plan_.pitch;
