@@ -25,6 +25,12 @@ function(nearops_add_package family)
     "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-fno-trapping-math;-ffp-contract=fast>"
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--extended-lambda;-Xfatbin=-compress-all>")
 
+  # Only the CPU kernels gain from -O3, and every C++ source begins with the same headers.
+  set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG" PARENT_SCOPE)
+  set_source_files_properties(csrc/ops.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
+  target_precompile_headers(native PRIVATE
+    "$<$<COMPILE_LANGUAGE:CXX>:${NEAROPS_SHARED}/include/nearops/core/device.h>")
+
   # Clang's `flatten` inlines one level only, and what it leaves out would run without AVX2.
   target_compile_options(native PRIVATE
     "$<$<COMPILE_LANG_AND_ID:CXX,Clang,AppleClang>:SHELL:-mllvm -inline-threshold=5000>")

@@ -55,8 +55,8 @@ template <class F>
   (*static_cast<F*>(kernel))(begin, end);
 }
 
-// Few processors lack AVX2, so this copy is compiled for size, which is far quicker.
-#define NEAROPS_BASELINE gnu::flatten, gnu::cold
+// Few processors lack AVX2, so this copy is compiled for size and not flattened, which is far quicker.
+#define NEAROPS_BASELINE gnu::cold
 #else
 #define NEAROPS_BASELINE gnu::flatten
 #endif
