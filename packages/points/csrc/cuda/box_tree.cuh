@@ -11,9 +11,11 @@
 
 namespace nearops::points {
 
-// A tree has one of two heights, since each is code of its own. They hold 2^20 and 2^35 points.
-constexpr int kFewLevels = 3;
+// A tree has one of two heights, since each is code of its own. They hold 2^20 and 2^35 points. Float64
+// has only the greater.
 constexpr int kMostLevels = 6;
+template <class A>
+constexpr int kFewLevels = sizeof(A) == 4 ? 3 : kMostLevels;
 
 template <class A>
 struct Entry {
@@ -91,8 +93,10 @@ NEAROPS_D void walk_level(const BoxTree<A>& tree, Span points, Search& search, i
 
 template <class A, class Search>
 NEAROPS_D void walk(const BoxTree<A>& tree, Span points, Search& search) {
-  with_ceiling<kFewLevels, kMostLevels>(
-      tree.levels, [&](auto levels) { walk_level<levels - 1>(tree, points, search, 0, true); });
+  if constexpr (kFewLevels<A> < kMostLevels) {
+    if (tree.levels > kFewLevels<A>) return walk_level<kMostLevels - 1>(tree, points, search, 0, true);
+  }
+  walk_level<kFewLevels<A> - 1>(tree, points, search, 0, true);
 }
 
 template <class A>
@@ -123,7 +127,7 @@ BoxTree<A> build_box_tree(Cuda& device, const Clouds& clouds) {
     return cub::DeviceMergeSort::StableSortKeys(scratch, bytes, tree.entries, clouds.points, ZOrder<A>{},
                                                 stream);
   });
-  for (int count = clouds.points; tree.levels < (clouds.points <= 1 << 20 ? kFewLevels : kMostLevels);
+  for (int count = clouds.points; tree.levels < (clouds.points <= 1 << 20 ? kFewLevels<A> : kMostLevels);
        count = ceil_div(count, 32), ++tree.levels) {
     tree.boxes[tree.levels] = device.scratch<Box<A>>(ceil_div(count, 32));
     launch(device, "knn_boxes", boxes_kernel<A>, thread_per_item(count), tree.entries,

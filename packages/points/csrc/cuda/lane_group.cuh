@@ -324,14 +324,15 @@ bool can_pack(const Card& card, const Problem& p, const Grads&...) {
 template <bool kPacked, bool kSumsHeads, class F>
 void with_lane_group(const Graph& graph, F f) {
   with_accumulator(graph.dtype, [&]<class A>() {
-    if constexpr (kPacked) {
-      constexpr int N = kPacketBytes / sizeof(A);
+    constexpr int N = kPacked ? kPacketBytes / sizeof(A) : 1;
+    // Only float32 repays the build time of kernels that leave out what a problem does not need.
+    if constexpr (kPacked && std::is_same_v<A, float>) {
       with_flag(bool(graph.table_rows), [&](auto tables) {
         if (graph.head_dim > 32 * N) return f.template operator()<LaneGroup<A, N, tables, kSumsHeads>>();
         f.template operator()<LaneGroup<A, N, tables, false>>();
       });
     } else {
-      f.template operator()<LaneGroup<A, 1, true, true>>();
+      f.template operator()<LaneGroup<A, N, true, true>>();
     }
   });
 }
