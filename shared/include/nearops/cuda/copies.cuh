@@ -48,15 +48,16 @@ NEAROPS_D void copy_piece(const CopyList::Item& copy, int block) {
 
   Piece held;
   if (uintptr_t(source) % kPieceBytes == 0 && first >= 0 && first + kCount <= length) {
-    held = *reinterpret_cast<const Piece*>(source);
+    held = std::bit_cast<Piece>(*reinterpret_cast<const uint4*>(source));
   } else {
+    const T padding(copy.padding);
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
-      held.of[i] = unsigned(first + i) < unsigned(length) ? source[i] : T(copy.padding);
+      held.of[i] = unsigned(first + i) < unsigned(length) ? source[i] : padding;
   }
   if (first >= 0 && first + kCount <= int(to.size[2])) {
-    *reinterpret_cast<Piece*>(to_row + first) = held;
-    return;
+    // The compiler would split a plain assignment into elements, to share code with the loop below.
+    return __stwb(reinterpret_cast<uint4*>(to_row + first), std::bit_cast<uint4>(held));
   }
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
