@@ -116,8 +116,9 @@ constexpr int most_quad_threads(Kind kind) { return kind == Kind::Lstm ? 512 : 1
 // Of a thread's sums. An odd number keeps neighbours in different banks.
 NEAROPS_HD int quad_sums_pitch(const NormStep& p) { return p.parameter_blocks() | 1; }
 
+// Without the 1, the compiler would spill registers to make room for a second block.
 template <class T, Kind kKind, bool kBackward>
-__global__ void __launch_bounds__(most_quad_threads(kKind))
+__global__ void __launch_bounds__(most_quad_threads(kKind), 1)
     norm_quads_kernel(const __grid_constant__ NormStep p, const __grid_constant__ NormStepGrads g,
                       float* partials) {
   const QuadTeam team(int(p.units));
