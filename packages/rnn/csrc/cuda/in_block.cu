@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(BlockTile<T, kKind, Units>::kThreads, BlockTil
 // Calls f(the units that the kernel takes).
 template <class F>
 void with_units(const Sequence& p, F f) {
-  with_ceiling<64, 96, kMostUnits>(p.units, f);
+  with_ceiling<32, 64, 96, kMostUnits>(p.units, f);
 }
 
 Grid grid_of(const Sequence& p, bool backward) {
