@@ -35,7 +35,7 @@ class Layer : DenseArguments {
         given_x(any_x),
         given_inputs(any_x.size(2)),
         given_units(weights[0][1]->size(1)),
-        inputs(padded(given_inputs, options)),
+        inputs(pads_inputs(options) ? padded(given_inputs, options) : given_inputs),
         x(any_x),
         first_h(any_h.contiguous()),
         first_c(any_c.contiguous()) {
@@ -207,6 +207,13 @@ class Layer : DenseArguments {
  private:
   int64_t padded(int64_t count, LayerOptions options) const {
     return options.pads ? round_up(count, 16 / bytes_of(given_x.dtype())) : count;
+  }
+
+  // In float32, few gates take less time to multiply unaligned than the input takes to copy.
+  bool pads_inputs(LayerOptions options) const {
+    constexpr int kFewColumns = 192;
+    const int64_t columns = ways * gates_of(options.lstm ? Kind::Lstm : Kind::Gru) * given_units;
+    return is_half(given_x.dtype()) || columns > kFewColumns;
   }
 
   Tensor by_gate(const Tensor& weight) const {

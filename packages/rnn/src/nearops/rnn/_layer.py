@@ -10,17 +10,20 @@ from ._runtime.operators import may_be_differentiated
 from ._runtime.recording import is_recording, is_tracing
 from ._settings import Settings, Weights
 
-_FEW_ROWS, _MANY_WEIGHTS = 8, 2**20
-"""Copying so many weights takes longer than their products with so few rows, over all steps."""
-_FEW_STEPS, _FEW_ROWS_OF_FEW_STEPS = 3, 128
-"""The same, with too few steps to gain a kernel for the whole sequence."""
+_ROW_BYTES = 16
+_MANY_WEIGHTS = 2**20
+"""Up to so many hidden weights, padding costs less than the launches that it spares."""
+_USES_THAT_REPAY_A_COPY = 192
+"""Copying a weight takes as long as so many unaligned multiplications by it waste."""
+_ROWS_OF_A_PASS = 64
+"""Reading the hidden weight anew for a step costs as much as multiplying it by so many rows."""
 _ROWS_OF_A_LONE_STEP = 64
 """Up to these, a single step has a kernel that needs no padding."""
 _SHORT_STEPS, _SHORT_ROWS, _UNITS_IN_WARPS = 16, 1024, 64
 """Up to these, float32 is quicker without the tensor cores than with the launches that pad for them."""
 
 
-def _pads(weights: Weights, x: Tensor) -> bool:
+def _pads(ways: list[Weights], x: Tensor, has_state: bool) -> bool:
     """Tell whether to copy the arguments into rows of whole 16 bytes, which the tensor cores need."""
     if not (_direction.uses_tf32(x) or (x.is_cuda and x.element_size() == 2)):
         return False
@@ -30,10 +33,26 @@ def _pads(weights: Weights, x: Tensor) -> bool:
     if steps == 1 and batch <= _ROWS_OF_A_LONE_STEP:
         return False
     is_short = steps <= _SHORT_STEPS and steps * batch <= _SHORT_ROWS
-    if is_short and x.dtype == torch.float32 and weights.hidden.shape[1] <= _UNITS_IN_WARPS:
+    if is_short and x.dtype == torch.float32 and ways[0].hidden.shape[1] <= _UNITS_IN_WARPS:
         return False
-    few_rows = _FEW_ROWS_OF_FEW_STEPS if steps <= _FEW_STEPS else _FEW_ROWS
-    return steps * batch >= few_rows or weights.hidden.numel() <= _MANY_WEIGHTS
+    if steps > 1 and ways[0].hidden.numel() <= _MANY_WEIGHTS:
+        return True
+    return _uses_of_a_copy(ways, x, has_state) >= _USES_THAT_REPAY_A_COPY
+
+
+def _uses_of_a_copy(ways: list[Weights], x: Tensor, has_state: bool) -> float:
+    """Count the multiplications that padding would speed up, for each weight that it would copy."""
+    steps, batch, _ = x.shape
+    multiple = _ROW_BYTES // x.element_size()
+    adds_units = ways[0].hidden.shape[1] % multiple != 0
+    hidden_rows = (steps if has_state else steps - 1) * (batch + _ROWS_OF_A_PASS)
+    copied = sped_up = 0
+    for way in ways:
+        for weight, rows in ((way.input, steps * batch), (way.hidden, hidden_rows)):
+            is_ragged = any(side % multiple for side in weight.shape)
+            copied += weight.numel() if is_ragged or adds_units else 0
+            sped_up += weight.numel() * rows if is_ragged else 0
+    return sped_up / max(copied, 1)
 
 
 def run(
@@ -53,7 +72,7 @@ def run(
     keeps = is_tracing() or (
         torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
     )
-    options = lstm, _direction.uses_tf32(x), _pads(ways[0], x), keeps
+    options = lstm, _direction.uses_tf32(x), _pads(ways, x, bool(states)), keeps
     out, *lasts = _layer_ops.layer(*tensors, idle, reset, *options)[: 2 + lstm]
     return out, lasts
 
@@ -68,7 +87,8 @@ def run_stack(
     if checks.under_autocast(x):
         listed = [weight.to(x.dtype) for weight in listed]
     lstm = settings.mode == "LSTM"
-    options = settings.num_layers, settings.bidirectional, lstm, _direction.uses_tf32(x), _pads(weights[0], x)
+    pads = _pads(weights, x, bool(states))
+    options = settings.num_layers, settings.bidirectional, lstm, _direction.uses_tf32(x), pads
     out, *lasts = _layer_ops.stack(x, *(*states, None, None)[:2], reset, listed, *options)
     return out, lasts[: 1 + lstm]
 
