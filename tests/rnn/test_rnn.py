@@ -322,7 +322,6 @@ def is_taken(path, card, gates, units, dtype):
     most_bytes = {"resident": 1024 if card.architecture >= 90 else 256, "sliced": card.shared_bytes // 72}
     most_bytes["hopper"] = math.inf if card.architecture == 90 else 0
     most_bytes["in_block"] = 512 if card.shared_bytes > 2**17 * gates / 3 else 384
-    most_bytes["in_warps"] = 256 if dtype == torch.float32 else 0
     fits = units * dtype.itemsize <= most_bytes.get(path, math.inf) and units <= 16 * card.multiprocessors
     return card.architecture >= 80 and fits
 
@@ -334,7 +333,7 @@ def is_taken(path, card, gates, units, dtype):
     ("path", "batch", "units"),
     [("in_warps", *sizes) for sizes in [(3, 13), (5, 32), (11, 40), (3, 64), (300, 40)]]
     + [("in_block", *sizes) for sizes in [(1, 8), (7, 24), (270, 32), (3, 40), (2, 64)]]
-    + [("in_block", *sizes) for sizes in [(11, 72), (4, 96), (701, 104), (5, 128)]]
+    + [("in_block", *sizes) for sizes in [(11, 72), (3, 80), (4, 96), (701, 104), (5, 128)]]
     + [
         ("persistent", *sizes)
         for sizes in [(11, 72), (75, 264), (37, 512), (101, 632), (150, 520), (270, 520)]

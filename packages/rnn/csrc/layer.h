@@ -109,8 +109,12 @@ class Layer : DenseArguments {
     if (h.data() && (sizes().steps > 1 || adds_units())) return false;
     LoneStep steps[2];
     for (int i = 0; i < ways; ++i) {
-      LoneStep& p = steps[i] = {directions_[i].p, x.is_contiguous() ? x.data() : nullptr,
-                                input_weights[i].data(), given_hidden_weights_[i].data(), given_inputs};
+      LoneStep& p = steps[i] = {directions_[i].p,
+                                x.is_contiguous() ? x.data() : nullptr,
+                                input_weights[i].data(),
+                                given_hidden_weights_[i].data(),
+                                given_inputs,
+                                ways};
       p.units = given_units;
       point_to_arguments(p, i);
       p.out = first_column(out, i);

@@ -160,6 +160,7 @@ struct Extras {
 struct LoneStep : Sequence {
   const void *x, *input_weight, *hidden_weight;
   int64_t inputs;
+  int ways;                   // of the layer, each of which has such a problem
   void *kept_input, *kept_c;  // ? the first is for the GRU
 };
 

@@ -118,27 +118,23 @@ __global__ void __launch_bounds__(BlockTile<T, kKind, Units>::kThreads, BlockTil
   wait_for_copies();
 }
 
-// Calls f(the units that the kernel takes).
+// Calls f.operator()<T, kKind, Units>(). Those units are whole chunks.
 template <class F>
-void with_units(const Sequence& p, F f) {
-  with_ceiling<32, 64, 96, kMostUnits>(p.units, f);
+void with_types(const Sequence& p, F f) {
+  with_tuned_cell(p, [&]<class T, Kind kKind>() {
+    with_ceiling<32, 64, 80, 96, kMostUnits>(p.units, [&](auto units) {
+      f.template operator()<T, kKind, round_up(int(units), kChunkBytes / int(sizeof(T)))>();
+    });
+  });
 }
 
 Grid grid_of(const Sequence& p, bool backward) {
   Grid grid{.blocks = ceil_div(p.batch, kRows), .threads = 32 * int(ceil_div(p.units, kUnits))};
-  with_units(p, [&](auto units) {
-    const int size = bytes_of(p.dtype);
-    grid.shared_bytes = stowed_bytes(p.gates(), units, size) + ring_bytes(p.gates(), units, size, backward);
+  with_types(p, [&]<class T, Kind, int Units>() {
+    grid.shared_bytes =
+        stowed_bytes(p.gates(), Units, sizeof(T)) + ring_bytes(p.gates(), Units, sizeof(T), backward);
   });
   return grid;
-}
-
-// Calls f.operator()<T, kKind, Units>().
-template <class F>
-void with_types(const Sequence& p, F f) {
-  with_tuned_cell(p, [&]<class T, Kind kKind>() {
-    with_units(p, [&](auto units) { f.template operator()<T, kKind, units>(); });
-  });
 }
 
 }  // namespace
@@ -158,7 +154,7 @@ bool accepts_backward(const Card& card, const Sequence& p, const SequenceGrads& 
 // quicker. So is the forward pass of a cluster, where this one would read many weights from shared memory.
 bool pays(const Card& card, const Sequence& p, bool backward) {
   constexpr int kMostForwardBytes = 96 << 10;
-  const int most_cells = p.units <= 64 ? 1536 : 768;  // to a multiprocessor
+  const int most_cells = p.units <= 64 ? 2816 : 768;  // to a multiprocessor
   if (!backward && card.has_clusters() && grid_of(p, false).shared_bytes > kMostForwardBytes) return false;
   return p.batch * p.units <= most_cells * card.multiprocessors;
 }

@@ -1,5 +1,5 @@
-// A whole float32 sequence of up to 64 units, without the tensor cores. One warp, or four, have a row of the
-// batch and all the weights, so no step waits for another block.
+// A whole sequence of up to 64 units. One warp, or four, have a row of the batch and all the weights, so no
+// step waits for another block. The arithmetic is float32.
 #include "cuda/kernels.h"
 #include "cuda/track.cuh"
 #include "nearops/cuda/warp.cuh"
@@ -13,7 +13,7 @@ constexpr int kMostUnits = 64;
 
 // A thread's part of the recurrent product. `Parts` neighbouring lanes share a unit, and each has the weights
 // of 32 other units, for every gate. They all work out the unit's cell.
-template <Kind kKind, int Parts>
+template <class T, Kind kKind, int Parts>
 class Weights {
  public:
   static constexpr int kThreads = 32 * Parts * Parts;
@@ -23,26 +23,25 @@ class Weights {
   struct alignas(16) Numbers {
     float of[Parts][32 + 4];
 
-    NEAROPS_D void set(const CellThread<float, kKind>& thread, float number) {
+    NEAROPS_D void set(const CellThread<T, kKind>& thread, float number) {
       if (part() == 0) of[thread.unit / 32][thread.unit % 32] = thread.real ? number : 0;
     }
   };
 
   NEAROPS_D static int part() { return threadIdx.x % Parts; }
-  NEAROPS_D static CellThread<float, kKind> thread(const Sequence& p) {
+  NEAROPS_D static CellThread<T, kKind> thread(const Sequence& p) {
     return {p, int(threadIdx.x / Parts), int(blockIdx.x), 0, 1};
   }
   NEAROPS_D static void sync() { Parts == 1 ? __syncwarp() : __syncthreads(); }
 
-  NEAROPS_D Weights(const CellThread<float, kKind>& thread, const float* weight, int gate_stride,
-                    int unit_stride) {
+  NEAROPS_D Weights(const CellThread<T, kKind>& thread, const T* weight, int gate_stride, int unit_stride) {
 #pragma unroll
     for (int i = 0; i < 32 * gates_of(kKind); ++i) {
       const int gate = i / 32;
       const int other = 32 * part() + i % 32;
       weights_[gate][i % 32] =
           other < thread.p.units ? thread.read(weight, gate * gate_stride + thread.unit * unit_stride + other)
-                                 : 0;
+                                 : T{};
     }
   }
 
@@ -60,17 +59,17 @@ class Weights {
 };
 
 // Calls f(time, what it is given) on every step: from the last to the first with kBackward.
-template <bool kBackward, Kind kKind, class F>
-NEAROPS_D void for_each_step(const CellThread<float, kKind>& thread, const void* grad_h, F f) {
+template <bool kBackward, class T, Kind kKind, class F>
+NEAROPS_D void for_each_step(const CellThread<T, kKind>& thread, const void* grad_h, F f) {
   constexpr int kGates = gates_of(kKind);
   constexpr bool kIsLstm = kKind == Kind::Lstm;
   const Sequence& p = thread.p;
   const int steps = int(p.steps);
-  const Track<float> input(thread, p.input, kGates, thread.real);
-  const Track<float> hidden(thread, p.hidden, kGates, thread.real);
-  const Track<float> states(thread, kIsLstm ? p.c : p.h, 1, thread.real);
-  const Track<float> grads(thread, grad_h, 1, thread.real);
-  const float first_state = kBackward ? thread.read(kIsLstm ? p.first_c : p.first_h, thread.in_state(0)) : 0;
+  const Track<T> input(thread, p.input, kGates, thread.real);
+  const Track<T> hidden(thread, p.hidden, kGates, thread.real);
+  const Track<T> states(thread, kIsLstm ? p.c : p.h, 1, thread.real);
+  const Track<T> grads(thread, grad_h, 1, thread.real);
+  const T first_state = kBackward ? thread.read(kIsLstm ? p.first_c : p.first_h, thread.in_state(0)) : T{};
   const int way = kBackward == p.reverse ? 1 : -1;
   const int origin = way > 0 ? 0 : steps - 1;
   // Requests past the end repeat the last.
@@ -94,6 +93,9 @@ NEAROPS_D void for_each_step(const CellThread<float, kKind>& thread, const void*
     if (p.idle) bits.idle = flag(p.idle);
     if (p.reset) bits.reset = flag(p.reset);
   };
+  const auto element = [](uint32_t bits) {
+    return std::bit_cast<T>(std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>(bits));
+  };
 #pragma unroll
   for (int i = 0; i < kAhead; ++i) request(upcoming[i], i);
   for (int first = 0; first < steps; first += kAhead) {
@@ -102,13 +104,13 @@ NEAROPS_D void for_each_step(const CellThread<float, kKind>& thread, const void*
       const int turn = first + i;
       if (turn == steps) return;
       const Requested& bits = upcoming[i];
-      typename CellThread<float, kKind>::StepInput given{
-          .grad_h = __uint_as_float(bits.grad_h), .idle = bits.idle, .reset = bits.reset};
-      given.in.state = turn + 1 == steps ? first_state : __uint_as_float(bits.state);
+      typename CellThread<T, kKind>::StepInput given{
+          .grad_h = element(bits.grad_h), .idle = bits.idle, .reset = bits.reset};
+      given.in.state = turn + 1 == steps ? first_state : element(bits.state);
 #pragma unroll
       for (int k = 0; k < kGates; ++k) {
-        given.in.input[k] = __uint_as_float(bits.input[k]);
-        given.in.hidden[k] = __uint_as_float(bits.hidden[k]);
+        given.in.input[k] = element(bits.input[k]);
+        given.in.hidden[k] = element(bits.hidden[k]);
       }
       f(origin + way * turn, given);
       request(upcoming[i], turn + kAhead);
@@ -116,18 +118,18 @@ NEAROPS_D void for_each_step(const CellThread<float, kKind>& thread, const void*
   }
 }
 
-template <Kind kKind, int Parts>
-__global__ void __launch_bounds__(Weights<kKind, Parts>::kThreads)
-    forward_kernel(const __grid_constant__ Sequence p, const float* weight) {
-  using W = Weights<kKind, Parts>;
+template <class T, Kind kKind, int Parts>
+__global__ void __launch_bounds__(Weights<T, kKind, Parts>::kThreads)
+    forward_kernel(const __grid_constant__ Sequence p, const T* weight) {
+  using W = Weights<T, kKind, Parts>;
   __shared__ typename W::Numbers h;
-  const CellThread<float, kKind> thread = W::thread(p);
+  const CellThread<T, kKind> thread = W::thread(p);
   const W weights(thread, weight, int(p.units * p.units), int(p.units));
   CellOutput<float> state = thread.read_state(p.first_h, p.first_c);
   const bool writes = thread.real && W::part() == 0;
-  const Track<float> all_h(thread, p.h, 1, writes);
-  const Track<float> all_c(thread, p.c, 1, writes, p.keeps_c);
-  const Track<float> kept(thread, p.hidden, gates_of(kKind), writes);
+  const Track<T> all_h(thread, p.h, 1, writes);
+  const Track<T> all_c(thread, p.c, 1, writes, p.keeps_c);
+  const Track<T> kept(thread, p.hidden, gates_of(kKind), writes);
   for_each_step<false>(thread, nullptr, [&](int time, const auto& given) {
     W::sync();
     h.set(thread, state.h);
@@ -143,19 +145,19 @@ __global__ void __launch_bounds__(Weights<kKind, Parts>::kThreads)
   all_h.store_in(p.last_h, p.h, state.h);
 }
 
-template <Kind kKind, int Parts>
-__global__ void __launch_bounds__(Weights<kKind, Parts>::kThreads)
+template <class T, Kind kKind, int Parts>
+__global__ void __launch_bounds__(Weights<T, kKind, Parts>::kThreads)
     backward_kernel(const __grid_constant__ Sequence p, const __grid_constant__ SequenceGrads g,
-                    const float* weight) {
-  using W = Weights<kKind, Parts>;
+                    const T* weight) {
+  using W = Weights<T, kKind, Parts>;
   __shared__ typename W::Numbers grad_hidden[gates_of(kKind)];
-  const CellThread<float, kKind> thread = W::thread(p);
+  const CellThread<T, kKind> thread = W::thread(p);
   const W weights(thread, weight, int(p.units), gates_of(kKind) * int(p.units));
   CellOutput<float> carry = thread.read_state(g.carried_h, g.carried_c);
   float recurrent = 0;
   const bool writes = thread.real && W::part() == 0;
-  const Track<float> by_hidden(thread, g.hidden, gates_of(kKind), writes);
-  const Track<float> by_input(thread, g.input, gates_of(kKind), writes);
+  const Track<T> by_hidden(thread, g.hidden, gates_of(kKind), writes);
+  const Track<T> by_input(thread, g.input, gates_of(kKind), writes);
   for_each_step<true>(thread, g.h, [&](int time, const auto& given) {
     carry.h += recurrent;
     const CellInput<kKind, float> grads = thread.backward(given, carry);
@@ -176,13 +178,13 @@ __global__ void __launch_bounds__(Weights<kKind, Parts>::kThreads)
   thread.write(g.carried_c, thread.in_state(0), carry.c);
 }
 
-// Calls f.operator()<kKind, Parts>(grid).
+// Calls f.operator()<T, kKind, Parts>(grid).
 template <class F>
 void with_types(const Sequence& p, F f) {
-  with_kind(p.kind, [&]<Kind kKind>() {
+  with_tuned_cell(p, [&]<class T, Kind kKind>() {
     with_ceiling<1, 2>(ceil_div(p.units, 32), [&](auto parts) {
-      f.template operator()<kKind, parts>(
-          Grid{.blocks = p.batch, .threads = Weights<kKind, parts>::kThreads});
+      f.template operator()<T, kKind, parts>(
+          Grid{.blocks = p.batch, .threads = Weights<T, kKind, parts>::kThreads});
     });
   });
 }
@@ -190,12 +192,13 @@ void with_types(const Sequence& p, F f) {
 }  // namespace
 
 bool accepts(const Card& card, const Sequence& p) {
-  return card.has_sm80() && p.dtype == DType::Float32 && p.units <= kMostUnits && suits_tracks(p);
+  return card.has_sm80() && accumulator(p.dtype) == DType::Float32 && p.units <= kMostUnits &&
+         suits_tracks(p);
 }
 
 // The tensor cores are quicker where they can serve. Beyond a few waves of rows, so is a matrix product per
 // step.
-bool pays(const Card& card, const Sequence& p, bool) {
+bool pays(const Card& card, const Sequence& p) {
   constexpr int kRowsOfOneWarp = 64;  // to a multiprocessor
   constexpr int kRowsOfFourWarps = 16;
   const int most_rows = p.units <= 32 ? kRowsOfOneWarp : kRowsOfFourWarps;
@@ -203,16 +206,16 @@ bool pays(const Card& card, const Sequence& p, bool) {
 }
 
 void forward(Cuda& device, const Sequence& p, const RecurrentWeight& weight) {
-  with_types(p, [&]<Kind kKind, int Parts>(const Grid& grid) {
-    launch(device, "sequence_in_warps/persistent", forward_kernel<kKind, Parts>, grid, p,
-           static_cast<const float*>(weight.dense()));
+  with_types(p, [&]<class T, Kind kKind, int Parts>(const Grid& grid) {
+    launch(device, "sequence_in_warps/persistent", forward_kernel<T, kKind, Parts>, grid, p,
+           static_cast<const T*>(weight.dense()));
   });
 }
 
 void backward(Cuda& device, const Sequence& p, const SequenceGrads& g, const RecurrentWeight& weight) {
-  with_types(p, [&]<Kind kKind, int Parts>(const Grid& grid) {
-    launch(device, "sequence_grads_in_warps/persistent", backward_kernel<kKind, Parts>, grid, p, g,
-           static_cast<const float*>(weight.transposed()));
+  with_types(p, [&]<class T, Kind kKind, int Parts>(const Grid& grid) {
+    launch(device, "sequence_grads_in_warps/persistent", backward_kernel<T, kKind, Parts>, grid, p, g,
+           static_cast<const T*>(weight.transposed()));
   });
 }
 

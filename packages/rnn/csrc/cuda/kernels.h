@@ -68,10 +68,10 @@ void forward(Cuda&, const Sequence&, const RecurrentWeight&);
 void backward(Cuda&, const Sequence&, const SequenceGrads&, const RecurrentWeight&);
 }  // namespace persistent::in_block
 
-// Few units, with a block to each row of the batch.
+// Few units without the tensor cores, with a block to each row of the batch.
 namespace persistent::in_warps {
 bool accepts(const Card&, const Sequence&);
-bool pays(const Card&, const Sequence&, bool backward);
+bool pays(const Card&, const Sequence&);
 void forward(Cuda&, const Sequence&, const RecurrentWeight&);
 void backward(Cuda&, const Sequence&, const SequenceGrads&, const RecurrentWeight&);
 }  // namespace persistent::in_warps

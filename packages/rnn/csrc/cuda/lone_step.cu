@@ -13,27 +13,26 @@ bool is_aligned(const LoneStep& p) {
          (p.inputs | p.units) * bytes_of(p.dtype) % 16 == 0;
 }
 
-// Every tile of rows reads all the weights at every step. The limits below are from times on an H100. Beyond
-// them, the library's products and the kernels of a whole sequence make better use of the weights.
+// Every tile of rows reads all the weights at every step. The limits below are from times on an H100 and an
+// H200. Beyond them, the library's products and the kernels of a whole sequence make better use of the
+// weights.
 bool reads_at_most(const LoneStep& p, int tile_rows, int64_t megabytes) {
-  // Unaligned elements are loaded one by one, so a narrow one is no cheaper. For a single row, the library
-  // has a product that needs no alignment.
-  constexpr int kUnalignedCost = 4;
-  constexpr int kUnalignedCostOfOneRow = 12;
-  const int element_bytes = is_aligned(p)  ? bytes_of(p.dtype)
-                            : p.batch == 1 ? kUnalignedCostOfOneRow
-                                           : kUnalignedCost;
-  return p.gates() * p.units * (p.inputs + p.units) <=
+  // Unaligned elements are loaded one by one. That counts for more in half precision, where the library's
+  // products are quicker, and for a single row, where it has one that needs no alignment.
+  constexpr int kUnalignedBytes = 12;
+  const bool is_costly = !is_aligned(p) && (is_half(p.dtype) || p.batch == 1);
+  const int element_bytes = is_costly ? kUnalignedBytes : bytes_of(p.dtype);
+  return p.ways * p.gates() * p.units * (p.inputs + p.units) <=
          (megabytes << 20) / (element_bytes * ceil_div(p.batch, tile_rows));
 }
 
 bool suits_thin(const LoneStep& p) {
   constexpr int kMostRows = 256;
-  constexpr int kMostMegabytes[] = {36, 36, 28, 12, 8};  // to a step, by the number of steps
-  constexpr int kFewUnits = 64;                          // whose sequences start sooner
-  constexpr int kMostUnalignedInputs = 1400;             // over all steps
+  constexpr int kMostMegabytes[] = {36, 36, 28, 8, 8};  // to a step, by the number of steps
+  constexpr int kFewUnits = 64;               // whose sequences start sooner, as do those of half precision
+  constexpr int kMostUnalignedInputs = 1400;  // over all steps
   if (!is_aligned(p) && p.steps * p.inputs > kMostUnalignedInputs) return false;
-  const int most_steps = std::size(kMostMegabytes) - (p.units <= kFewUnits);
+  const int most_steps = std::size(kMostMegabytes) - (p.units <= kFewUnits || is_half(p.dtype));
   if (p.steps > most_steps || p.batch > kMostRows) return false;
   const bool reads_once = p.steps == 1 && p.batch <= thin::kRows && is_aligned(p);
   return reads_once || reads_at_most(p, thin::kRows, kMostMegabytes[p.steps - 1]);
@@ -41,7 +40,7 @@ bool suits_thin(const LoneStep& p) {
 
 bool suits_staged(const Card& card, const LoneStep& p) {
   constexpr int kMostRowBytes = 1280;
-  constexpr int kMostMegabytes[] = {20, 10};
+  constexpr int kMostMegabytes[] = {18, 10};
   return p.steps <= std::ssize(kMostMegabytes) && is_aligned(p) &&
          card.shared_bytes >= int(sizeof(staged::Shared)) &&
          max(p.inputs, p.units) * bytes_of(p.dtype) <= kMostRowBytes &&

@@ -23,23 +23,32 @@ bool by_grads(const Card& card, const Sequence& p, const SequenceGrads& g, const
 
 using Pays = bool (*)(const Card&, const Sequence&, bool backward);
 
-template <Pays kPays>
-bool pays_forward(const Card& card, const Sequence& p, const RecurrentWeight&) {
-  return kPays(card, p, false);
+// A kernel on the tensor cores first loads its weights, which takes a few steps to repay: the more, the
+// longer a row of h is, and the less of a step its launches would be. From times on an H200.
+bool has_steps_to_repay(const Card& card, const Sequence& p) {
+  constexpr int64_t kRowBytes[] = {512, 1024, 2048};  // at which each further row of the table begins
+  constexpr int64_t kCells[] = {384, 1536};           // to a multiprocessor, and likewise for its columns
+  constexpr int kFewestSteps[4][3] = {{2, 3, 4}, {2, 3, 7}, {4, 4, 9}, {4, 6, 9}};
+  const auto place = [](std::span<const int64_t> limits, int64_t value) {
+    return std::ranges::upper_bound(limits, value) - limits.begin();
+  };
+  const int64_t cells = p.batch * p.units / card.multiprocessors;
+  return p.steps >= kFewestSteps[place(kRowBytes, p.units * bytes_of(p.dtype))][place(kCells, cells)];
 }
 
-// A kernel on the tensor cores first loads its weights, which takes a few steps to repay.
 template <Pays kPays>
 bool repays_forward(const Card& card, const Sequence& p, const RecurrentWeight&) {
-  constexpr int kLongRowBytes = 1024;
-  const int fewest_steps = p.units * bytes_of(p.dtype) >= kLongRowBytes ? 4 : 2;
-  return p.steps >= fewest_steps && kPays(card, p, false);
+  return has_steps_to_repay(card, p) && kPays(card, p, false);
+}
+
+template <Pays kPays>
+bool repays_backward(const Card& card, const Sequence& p, const SequenceGrads&, const RecurrentWeight&) {
+  return has_steps_to_repay(card, p) && kPays(card, p, true);
 }
 
 // The backward pass of one step has no recurrent product.
-template <Pays kPays>
-bool pays_backward(const Card& card, const Sequence& p, const SequenceGrads&, const RecurrentWeight&) {
-  return p.steps > 1 && kPays(card, p, true);
+bool in_warps_pays_backward(const Card& card, const Sequence& p) {
+  return p.steps > 1 && in_warps::pays(card, p);
 }
 
 void forward_by_steps(Cuda& device, const Sequence& p, const RecurrentWeight& weight) {
@@ -57,7 +66,7 @@ const PathTable<Cuda, Sequence, RecurrentWeight> kForwardPaths(
     "sequence", {
                     {.name = "in_warps",
                      .accepts = by_sequence<in_warps::accepts>,
-                     .pays = pays_forward<in_warps::pays>,
+                     .pays = by_sequence<in_warps::pays>,
                      .run = in_warps::forward},
                     {.name = "in_block",
                      .accepts = by_sequence<in_block::accepts>,
@@ -65,7 +74,7 @@ const PathTable<Cuda, Sequence, RecurrentWeight> kForwardPaths(
                      .run = in_block::forward},
                     {.name = "hopper",
                      .accepts = by_sequence<hopper::accepts>,
-                     .pays = pays_forward<hopper::pays>,
+                     .pays = repays_forward<hopper::pays>,
                      .run = hopper::forward},
                     {.name = "sliced",
                      .accepts = by_sequence<sliced::accepts>,
@@ -90,31 +99,31 @@ const PathTable<Cuda, Sequence, SequenceGrads, RecurrentWeight> kBackwardPaths(
     "sequence_backward", {
                              {.name = "in_warps",
                               .accepts = by_sequence<in_warps::accepts>,
-                              .pays = pays_backward<in_warps::pays>,
+                              .pays = by_sequence<in_warps_pays_backward>,
                               .run = in_warps::backward},
                              {.name = "in_block",
                               .accepts = by_grads<in_block::accepts_backward>,
-                              .pays = pays_backward<in_block::pays>,
+                              .pays = repays_backward<in_block::pays>,
                               .run = in_block::backward},
                              {.name = "hopper",
                               .accepts = by_sequence<hopper::accepts>,
-                              .pays = pays_backward<hopper::pays>,
+                              .pays = repays_backward<hopper::pays>,
                               .run = hopper::backward},
                              {.name = "sliced",
                               .accepts = by_grads<sliced::accepts_backward>,
-                              .pays = pays_backward<sliced::pays>,
+                              .pays = repays_backward<sliced::pays>,
                               .run = sliced::backward},
                              {.name = "resident",
                               .accepts = by_grads<resident::accepts_backward>,
-                              .pays = pays_backward<resident::pays>,
+                              .pays = repays_backward<resident::pays>,
                               .run = resident::backward},
                              {.name = "persistent",
                               .accepts = by_sequence<persistent::accepts>,
-                              .pays = pays_backward<persistent::pays>,
+                              .pays = repays_backward<persistent::pays>,
                               .run = persistent::backward},
                              {.name = "wide",
                               .accepts = by_sequence<wide::accepts>,
-                              .pays = pays_backward<wide::pays>,
+                              .pays = repays_backward<wide::pays>,
                               .run = wide::backward},
                              {.name = "general", .run = backward_by_steps},
                          });
@@ -132,7 +141,8 @@ bool needs_whole_card(const Card& whole, const Sequence& p, Pass pass) {
   const auto takes = [&](const Card& card) {
     return hopper::accepts(card, p) && hopper::pays(card, p, pass == Pass::Backward);
   };
-  return p.units > kMostUnitsOfOthers && takes(whole) && !takes(cuda::half_of(whole));
+  return p.units > kMostUnitsOfOthers && has_steps_to_repay(whole, p) && takes(whole) &&
+         !takes(cuda::half_of(whole));
 }
 
 // Two directions run at once where half of the card gives each one kernel, or where all of it gives neither

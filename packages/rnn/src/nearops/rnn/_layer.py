@@ -11,9 +11,9 @@ from ._runtime.recording import is_recording, is_tracing
 from ._settings import Settings, Weights
 
 _ROW_BYTES = 16
-_MANY_WEIGHTS = 2**20
+_MANY_WEIGHTS = 2**21
 """Up to so many hidden weights, padding costs less than the launches that it spares."""
-_USES_THAT_REPAY_A_COPY = 192
+_USES_THAT_REPAY_A_COPY = 96
 """Copying a weight takes as long as so many unaligned multiplications by it waste."""
 _ROWS_OF_A_PASS = 64
 """Reading the hidden weight anew for a step costs as much as multiplying it by so many rows."""
