@@ -72,7 +72,7 @@ def run(
     keeps = is_tracing() or (
         torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
     )
-    options = lstm, _direction.uses_tf32(x), _pads(ways, x, bool(states)), keeps
+    options = lstm, _direction.uses_tf32(x), _pads(ways, x, len(states) > 0), keeps
     out, *lasts = _layer_ops.layer(*tensors, idle, reset, *options)[: 2 + lstm]
     return out, lasts
 
@@ -87,7 +87,7 @@ def run_stack(
     if checks.under_autocast(x):
         listed = [weight.to(x.dtype) for weight in listed]
     lstm = settings.mode == "LSTM"
-    pads = _pads(weights, x, bool(states))
+    pads = _pads(weights, x, len(states) > 0)
     options = settings.num_layers, settings.bidirectional, lstm, _direction.uses_tf32(x), pads
     out, *lasts = _layer_ops.stack(x, *(*states, None, None)[:2], reset, listed, *options)
     return out, lasts[: 1 + lstm]
