@@ -27,7 +27,7 @@ using Pays = bool (*)(const Card&, const Sequence&, bool backward);
 // longer a row of h is, and the less of a step its launches would be. From times on an H200.
 bool has_steps_to_repay(const Card& card, const Sequence& p) {
   constexpr int64_t kRowBytes[] = {512, 1024, 2048};  // at which each further row of the table begins
-  constexpr int64_t kCells[] = {384, 1536};           // to a multiprocessor, and likewise for its columns
+  constexpr int64_t kCells[] = {256, 1536};           // to a multiprocessor, and likewise for its columns
   constexpr int kFewestSteps[4][3] = {{2, 3, 4}, {2, 3, 7}, {4, 4, 9}, {4, 6, 9}};
   const auto place = [](std::span<const int64_t> limits, int64_t value) {
     return std::ranges::upper_bound(limits, value) - limits.begin();

@@ -229,11 +229,12 @@ bool pays(const Card& card, const Sequence& p, bool backward) {
   constexpr int kRowBytesOfOneBlock = 256;
   constexpr int kMostRowBytes = 1536;
   constexpr int kMostCellsIfNarrow = 2048;
+  constexpr int kStepsOfManyUnits = 24;  // which repay loading their weights
   const int64_t cells = cells_to_a_multiprocessor(card, p);
   const int64_t row_bytes = p.units * bytes_of(p.dtype);
   const int fewest_cells = row_bytes <= kRowBytesOfOneBlock ? 3000 : 700;
-  const bool has_few_units =
-      backward ? p.units <= 384 || (p.units <= 512 && cells <= 8192) : p.units <= 512 || cells <= 3000;
+  const bool has_few_units = backward ? p.units <= 384 || (p.units <= 512 && cells <= 8192)
+                                      : p.units <= 512 || (cells <= 3000 && p.steps >= kStepsOfManyUnits);
   return cells > fewest_cells && has_few_units && row_bytes <= kMostRowBytes &&
          (cells <= kMostCellsIfNarrow || slice_units(card, p, backward) == kBroad);
 }
