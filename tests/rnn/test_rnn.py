@@ -317,6 +317,20 @@ def test_tf32_product(device, sizes):
         torch.library.opcheck(product, leaves)
 
 
+@pytest.mark.cuda
+@for_dtypes(torch.float16, torch.bfloat16)
+@pytest.mark.parametrize(("rows", "columns"), [(408, 8), (64, 64), (1024, 256)])
+@pytest.mark.parametrize("by_columns", list(itertools.product([False, True], repeat=2)), ids=str)
+def test_a_long_product_counts_its_last_terms(by_columns, rows, columns, dtype):
+    """Left alone, cuBLAS drops them at some lengths, such as 6,404 on an H100."""
+    for inner in [*range(1028, 9000, 64), *range(8200, 40000, 640)]:
+        factors = torch.zeros(rows, inner, device="cuda"), torch.ones(inner, columns, device="cuda")
+        factors[0][:, [0, -1]] = torch.tensor([1.0, 2.0], device="cuda")
+        factors[1][-1] = 3
+        laid_out = [x.T.contiguous().T if turn else x for x, turn in zip(factors, by_columns, strict=True)]
+        assert (torch.ops.nearops_rnn.tf32_product(*(x.to(dtype) for x in laid_out)) == 7).all(), inner
+
+
 def is_taken(path, card, gates, units, dtype):
     """Whether a path can take a sequence, by the rules of docs/limits.md."""
     most_bytes = {"resident": 1024 if card.architecture >= 90 else 256, "sliced": card.shared_bytes // 72}

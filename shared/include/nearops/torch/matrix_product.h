@@ -65,6 +65,19 @@ inline bool takes(const Tensor& anchor, std::initializer_list<int64_t> sides) {
   return !anchor.on_cpu() && std::min(sides) > 0 && std::max(sides) >> 31 == 0 && gemm();
 }
 
+// The end of a half-precision product's inner axis that cuBLAS might leave out, or 0. For few results, cuBLAS
+// 12 and 13 share that axis among blocks, in chunks of 64. If those come out even, they can lose a rest that
+// is shorter than the number of shares.
+inline int64_t tail_at_risk(int64_t rows, int64_t columns, int64_t inner) {
+  constexpr int kChunk = 64;
+  constexpr int kLeastShare = 2 * kChunk;
+  constexpr int kLongestTileSide = 512;
+  constexpr int kMostBlocks = 160;
+  const int64_t tiles = ceil_div(rows, kLongestTileSide) * ceil_div(columns, kLongestTileSide);
+  const int64_t tail = inner % kChunk;
+  return tail < min(inner / kLeastShare, kMostBlocks / tiles) ? tail : 0;
+}
+
 // Makes products on a stream of the current GPU, until torch next uses cuBLAS on this thread.
 class Multiplier {
  public:
@@ -82,11 +95,21 @@ class Multiplier {
 
   // `out` is dense by rows. The product replaces it, or `adds` to it.
   void multiply(void* out, const Matrix& left, const Matrix& right, bool adds = false) const {
+    multiply_range(out, left, right, adds, 0, left.columns);
+  }
+
+  // The same over `count` of the inner axis, from `first` on.
+  void multiply_range(void* out, const Matrix& left, const Matrix& right, bool adds, int64_t first,
+                      int64_t count) const {
+    const auto from_column = [&](const Matrix& matrix) {
+      const int64_t elements = matrix.by_columns ? first * matrix.pitch() : first;
+      return static_cast<const char*>(matrix.data) + elements * bytes_of(dtype_);
+    };
     with_accumulator(dtype_, [&]<class A>() {
       const A one = 1;
       const A kept = adds;
-      check(gemm()(handle_, right.by_columns, left.by_columns, int(right.columns), int(left.rows),
-                   int(left.columns), &one, right.data, type(), right.pitch(), left.data, type(),
+      check(gemm()(handle_, right.by_columns, left.by_columns, int(right.columns), int(left.rows), int(count),
+                   &one, from_column(right.transposed()), type(), right.pitch(), from_column(left), type(),
                    left.pitch(), &kept, out, type(), int(right.columns), arithmetic(), kAnyAlgorithm),
             "a matrix product");
     });
@@ -149,7 +172,12 @@ struct Product {
     if (!takes_any_stream()) return run_by_torch();
     const cublas::Operand a(left);
     const cublas::Operand b(right);
-    cublas::Multiplier(device, out.dtype(), allow_tf32).multiply(out.data(), a.matrix(), b.matrix(), adds);
+    const cublas::Multiplier multiplier(device, out.dtype(), allow_tf32);
+    const int64_t inner = left.size(1);
+    const int64_t tail = is_half(out.dtype()) ? cublas::tail_at_risk(out.size(0), out.size(1), inner) : 0;
+    // The small sum comes first, so that the large one is rounded once.
+    if (tail) multiplier.multiply_range(out.data(), a.matrix(), b.matrix(), adds, inner - tail, tail);
+    multiplier.multiply_range(out.data(), a.matrix(), b.matrix(), adds || tail, 0, inner - tail);
   }
 
  private:
