@@ -217,16 +217,14 @@ ODD_LAYERS = [
 ]
 
 
-def meets_no_cublas(pads, dtype, units):
-    return pads and dtype == torch.float16 and units < 100
+def meets_no_cublas(pads, dtype, steps, batch, inputs, units, options):
+    return pads and dtype == torch.float16 and steps > 1 and units < 100
 
 
 @pytest.mark.parametrize(
     ("pads", "dtype", "steps", "batch", "inputs", "units", "options"),
     [
-        pytest.param(
-            pads, dtype, *layer, marks=[pytest.mark.kernels] * meets_no_cublas(pads, dtype, layer[3])
-        )
+        pytest.param(pads, dtype, *layer, marks=[pytest.mark.kernels] * meets_no_cublas(pads, dtype, *layer))
         for pads in (False, True)
         for dtype in (torch.float64, torch.float32, torch.float16)
         for layer in ODD_LAYERS
