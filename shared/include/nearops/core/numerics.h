@@ -61,7 +61,10 @@ struct BFloat16 {
   BFloat16() = default;
   NEAROPS_HD explicit BFloat16(float value) {
 #ifdef __CUDA_ARCH__
-    bits = __nv_bfloat16_raw(__float2bfloat16_rn(value)).x;  // nvcc 12.1 has no other way before sm_80
+    // nvcc 12.1 lacks __bfloat16_as_ushort before sm_80, and takes __nv_bfloat16_raw(...) to mean a
+    // conversion of the value to an integer.
+    const __nv_bfloat16_raw rounded = __float2bfloat16_rn(value);
+    bits = rounded.x;
 #else
     const uint32_t raw = std::bit_cast<uint32_t>(value);
     bits = uint16_t(value != value ? 0x7fc0 : (raw + 0x7fff + (raw >> 16 & 1)) >> 16);
