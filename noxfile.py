@@ -24,8 +24,8 @@ SPILLS = Path("tests/native/spills.py").resolve()
 TORCHES = {"2.10": "3.10", "2.11": "3.12", "2.12": "3.11", "2.13": "3.12", "2.14": "3.13"}
 TOOLKITS = ["none", "12.1", "12.6", "12.9", "13.0", "13.2"]
 # Without a GPU, a toolkit's wheels offer only the CPU code that "none" is tested on in full. These tests show
-# that they load, and that every operator gives the right values.
-BINARY_TESTS = "recorded_vectors or (against_reference and float32) or test_abi or build_info"
+# that they load, that every operator gives the right values there, and that the toolkit rounds as it should.
+BINARY_TESTS = "recorded_vectors or (against_reference and float32) or test_abi or build_info or nvcc_rounds"
 EVERY_ARCHITECTURE = {"13.0": "7.5;8.0;8.9;9.0;10.0;12.0"}
 
 
@@ -318,16 +318,21 @@ def record(session: nox.Session) -> None:
     session.run(python, "-m", "tests.releases.record", f"tests/releases/{commit}")
 
 
+def toolkit(session: nox.Session, cuda: str) -> dict[str, str]:
+    """Give the environment variables that choose one toolkit."""
+    if cuda == "none":
+        return {"NEAROPS_CUDA": "0"}
+    wanted = [f"cuda-nvcc-impl={cuda}", f"cuda-version={cuda}", "cuda-cudart-static", "cuda-cccl"]
+    return {"NEAROPS_CUDA": "1", "CUDACXX": str(environment(session, f"nvcc-{cuda}", *wanted) / "nvcc")}
+
+
 _wheels_by_toolkit: dict[str, list[str]] = {}
 
 
 def toolkit_wheels(session: nox.Session, cuda: str) -> list[str]:
     """Build the packages with one toolkit, once in a run of nox."""
     if cuda not in _wheels_by_toolkit:
-        env = {"NEAROPS_CUDA": str(int(cuda != "none"))}
-        if cuda != "none":
-            wanted = [f"cuda-nvcc-impl={cuda}", f"cuda-version={cuda}", "cuda-cudart-static", "cuda-cccl"]
-            env["CUDACXX"] = str(environment(session, f"nvcc-{cuda}", *wanted) / "nvcc")
+        env = toolkit(session, cuda)
         if cuda in EVERY_ARCHITECTURE:
             env["TORCH_CUDA_ARCH_LIST"] = EVERY_ARCHITECTURE[cuda]
         python = environment(session, "builder", "python=3.12", "pip") / "python"
@@ -345,4 +350,5 @@ def matrix(session: nox.Session, cuda: str, torch: str) -> None:
     pip(session, "install", f"torch=={torch}.*", *TEST_TOOLS, python=python)
     pip(session, "install", "--force-reinstall", "--no-deps", *toolkit_wheels(session, cuda), python=python)
     chosen = ["-m", "not cuda"] if cuda == "none" else [] if has_gpu else ["-k", BINARY_TESTS]
-    session.run(python, "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8", *chosen, *session.posargs)
+    options = ["-q", "-n", "auto", "--maxprocesses", "8", *chosen, *session.posargs]
+    session.run(python, "-m", "pytest", *options, env=toolkit(session, cuda))
