@@ -281,7 +281,7 @@ ROWS = [
         large_window(A5, 33, border="mask"),
         (1.8, 6.5),
         0.55,
-        {"NATTEN": (3.73, 14.7)},
+        {"NATTEN": (3.73, 14.7), "FlexAttention": (5.18, 16.4)},
         on_cpu=False,
     ),
     Row("A6", f"local_attention, NCHW {IMAGE}, 11x11", layer, (0.24, 0.9), 0.06, original(3.24, 13.4)),
@@ -291,9 +291,18 @@ ROWS = [
         large_window(A7, 33),
         (2.8, 11),
         1.46,
+        {"FlexAttention": (6.47, 21.8)},
         on_cpu=False,
     ),
-    Row("A8", "the same, 80x80, stride 16", large_window(A7, 80, 16), (9.3, 38), 8.6, on_cpu=False),
+    Row(
+        "A8",
+        "the same, 80x80, stride 16",
+        large_window(A7, 80, 16),
+        (9.3, 38),
+        8.6,
+        {"FlexAttention": (11.8, 44.5)},
+        on_cpu=False,
+    ),
     Row(
         "A9",
         f"local_attention, float32 {A3}, 7x7, shift, bias",
@@ -314,6 +323,7 @@ ROWS = [
         large_window((8, 64, 64, 4, 256), 7),
         (0.22, 0.85),
         0.089,
+        {"FlexAttention": (0.541, 3.34)},
         on_cpu=False,
     ),
     Row(
@@ -336,6 +346,7 @@ ROWS = [
         any_window((4, 16384, 16, 64), 64, on_cpu=(1, 16384, 2, 64), border="causal"),
         (0.25, 0.95),
         0.18,
+        {"FlexAttention": (0.384, 1.64)},
     ),
     Row(
         "L2",
@@ -351,6 +362,7 @@ ROWS = [
         any_window((1, 16, 64, 64, 8, 64), 7, on_cpu=(1, 8, 32, 32, 2, 64)),
         (0.7, 2.8),
         0.089,
+        {"FlexAttention": (8.1, 21.7)},
     ),
     Row(
         "V2",
@@ -363,6 +375,7 @@ ROWS = [
         ),
         (2.3, 9.5),
         0.4,
+        {"FlexAttention": (49.8, 140)},
     ),
     Row(
         "V3",
