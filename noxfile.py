@@ -269,7 +269,9 @@ def arm(session: nox.Session) -> None:
     session.install("uv")  # since pip would choose torch's dependencies for this machine
     target = ["--target", site, "--python-version", "3.11", "--python-platform", "aarch64-manylinux_2_28"]
     session.run("uv", "pip", "install", "-q", *target, "torch==2.10.0", "numpy", "pytest", "hypothesis")
-    tests = ["tests/contract/test_values.py", "-k", "recorded_vectors or (against_reference and tuned)"]
+    fill_a_gpu = "most-rows or several-turns"  # each of these takes minutes to emulate
+    chosen = f"recorded_vectors or (against_reference and tuned and not ({fill_a_gpu}))"
+    tests = ["tests/contract/test_values.py", "-k", chosen]
     emulated = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", python, "-m", "pytest", "-q"]
     session.run(*emulated, *(session.posargs or tests), env={"PYTHONPATH": str(site)}, external=True)
 
